@@ -1,0 +1,94 @@
+//! From the keys on a sample of a table's pages to the keys of the whole table.
+
+use rustc_hash::FxHashMap;
+
+/// A key on this many sampled pages is common enough to be counted by itself.
+const COMMON_PAGES: u32 = 10;
+
+/// One sampled key. Those of one page come together.
+#[derive(Clone, Copy, Debug)]
+pub struct Occurrence {
+    pub page: u32,
+    pub hash: u64,
+    pub bytes: u32,
+}
+
+/// `keys` distinct keys of `bytes` each, and each in `copies` rows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Group {
+    pub keys: f64,
+    pub copies: f64,
+    pub bytes: f64,
+}
+
+impl Group {
+    pub fn rows(&self) -> f64 {
+        self.keys * self.copies
+    }
+}
+
+#[derive(Default)]
+struct Seen {
+    rows: u32,
+    pages: u32,
+    last_page: u32,
+    bytes: u32,
+}
+
+/// `share` is the part of the table that the sample is.
+///
+/// Copies on one page count once, or clustered keys would look rarer than they are. The number of rare keys then
+/// comes from the Duj1 estimator of Haas and Stokes, which ANALYZE uses too.
+pub fn groups(sample: impl Iterator<Item = Occurrence>, share: f64) -> Vec<Group> {
+    let mut seen = FxHashMap::<u64, Seen>::default();
+    seen.reserve(sample.size_hint().1.unwrap_or(0));
+    for occurrence in sample {
+        let key = seen.entry(occurrence.hash).or_default();
+        key.pages += u32::from(key.rows == 0 || key.last_page != occurrence.page);
+        *key = Seen { rows: key.rows + 1, pages: key.pages, last_page: occurrence.page, bytes: occurrence.bytes };
+    }
+    let mut groups = Vec::new();
+    // Whether a key has a copy at all decides how a btree stores it, so those without are kept apart.
+    let (mut lone, mut repeated) = (Tally::default(), Tally::default());
+    for key in seen.values() {
+        match key.rows {
+            _ if key.pages >= COMMON_PAGES => {
+                groups.push(Group { keys: 1.0, copies: f64::from(key.rows) / share, bytes: key.bytes.into() });
+            }
+            1 if share >= 1.0 => lone.add(key),
+            _ => repeated.add(key),
+        }
+    }
+    groups.extend([lone, repeated].iter().filter_map(|tally| tally.group(share)));
+    groups
+}
+
+/// For an index that stores every copy in full, where counting them would be wasted.
+pub fn ungrouped(sample: impl Iterator<Item = Occurrence>, share: f64) -> Vec<Group> {
+    let (rows, bytes) = sample.fold((0.0, 0.0), |(rows, bytes), key| (rows + 1.0, bytes + f64::from(key.bytes)));
+    (rows > 0.0).then(|| Group { keys: rows / share, copies: 1.0, bytes: bytes / rows }).into_iter().collect()
+}
+
+#[derive(Default)]
+struct Tally {
+    keys: f64,
+    rows: f64,
+    pages: f64,
+    on_one_page: f64,
+    bytes: f64,
+}
+
+impl Tally {
+    fn add(&mut self, key: &Seen) {
+        self.keys += 1.0;
+        self.rows += f64::from(key.rows);
+        self.pages += f64::from(key.pages);
+        self.on_one_page += f64::from(key.pages == 1);
+        self.bytes += f64::from(key.bytes);
+    }
+
+    fn group(&self, share: f64) -> Option<Group> {
+        let keys = self.pages * self.keys / (self.pages - self.on_one_page * (1.0 - share));
+        (self.keys > 0.0).then(|| Group { keys, copies: self.rows / share / keys, bytes: self.bytes / self.keys })
+    }
+}

@@ -1,0 +1,15 @@
+//! Chooses indexes for a workload. What it needs from the server is the `Planner` trait.
+
+pub mod candidates;
+mod index;
+pub mod keys;
+pub mod search;
+mod shape;
+pub mod size;
+mod trie;
+pub mod upkeep;
+pub mod workload;
+
+pub use index::{BRIN_RANGE_PAGES, Index, Key, Method, Operand, TableId};
+pub use shape::{Condition, Filter, Scan, Test};
+pub use trie::IndexSet;

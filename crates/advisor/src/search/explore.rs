@@ -1,0 +1,231 @@
+//! Decides which questions to put to the planner.
+
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
+
+use super::plans::KnownPlans;
+use super::problem::Problem;
+use super::selection::Selection;
+use super::{CandidateId, Plan, Planner, Request, optimize};
+use crate::candidates;
+use crate::index::{Index, Method};
+use crate::trie::IndexSet;
+
+/// Each rung of a ladder offers only indexes of at most this share of the largest that the last plan used.
+const RUNG: f64 = 0.75;
+const MOST_RUNGS: usize = 6;
+/// Planner calls in a round, for each statement, to learn whom else the near misses would serve.
+const SHARING_CALLS: usize = 8;
+
+pub struct Explorer<'a> {
+    pub problem: Problem<'a>,
+    pub plans: Vec<KnownPlans>,
+    pub planner: &'a mut dyn Planner,
+    pub calls: usize,
+    existing: IndexSet,
+    /// `None` for an index that was turned down.
+    ids: FxHashMap<Index, Option<CandidateId>>,
+    /// For each statement, its own candidates.
+    proposed: Vec<Vec<CandidateId>>,
+    unplannable: Vec<bool>,
+    learned: bool,
+}
+
+impl<'a> Explorer<'a> {
+    pub fn new(request: Request<'a>, planner: &'a mut dyn Planner) -> Self {
+        Self {
+            problem: Problem::new(request),
+            plans: request.statements.iter().map(|statement| KnownPlans::new(statement.price)).collect(),
+            planner,
+            calls: 0,
+            existing: request.existing.iter().map(|existing| existing.index.clone()).collect(),
+            ids: FxHashMap::default(),
+            proposed: vec![Vec::new(); request.statements.len()],
+            unplannable: vec![false; request.statements.len()],
+            learned: false,
+        }
+    }
+
+    /// Finds each statement's best plans, from the fastest to the leanest.
+    pub fn survey(&mut self) {
+        let statements = self.problem.request.statements;
+        for number in self.heaviest_tables_first() {
+            let indexes = statements[number].scans.iter().flat_map(candidates::for_scan).unique().collect_vec();
+            let own = indexes.into_iter().filter_map(|index| self.admit(index, number)).collect_vec();
+            let matching = |wanted: fn(&Index) -> bool| {
+                own.iter().copied().filter(|&id| wanted(&self.problem.candidates[id].index)).collect_vec()
+            };
+            // Plain indexes are slower for one statement, but more often serve another too.
+            let plain = matching(|index| index.include.is_empty() && index.predicate.is_empty());
+            let single = matching(|index| index.stored().count() == 1 && index.predicate.is_empty());
+            for offered in [&own, &plain, &single] {
+                self.climb_down(number, &[], offered.clone());
+            }
+            self.proposed[number] = own;
+        }
+    }
+
+    /// Asks about `chosen` and the sets next to it. Returns whether any answer was new.
+    pub fn probe_around(&mut self, chosen: &[CandidateId]) -> bool {
+        self.learned = false;
+        let bases = self.usable_by_each(chosen);
+        for (number, base) in bases.iter().enumerate() {
+            for used in self.ask(number, base.clone()).map(|plan| plan.uses).unwrap_or_default() {
+                self.ask(number, base.iter().copied().filter(|&id| id != used).collect());
+            }
+            self.climb_down(number, base, self.proposed[number].clone());
+        }
+        let last_call = self.calls + SHARING_CALLS * bases.len();
+        for id in self.merges(chosen).into_iter().interleave(self.near_misses(chosen)) {
+            if self.calls >= last_call {
+                break;
+            }
+            for number in self.possible_users(id) {
+                self.ask(number, self.extended(&bases[number], id));
+            }
+        }
+        self.learned
+    }
+
+    /// Drops from `chosen` what the planner's own plans for it do not use or repay, and returns those plans.
+    pub fn settle(&mut self, chosen: &mut Vec<CandidateId>) -> Vec<Plan> {
+        loop {
+            let bases = self.usable_by_each(chosen);
+            let plan = |(number, base): (usize, Vec<CandidateId>)| {
+                self.ask(number, base.clone()).unwrap_or_else(|| self.plans[number].best_within(&base).clone())
+            };
+            let plans = bases.into_iter().enumerate().map(plan).collect_vec();
+            let used = plans.iter().flat_map(|plan| plan.uses.iter().copied()).sorted().dedup().collect_vec();
+            let mut selection = Selection::of(&self.problem, &self.plans, &used);
+            optimize::prune(&mut selection);
+            if selection.members() == *chosen {
+                return plans;
+            }
+            *chosen = selection.members();
+        }
+    }
+
+    /// With a time limit, the heavy statements should have had their turn. Those of one table come together, so that
+    /// its sample is read once.
+    fn heaviest_tables_first(&self) -> Vec<usize> {
+        let problem = &self.problem;
+        let time = |&it: &usize| problem.weights[it].value * problem.request.statements[it].price.effort;
+        let tables = problem.tables.iter().map(|table| (table.readers.iter().map(time).sum::<f64>(), &table.readers));
+        let tables = tables.sorted_by(|a, b| b.0.total_cmp(&a.0));
+        let readers = tables.flat_map(|(_, readers)| readers.iter().sorted_by(|a, b| time(b).total_cmp(&time(a))));
+        readers.copied().unique().collect()
+    }
+
+    fn admit(&mut self, index: Index, proposer: usize) -> Option<CandidateId> {
+        if let Some(&id) = self.ids.get(&index) {
+            return id;
+        }
+        if self.existing.covering(&index).is_some() || self.planner.out_of_time() {
+            return None;
+        }
+        let id = match self.planner.admit(&index, proposer) {
+            Some(measured) => Some(self.problem.add(index.clone(), proposer, measured)),
+            None => self.hash_instead(&index, proposer),
+        };
+        self.ids.insert(index, id);
+        id
+    }
+
+    /// A value too long for a btree can still be hashed.
+    fn hash_instead(&mut self, refused: &Index, proposer: usize) -> Option<CandidateId> {
+        let [key] = &refused.keys[..] else { return None };
+        let scans = self.problem.request.statements[proposer].scans.iter().filter(|scan| scan.table == refused.table);
+        let conditions = scans.flat_map(|scan| scan.conditions.iter().chain(scan.alternatives.iter().flatten()));
+        let hashed = conditions.filter(|it| it.operand == key.operand).find_map(|it| it.key(Method::Hash))?;
+        let index = Index::new(refused.table, Method::Hash, std::slice::from_ref(hashed));
+        (refused.method == Method::Btree)
+            .then(|| self.admit(index.restricted_to(refused.predicate.clone()), proposer))?
+    }
+
+    fn ask(&mut self, statement: usize, mut offered: Vec<CandidateId>) -> Option<Plan> {
+        offered.sort_unstable();
+        offered.dedup();
+        if let Some(plan) = self.plans[statement].recall(&offered) {
+            return Some(plan.clone());
+        }
+        if self.unplannable[statement] || self.planner.out_of_time() {
+            return None;
+        }
+        self.calls += 1;
+        let answer = self.planner.plan(statement, &offered);
+        self.unplannable[statement] = answer.is_none();
+        let (plan, new) = self.plans[statement].record(offered, answer?);
+        self.learned |= new;
+        Some(plan)
+    }
+
+    /// Offers `extra` beside `base`, then ever smaller parts of it, and prices each index that was picked by itself.
+    fn climb_down(&mut self, statement: usize, base: &[CandidateId], mut extra: Vec<CandidateId>) {
+        let candidates = &self.problem.candidates;
+        extra.retain(|&id| !base.iter().any(|&member| candidates[member].index.covers(&candidates[id].index)));
+        for _ in 0..MOST_RUNGS {
+            let Some(plan) = self.ask(statement, [base, &extra].concat()) else { return };
+            let picked = plan.uses.into_iter().filter(|id| !base.contains(id)).collect_vec();
+            for &id in &picked {
+                self.ask(statement, self.extended(base, id));
+            }
+            let bytes = |id: &CandidateId| self.problem.candidates[*id].bytes;
+            let Some(largest) = picked.iter().map(bytes).max() else { return };
+            let cap = ((largest as f64 * RUNG) as u64).min(self.problem.request.budget_bytes);
+            extra.retain(|id| bytes(id) <= cap);
+        }
+    }
+
+    /// `base` with one more index, in place of those that it covers.
+    fn extended(&self, base: &[CandidateId], id: CandidateId) -> Vec<CandidateId> {
+        let index = |id: CandidateId| &self.problem.candidates[id].index;
+        base.iter().copied().filter(|&member| !index(id).covers(index(member))).chain([id]).collect()
+    }
+
+    fn possible_users(&self, id: CandidateId) -> Vec<usize> {
+        let candidate = &self.problem.candidates[id];
+        let statements = self.problem.request.statements;
+        let readers = self.problem.tables[candidate.table].readers.iter().copied();
+        readers.filter(|&it| statements[it].scans.iter().any(|scan| scan.may_use(&candidate.index))).collect()
+    }
+
+    fn usable_by_each(&self, chosen: &[CandidateId]) -> Vec<Vec<CandidateId>> {
+        let mut usable = vec![Vec::new(); self.plans.len()];
+        for &id in chosen {
+            self.possible_users(id).into_iter().for_each(|statement| usable[statement].push(id));
+        }
+        usable
+    }
+
+    /// The candidates outside `chosen` that promise the most for their size.
+    fn near_misses(&self, chosen: &[CandidateId]) -> Vec<CandidateId> {
+        let candidates = &self.problem.candidates;
+        let mut best = FxHashMap::<CandidateId, f64>::default();
+        for (statement, known) in self.plans.iter().enumerate() {
+            let now = known.best_within(chosen).price.effort;
+            let mut own = FxHashMap::<CandidateId, f64>::default();
+            for plan in known.by_cost.iter().filter(|plan| plan.price.effort < now) {
+                let missing = plan.uses.iter().filter(|id| chosen.binary_search(id).is_err()).collect_vec();
+                let bytes: u64 = missing.iter().map(|&&id| candidates[id].bytes).sum();
+                let density = self.problem.weights[statement].value * (now - plan.price.effort) / bytes.max(1) as f64;
+                for &id in missing {
+                    own.entry(id).and_modify(|most| *most = most.max(density)).or_insert(density);
+                }
+            }
+            own.into_iter().for_each(|(id, density)| *best.entry(id).or_default() += density);
+        }
+        let affordable = best.into_iter().filter(|(id, _)| candidates[*id].bytes <= self.problem.request.budget_bytes);
+        affordable.sorted_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))).map(|(id, _)| id).collect()
+    }
+
+    /// Wider indexes that could each replace two members.
+    fn merges(&mut self, chosen: &[CandidateId]) -> Vec<CandidateId> {
+        let members = chosen.iter().map(|&id| &self.problem.candidates[id]).sorted_by_key(|member| member.table);
+        let mut merged = Vec::new();
+        for (_, neighbours) in &members.chunk_by(|member| member.table) {
+            let pairs = neighbours.collect_vec().into_iter().tuple_combinations();
+            merged.extend(pairs.filter_map(|(a, b)| Some((candidates::merged(&a.index, &b.index)?, a.proposer))));
+        }
+        merged.into_iter().filter_map(|(index, proposer)| self.admit(index, proposer)).collect()
+    }
+}

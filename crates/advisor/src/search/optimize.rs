@@ -1,0 +1,156 @@
+//! The best set that the known plans allow: greedy by value per byte, then shaken up and refilled.
+
+use std::collections::BinaryHeap;
+
+use itertools::Itertools;
+use rustc_hash::FxHashSet;
+
+use super::CandidateId;
+use super::plans::KnownPlans;
+use super::problem::Problem;
+use super::selection::{Score, Selection};
+
+const SHAKES: usize = 60;
+
+/// Indexes that are added in one step, because a plan needs them all.
+pub type Bundle = Vec<CandidateId>;
+
+pub fn best_set(
+    problem: &Problem,
+    plans: &[KnownPlans],
+    start: &[CandidateId],
+    out_of_time: &mut dyn FnMut() -> bool,
+) -> Vec<CandidateId> {
+    let starts = [start, &[]].into_iter().dedup();
+    let mut selection = starts
+        .map(|members| {
+            let mut selection = Selection::of(problem, plans, members);
+            improve(&mut selection, &[]);
+            selection
+        })
+        .reduce(|kept, fresh| if fresh.score.value > kept.score.value { fresh } else { kept })
+        .unwrap_or_else(|| Selection::of(problem, plans, &[]));
+
+    let mut random = fastrand::Rng::with_seed(selection.members().len() as u64);
+    let mut wanted = by_value(&mut selection);
+    for shake in (0..SHAKES).take_while(|_| !out_of_time()) {
+        let (before, mark, members) = (selection.score, selection.mark(), selection.members());
+        // Greedy choice misses a large index that is worth several small ones, and the other way round.
+        let barred = if let Some(bundle) = wanted.pop_if(|_| shake % 2 == 0) {
+            selection.add(&bundle);
+            shrink(&mut selection, &bundle);
+            Vec::new()
+        } else {
+            let count = 1 + random.usize(..3);
+            let removed = random.choose_multiple(members.iter().copied(), count);
+            removed.iter().for_each(|&id| selection.remove(id));
+            removed
+        };
+        improve(&mut selection, &barred);
+        if selection.overspent() || selection.score.value <= before.value * (1.0 + 1e-12) {
+            selection.roll_back(mark);
+        } else {
+            improve(&mut selection, &[]);
+        }
+    }
+    selection.members()
+}
+
+pub fn smallest_left_out(mut selection: Selection) -> Option<u64> {
+    gains(&mut selection).iter().filter(|(_, gain)| gain.pays()).map(|(_, gain)| gain.bytes.max(0) as u64).min()
+}
+
+/// What each bundle would add to the selection, whether or not it fits.
+pub fn gains(selection: &mut Selection) -> Vec<(Bundle, Score)> {
+    let priced = bundles(selection).into_iter().map(|bundle| (selection.trial(|it| it.add(&bundle)), bundle));
+    priced.map(|(gain, bundle)| (bundle, gain)).collect()
+}
+
+/// Drops the members that do not pay.
+pub fn prune(selection: &mut Selection) {
+    loop {
+        let before = selection.members();
+        for &id in &before {
+            if selection.contains(id) && !selection.contribution(id).pays() {
+                selection.remove(id);
+            }
+        }
+        if selection.members() == before {
+            return;
+        }
+    }
+}
+
+fn bundles(selection: &Selection) -> Vec<Bundle> {
+    let mut seen = FxHashSet::default();
+    let mut bundles = Vec::new();
+    let mut missing = Bundle::new();
+    for (known, &current) in selection.plans.iter().zip(&selection.current) {
+        for plan in &known.by_cost[..current] {
+            missing.clear();
+            missing.extend(plan.uses.iter().filter(|&&id| !selection.contains(id)));
+            if !seen.contains(&missing) {
+                seen.insert(missing.clone());
+                bundles.push(missing.clone());
+            }
+        }
+    }
+    bundles
+}
+
+/// The bundles that pay and would fit the budget alone, the most valuable last.
+fn by_value(selection: &mut Selection) -> Vec<Bundle> {
+    let budget = selection.problem.request.budget_bytes;
+    let paying = gains(selection).into_iter().filter(|(_, gain)| gain.pays() && gain.bytes.max(0) as u64 <= budget);
+    paying.sorted_by(|a, b| a.1.value.total_cmp(&b.1.value)).map(|(bundle, _)| bundle).collect()
+}
+
+fn improve(selection: &mut Selection, barred: &[CandidateId]) {
+    // A second pass spends what the pruning freed, and tries the bundles that the first made smaller.
+    for _ in 0..2 {
+        prune(selection);
+        if !fill(selection, barred) {
+            return;
+        }
+    }
+    prune(selection);
+}
+
+/// Returns whether anything was added. Gains mostly shrink as the set grows, so only the leader is priced again.
+fn fill(selection: &mut Selection, barred: &[CandidateId]) -> bool {
+    // The bits of positive floats order as the floats do.
+    let rank = |selection: &mut Selection, bundle: &[CandidateId]| {
+        let mut fits = false;
+        let gain = selection.trial(|selection| {
+            selection.add(bundle);
+            fits = !selection.overspent();
+        });
+        (fits && gain.pays()).then(|| gain.density().to_bits())
+    };
+    let allowed = bundles(selection).into_iter().filter(|bundle| !bundle.iter().any(|id| barred.contains(id)));
+    let mut queue: BinaryHeap<_> = allowed.filter_map(|bundle| Some((rank(selection, &bundle)?, bundle))).collect();
+    let mut added = false;
+    while let Some((_, bundle)) = queue.pop() {
+        match rank(selection, &bundle) {
+            Some(now) if queue.peek().is_some_and(|next| next.0 > now) => queue.push((now, bundle)),
+            Some(_) => {
+                selection.add(&bundle);
+                added = true;
+            }
+            None => {}
+        }
+    }
+    added
+}
+
+/// Removes the members with the least value per byte until the set fits.
+fn shrink(selection: &mut Selection, kept: &[CandidateId]) {
+    while selection.overspent() {
+        let others = selection.members().into_iter().filter(|id| !kept.contains(id));
+        let densities = others.map(|id| (selection.contribution(id).density(), id));
+        match densities.min_by(|a, b| a.0.total_cmp(&b.0)) {
+            Some((_, weakest)) => selection.remove(weakest),
+            None => return,
+        }
+    }
+}

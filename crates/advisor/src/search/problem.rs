@@ -1,0 +1,127 @@
+//! What is at stake: the weight of each statement, and what each candidate costs in space and writes.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
+
+use super::{CandidateId, Measurement, Request};
+use crate::index::{Index, TableId};
+use crate::upkeep::{self, Kept, Write};
+use crate::workload::{Clock, OVERHEAD_EFFORT, Statement};
+
+/// A statement counts for its time and, so that the heaviest do not starve the rest, for as much again as a typical
+/// statement. That bonus is at most this many times its own time.
+const MOST_BONUS: f64 = 30.0;
+/// An index must repay a rent in speed-ups, summed over statements as logarithms: 0.1 is one statement made a tenth
+/// faster. One as large as its table owes `RENT_PER_TABLE` more.
+const LEAST_RENT: f64 = 0.15;
+const RENT_PER_TABLE: f64 = 0.5;
+/// Beside earlier advice the rent is higher, so that estimates near the line do not bring new advice on every call.
+const RENT_BESIDE_ADVICE: f64 = 2.0;
+
+pub struct Problem<'a> {
+    pub request: Request<'a>,
+    pub clock: Clock,
+    pub weights: Vec<Weight>,
+    pub candidates: Vec<Candidate>,
+    pub tables: Vec<Table<'a>>,
+    table_numbers: FxHashMap<TableId, usize>,
+}
+
+/// What one unit of a statement's effort is worth.
+#[derive(Clone, Copy)]
+pub struct Weight {
+    pub milliseconds: f64,
+    /// With the bonus.
+    pub value: f64,
+}
+
+pub struct Candidate {
+    pub index: Index,
+    /// Into `Problem::tables`.
+    pub table: usize,
+    pub bytes: u64,
+    pub rent: f64,
+    pub proposer: usize,
+    insertion: f64,
+}
+
+#[derive(Default)]
+pub struct Table<'a> {
+    /// The statements that scan it.
+    pub readers: Vec<usize>,
+    writes: Vec<Write>,
+    existing: Vec<Kept<'a>>,
+    advised_before: bool,
+}
+
+impl<'a> Problem<'a> {
+    pub fn new(request: Request<'a>) -> Self {
+        let mut tables = BTreeMap::<TableId, Table>::new();
+        let mut written = BTreeMap::new();
+        for (number, statement) in request.statements.iter().enumerate() {
+            for table in statement.scans.iter().map(|scan| scan.table).unique() {
+                tables.entry(table).or_default().readers.push(number);
+            }
+            for write in &statement.writes {
+                *written.entry((write.table, write.change.clone())).or_insert(0.0) += write.rows * statement.calls;
+            }
+        }
+        for ((table, change), rows) in written {
+            tables.entry(table).or_default().writes.push(Write { table, change, rows });
+        }
+        for existing in request.existing {
+            let table = tables.entry(existing.index.table).or_default();
+            table.existing.push((&existing.index, upkeep::insertion(existing.index.method, 1.0)));
+            table.advised_before |= existing.advised;
+        }
+        let clock = Clock::calibrated_on(request.statements.iter());
+        Self {
+            request,
+            clock,
+            weights: weigh(request.statements, clock),
+            candidates: Vec::new(),
+            table_numbers: tables.keys().copied().zip(0..).collect(),
+            tables: tables.into_values().collect(),
+        }
+    }
+
+    pub fn add(&mut self, index: Index, proposer: usize, measured: Measurement) -> CandidateId {
+        let table = self.table_numbers[&index.table];
+        let rent = LEAST_RENT + RENT_PER_TABLE * (measured.bytes as f64 / measured.table_bytes.max(1) as f64).min(2.0);
+        self.candidates.push(Candidate {
+            table,
+            bytes: measured.bytes,
+            rent: if self.tables[table].advised_before { rent * RENT_BESIDE_ADVICE } else { rent },
+            proposer,
+            insertion: upkeep::insertion(index.method, measured.entries_per_row),
+            index,
+        });
+        self.candidates.len() - 1
+    }
+
+    /// The milliseconds that the workload spends on a table's indexes, with `added` beside those that exist.
+    pub fn upkeep(&self, table: usize, added: &[CandidateId]) -> f64 {
+        let table = &self.tables[table];
+        if table.writes.is_empty() {
+            return 0.0;
+        }
+        let added = added.iter().map(|&id| (&self.candidates[id].index, self.candidates[id].insertion));
+        upkeep::total(&table.writes, table.existing.iter().copied().chain(added)) * self.clock.ms_per_effort
+    }
+}
+
+fn weigh(statements: &[Statement], clock: Clock) -> Vec<Weight> {
+    let whole_time = |it: &Statement| it.calls / it.share * clock.rate(it) * it.price.effort;
+    let times =
+        statements.iter().filter(|it| !it.scans.is_empty()).map(whole_time).sorted_by(f64::total_cmp).collect_vec();
+    let cap = times.get(times.len() * 3 / 4).copied().unwrap_or(0.0);
+    let typical = times.iter().map(|time| time.min(cap)).sum::<f64>() / times.len().max(1) as f64;
+    let weight = |statement: &Statement| {
+        let milliseconds = statement.calls * clock.rate(statement);
+        let bonus = statement.share * typical.min(MOST_BONUS * whole_time(statement));
+        Weight { milliseconds, value: milliseconds + bonus / (statement.price.effort + OVERHEAD_EFFORT) }
+    };
+    statements.iter().map(weight).collect()
+}

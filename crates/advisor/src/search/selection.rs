@@ -1,0 +1,224 @@
+//! A set of candidates, priced from known plans and changed step by step.
+
+use super::CandidateId;
+use super::plans::KnownPlans;
+use super::problem::Problem;
+use crate::workload::OVERHEAD_EFFORT;
+
+/// A set's merits against building nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Score {
+    /// Weighted time saved, less upkeep: what the search maximises.
+    pub value: f64,
+    /// Plain time saved, less upkeep.
+    pub milliseconds: f64,
+    /// Speed-ups, less rent.
+    pub surplus: f64,
+    pub bytes: i64,
+}
+
+impl Score {
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            value: self.value - earlier.value,
+            milliseconds: self.milliseconds - earlier.milliseconds,
+            surplus: self.surplus - earlier.surplus,
+            bytes: self.bytes - earlier.bytes,
+        }
+    }
+
+    /// Of a difference: whether the change saves real time and repays its rent.
+    pub fn pays(self) -> bool {
+        self.value > 0.0 && self.milliseconds > 0.0 && self.surplus > 0.0
+    }
+
+    pub fn density(self) -> f64 {
+        self.value / self.bytes.max(1) as f64
+    }
+}
+
+enum Edit {
+    Toggled(CandidateId),
+    Replanned { statement: usize, from: usize },
+}
+
+#[derive(Clone, Copy)]
+pub struct Mark {
+    edits: usize,
+    score: Score,
+}
+
+/// No member covers another, and every member is used by some statement's plan.
+pub struct Selection<'a> {
+    pub problem: &'a Problem<'a>,
+    pub plans: &'a [KnownPlans],
+    pub score: Score,
+    /// For each statement, the place in `by_cost` of the plan that it gets.
+    pub current: Vec<usize>,
+    is_member: Vec<bool>,
+    by_table: Vec<Vec<CandidateId>>,
+    /// For each candidate, the statements and places of the plans that use it.
+    appearances: Vec<Vec<(usize, usize)>>,
+    user_counts: Vec<u32>,
+    maybe_unused: Vec<CandidateId>,
+    journal: Vec<Edit>,
+}
+
+impl<'a> Selection<'a> {
+    pub fn of(problem: &'a Problem<'a>, plans: &'a [KnownPlans], members: &[CandidateId]) -> Self {
+        let count = problem.candidates.len();
+        let mut appearances = vec![Vec::new(); count];
+        for (statement, known) in plans.iter().enumerate() {
+            for (place, plan) in known.by_cost.iter().enumerate() {
+                plan.uses.iter().for_each(|&id| appearances[id].push((statement, place)));
+            }
+        }
+        let mut selection = Self {
+            problem,
+            plans,
+            score: Score::default(),
+            current: plans.iter().map(|known| known.by_cost.len() - 1).collect(),
+            is_member: vec![false; count],
+            by_table: vec![Vec::new(); problem.tables.len()],
+            appearances,
+            user_counts: vec![0; count],
+            maybe_unused: Vec::new(),
+            journal: Vec::new(),
+        };
+        selection.add(members);
+        selection
+    }
+
+    pub fn members(&self) -> Vec<CandidateId> {
+        let mut members = self.by_table.concat();
+        members.sort_unstable();
+        members
+    }
+
+    pub fn contains(&self, id: CandidateId) -> bool {
+        self.is_member[id]
+    }
+
+    pub fn overspent(&self) -> bool {
+        self.score.bytes > self.problem.request.budget_bytes.min(i64::MAX as u64) as i64
+    }
+
+    /// Adds indexes that may help only together. They replace the members that they cover or leave unused.
+    pub fn add(&mut self, bundle: &[CandidateId]) {
+        let candidates = &self.problem.candidates;
+        for &id in bundle {
+            let (index, table) = (&candidates[id].index, candidates[id].table);
+            if self.is_member[id] || self.by_table[table].iter().any(|&member| candidates[member].index.covers(index)) {
+                continue;
+            }
+            while let Some(&covered) = self.by_table[table].iter().find(|&&it| index.covers(&candidates[it].index)) {
+                self.toggle(covered);
+            }
+            self.toggle(id);
+            self.maybe_unused.push(id);
+        }
+        self.sweep();
+    }
+
+    pub fn remove(&mut self, id: CandidateId) {
+        if self.is_member[id] {
+            self.toggle(id);
+            self.sweep();
+        }
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark { edits: self.journal.len(), score: self.score }
+    }
+
+    pub fn roll_back(&mut self, mark: Mark) {
+        while self.journal.len() > mark.edits {
+            match self.journal.pop() {
+                Some(Edit::Toggled(id)) => self.flip(id),
+                Some(Edit::Replanned { statement, from }) => self.switch_plan(statement, from),
+                None => {}
+            }
+        }
+        self.maybe_unused.clear();
+        self.score = mark.score;
+    }
+
+    /// What a change would do to the score.
+    pub fn trial(&mut self, change: impl FnOnce(&mut Self)) -> Score {
+        let mark = self.mark();
+        change(self);
+        let difference = self.score.since(mark.score);
+        self.roll_back(mark);
+        difference
+    }
+
+    /// What a member adds to the rest.
+    pub fn contribution(&mut self, id: CandidateId) -> Score {
+        Score::default().since(self.trial(|selection| selection.remove(id)))
+    }
+
+    fn toggle(&mut self, id: CandidateId) {
+        let candidate = &self.problem.candidates[id];
+        let upkeep_before = self.problem.upkeep(candidate.table, &self.by_table[candidate.table]);
+        self.flip(id);
+        self.journal.push(Edit::Toggled(id));
+        let upkeep = self.problem.upkeep(candidate.table, &self.by_table[candidate.table]) - upkeep_before;
+        let joined = self.is_member[id];
+        let sign = if joined { 1 } else { -1 };
+        self.score.value -= upkeep;
+        self.score.milliseconds -= upkeep;
+        self.score.surplus -= candidate.rent * sign as f64;
+        self.score.bytes += candidate.bytes as i64 * sign;
+
+        for appearance in 0..self.appearances[id].len() {
+            let (statement, place) = self.appearances[id][appearance];
+            if joined && place < self.current[statement] && self.allows(statement, place) {
+                self.replan(statement, place);
+            } else if !joined && place == self.current[statement] {
+                let last = self.plans[statement].by_cost.len() - 1;
+                self.replan(statement, (place..last).find(|&next| self.allows(statement, next)).unwrap_or(last));
+            }
+        }
+    }
+
+    fn flip(&mut self, id: CandidateId) {
+        self.is_member[id] ^= true;
+        let neighbours = &mut self.by_table[self.problem.candidates[id].table];
+        if self.is_member[id] { neighbours.push(id) } else { neighbours.retain(|&member| member != id) }
+    }
+
+    fn allows(&self, statement: usize, place: usize) -> bool {
+        self.plans[statement].by_cost[place].uses.iter().all(|&id| self.is_member[id])
+    }
+
+    fn replan(&mut self, statement: usize, place: usize) {
+        let from = self.current[statement];
+        let [before, after] = [from, place].map(|place| self.plans[statement].by_cost[place].price.effort);
+        let weight = self.problem.weights[statement];
+        let speed_up = (before + OVERHEAD_EFFORT) / (after + OVERHEAD_EFFORT);
+        self.score.value += weight.value * (before - after);
+        self.score.milliseconds += weight.milliseconds * (before - after);
+        self.score.surplus += self.problem.request.statements[statement].share * speed_up.ln();
+        self.journal.push(Edit::Replanned { statement, from });
+        self.switch_plan(statement, place);
+    }
+
+    fn switch_plan(&mut self, statement: usize, place: usize) {
+        let by_cost = &self.plans[statement].by_cost;
+        by_cost[place].uses.iter().for_each(|&id| self.user_counts[id] += 1);
+        for &id in &by_cost[std::mem::replace(&mut self.current[statement], place)].uses {
+            self.user_counts[id] -= 1;
+            if self.user_counts[id] == 0 {
+                self.maybe_unused.push(id);
+            }
+        }
+    }
+
+    fn sweep(&mut self) {
+        while let Some(id) = self.maybe_unused.pop() {
+            if self.is_member[id] && self.user_counts[id] == 0 {
+                self.toggle(id);
+            }
+        }
+    }
+}

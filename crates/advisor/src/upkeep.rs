@@ -1,0 +1,57 @@
+//! What indexes add to writes, in the planner's cost units. The planner itself charges nothing for it.
+
+use std::sync::Arc;
+
+use crate::index::{Index, Method, TableId};
+
+/// Vacuum's later removal of an entry, against its insertion.
+const REMOVAL: f64 = 0.2;
+/// A row version that is not heap-only: more WAL, and only vacuum can free it.
+const LOST_HOT_UPDATE: f64 = 1.0;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Change {
+    Insert,
+    /// Of these columns, quoted.
+    Update(Vec<Arc<str>>),
+    Delete,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Write {
+    pub table: TableId,
+    pub change: Change,
+    pub rows: f64,
+}
+
+/// The cost of entering one row of the table, which makes `entries` entries on average.
+pub fn insertion(method: Method, entries: f64) -> f64 {
+    const EVERY_INDEX: f64 = 0.05;
+    let per_entry = match method {
+        Method::Btree => 1.0,
+        Method::Hash => 0.8,
+        Method::Gist => 2.5,
+        Method::SpGist => 1.5,
+        Method::Gin => 0.7,
+        Method::Brin => 0.1,
+    };
+    EVERY_INDEX + per_entry * entries
+}
+
+/// An index, and the cost of entering a row in it.
+pub type Kept<'a> = (&'a Index, f64);
+
+/// The cost of keeping `indexes` up under `writes`, all of one table.
+pub fn total<'a>(writes: &[Write], indexes: impl Iterator<Item = Kept<'a>> + Clone) -> f64 {
+    let insertion: f64 = indexes.clone().map(|(_, cost)| cost).sum();
+    let per_row = |change: &Change| match change {
+        Change::Insert => insertion,
+        Change::Delete => insertion * REMOVAL,
+        // An update of any indexed column enters the row in every index; any other enters it in none.
+        Change::Update(columns) if indexes.clone().any(|(index, _)| index.columns().any(|it| columns.contains(it))) => {
+            insertion * (1.0 + REMOVAL) + LOST_HOT_UPDATE
+        }
+        Change::Update(_) => 0.0,
+    };
+    writes.iter().map(|write| write.rows * per_row(&write.change)).sum()
+}

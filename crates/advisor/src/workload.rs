@@ -1,0 +1,116 @@
+//! Statements with their weights, and the step from the planner's cost to time.
+
+use itertools::Itertools;
+
+use crate::index::Operand;
+use crate::shape::Scan;
+use crate::upkeep::Write;
+
+/// Until something has been observed: a sequential scan in memory, on current hardware.
+const USUAL_MS_PER_EFFORT: f64 = 0.003;
+/// Parsing, planning and starting a statement, which no index saves.
+pub(crate) const OVERHEAD_EFFORT: f64 = 10.0;
+/// Below this effort, an observed time is mostly overhead and says little about the machine.
+const TELLING_EFFORT: f64 = 300.0;
+
+/// What the planner says of one statement under one set of indexes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Price {
+    /// The planner picks the plan with the least.
+    pub cost: f64,
+    /// The cost, corrected where it is known to mislead about time.
+    pub effort: f64,
+}
+
+/// Means over the calls that finished.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Observation {
+    pub milliseconds: f64,
+    pub cost: f64,
+}
+
+/// A statement with one set of values.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Statement {
+    pub calls: f64,
+    /// The part of the statement's calls that these values stand for.
+    pub share: f64,
+    /// With the indexes that exist.
+    pub price: Price,
+    /// Its time a call with those indexes, where that is known.
+    pub milliseconds: Option<f64>,
+    pub scans: Vec<Scan>,
+    /// Rows are those of one call.
+    pub writes: Vec<Write>,
+}
+
+impl Observation {
+    /// The time of each of a statement's value sets, given their costs today. `None` once the costs have moved so
+    /// far that the times seen were those of other plans.
+    pub fn spread_over(self, costs: &[f64]) -> Option<Vec<f64>> {
+        let (least, most) = costs.iter().copied().minmax().into_option()?;
+        let current = self.cost > 0.0 && (least / 2.0..=most * 2.0).contains(&self.cost);
+        current.then(|| costs.iter().map(|cost| self.milliseconds * cost / self.cost).collect())
+    }
+}
+
+/// Turns effort into time on this machine.
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    pub ms_per_effort: f64,
+}
+
+impl Clock {
+    pub fn calibrated_on<'a>(statements: impl Iterator<Item = &'a Statement>) -> Self {
+        let telling = statements.filter(|it| it.writes.is_empty() && it.price.effort >= TELLING_EFFORT);
+        let rates = telling.filter_map(|it| Some(it.milliseconds? / it.price.effort));
+        let rates = rates.sorted_by(f64::total_cmp).collect_vec();
+        Self { ms_per_effort: rates.get(rates.len() / 2).copied().unwrap_or(USUAL_MS_PER_EFFORT) }
+    }
+
+    /// For one statement, by its own observed time if it has one.
+    pub fn rate(self, statement: &Statement) -> f64 {
+        let Some(milliseconds) = statement.milliseconds else { return self.ms_per_effort };
+        let own = milliseconds / statement.price.effort.max(1e-3);
+        // The time of a write includes the writing and its lock waits, which no index shortens.
+        if statement.writes.is_empty() { own } else { own.min(2.0 * self.ms_per_effort) }
+    }
+
+    /// The time of one call under another price.
+    pub fn predict(self, statement: &Statement, price: Price) -> f64 {
+        let rate = self.rate(statement);
+        let now = statement.milliseconds.unwrap_or(rate * statement.price.effort);
+        (now + rate * (price.effort - statement.price.effort)).max(0.0)
+    }
+}
+
+/// Of one statement's scans under several sets of values, keeps only the filters and expressions that are in all of
+/// them. The others hold a value that changes from call to call.
+pub fn keep_what_recurs(variants: &mut [&mut Vec<Scan>]) {
+    let mentioned = |scans: &[Scan]| -> Vec<Operand> {
+        let conditions = scans.iter().flat_map(|scan| scan.conditions.iter().chain(scan.alternatives.iter().flatten()));
+        let keys = scans.iter().flat_map(|scan| &scan.order).map(|key| &key.operand);
+        let filters = scans.iter().flat_map(|scan| &scan.filters).map(|filter| &filter.condition);
+        conditions.map(|it| &it.operand).chain(keys).chain(filters).unique().cloned().collect()
+    };
+    let counts = variants.iter().flat_map(|scans| mentioned(scans)).counts();
+    let everywhere = variants.len();
+    let recurs = |operand: &Operand| operand.is_column() || counts.get(operand) == Some(&everywhere);
+    for scan in variants.iter_mut().flat_map(|scans| scans.iter_mut()) {
+        scan.filters.retain(|filter| recurs(&filter.condition));
+        scan.order.truncate(scan.order.iter().take_while(|key| recurs(&key.operand)).count());
+        for conditions in scan.alternatives.iter_mut().chain([&mut scan.conditions]) {
+            conditions.retain(|condition| recurs(&condition.operand));
+        }
+    }
+}
+
+/// Whether two sets of values are near enough to be priced as one.
+pub fn alike(a: &Statement, b: &Statement) -> bool {
+    let near = |a: f64, b: f64, factor: f64| a <= b * factor && b <= a * factor;
+    let conditions = |it: &Statement| it.scans.iter().flat_map(|scan| scan.conditions.clone()).collect_vec();
+    let (first, second) = (conditions(a), conditions(b));
+    near(a.price.cost, b.price.cost, 1.5)
+        && first.len() == second.len()
+        && first.iter().zip(&second).all(|(a, b)| a.ways == b.ways && near(a.selectivity, b.selectivity, 3.0))
+}

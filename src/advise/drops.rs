@@ -1,0 +1,126 @@
+//! Indexes that are invalid, covered by another, or long unused.
+
+use std::time::Duration;
+
+use advisor::Index;
+use advisor::workload::Price;
+use itertools::Itertools;
+use pgrx::pg_sys::Oid;
+use rustc_hash::FxHashMap;
+
+use super::existing::{Inventory, RealIndex};
+use super::workload::Workload;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, spi};
+use crate::settings;
+use crate::whatif::{Hypothetical, Scenario};
+
+/// A covered index stays if some statement would cost this much more on the wider one.
+const TOLERATED_SLOWDOWN: f64 = 1.25;
+/// An index is long unused after as many half-lives as it takes capture to forget a statement.
+const UNUSED_HALF_LIVES: u32 = 10;
+
+pub struct Drop<'a> {
+    pub index: &'a RealIndex,
+    pub reason: String,
+}
+
+/// `prices` are the statements' with `built` in place.
+pub fn advise<'a>(
+    inventory: &'a Inventory,
+    workload: &Workload,
+    built: &[Hypothetical],
+    prices: &[Price],
+) -> Outcome<Vec<Drop<'a>>> {
+    let users = workload
+        .origins
+        .iter()
+        .enumerate()
+        .flat_map(|(number, it)| it.indexes.iter().map(move |&oid| (oid, number)))
+        .into_group_map();
+    let (unused, built) = (long_unused()?, built.iter().collect_vec());
+    let mut drops: Vec<Drop> = Vec::new();
+    for (&table, indexes) in inventory.by_table.iter().sorted_by_key(|(table, _)| table.to_u32()) {
+        let mut gone: Vec<Oid> = Vec::new();
+        // Of two alike, the older stays.
+        for real in indexes.iter().rev().filter(|real| real.droppable) {
+            let hidden = [&gone[..], &[real.oid]].concat();
+            let others = indexes.iter().filter(|other| other.valid && !hidden.contains(&other.oid));
+            let is_missed = |&number: &usize| {
+                let without = workload
+                    .plannable(number)
+                    .plan(Scenario { indexes: &built, hidden: &hidden }, |planned| Ok(planned.price()));
+                without.map_or(true, |price| price.effort > prices[number].effort * TOLERATED_SLOWDOWN)
+            };
+            let reason = if !real.valid {
+                Some("It is invalid, as a failed build leaves it: no query can use it.".into())
+            } else if let Some(reason) = real.index.as_ref().and_then(|index| covered(index, others, &built, table)) {
+                Some(reason).filter(|_| !users.get(&real.oid).into_iter().flatten().any(is_missed))
+            } else {
+                // One that an earlier drop relies on is about to be used.
+                let is_relied_on = |index: &Index| {
+                    drops.iter().any(|drop| drop.index.index.as_ref().is_some_and(|it| index.covers(it)))
+                };
+                unused
+                    .get(&real.oid)
+                    .filter(|_| !users.contains_key(&real.oid) && !real.index.as_ref().is_some_and(is_relied_on))
+                    .cloned()
+            };
+            if let Some(reason) = reason {
+                gone.push(real.oid);
+                drops.push(Drop { index: real, reason });
+            }
+        }
+    }
+    Ok(drops)
+}
+
+fn covered<'a>(
+    index: &Index,
+    mut others: impl Iterator<Item = &'a RealIndex>,
+    built: &[&Hypothetical],
+    table: Oid,
+) -> Option<String> {
+    let by_real = others.find_map(|other| {
+        let wider = other.index.as_ref().filter(|wider| wider.covers(index))?;
+        Some(if wider == index {
+            format!("It duplicates {}.", other.name)
+        } else {
+            format!("{} starts with the same columns and serves its queries.", other.name)
+        })
+    });
+    let is_replacement = |new: &&Hypothetical| {
+        new.extents.contains_key(&table) && Index { table: index.table, ..new.definition.index.clone() }.covers(index)
+    };
+    by_real.or_else(|| {
+        built
+            .iter()
+            .any(is_replacement)
+            .then(|| "A new index above starts with the same columns and serves its queries.".into())
+    })
+}
+
+/// Never scanned, where both the counters and the index are old enough to tell. One that leads with a foreign key
+/// stays: it is needed on the day that a referenced row is deleted.
+fn long_unused() -> Outcome<FxHashMap<Oid, String>> {
+    let sql = "
+        SELECT s.indexrelid, pg_relation_filepath(s.indexrelid), justify_hours(make_interval(secs => $1::float8))::text,
+               EXISTS (SELECT FROM pg_replication_slots) OR EXISTS (SELECT FROM pg_stat_replication)
+        FROM pg_stat_user_indexes s JOIN pg_index i USING (indexrelid)
+        WHERE s.idx_scan = 0 AND NOT pg_is_in_recovery() AND current_setting('track_counts')::bool
+          AND now() - make_interval(secs => $1::float8) >= greatest(
+              (SELECT stats_reset FROM pg_stat_database WHERE datname = current_database()),
+              (SELECT stats_reset FROM pg_stat_archiver))
+          AND NOT EXISTS (SELECT FROM pg_constraint k WHERE k.contype = 'f' AND k.conrelid = i.indrelid AND i.indkey[0] = ANY (k.conkey))";
+    let horizon: Duration = settings::half_life() * UNUSED_HALF_LIVES;
+    let unused = |row: spi::Row| {
+        // The catalog does not say when an index was made; its file does.
+        let age = std::fs::metadata(row.get::<String>(1)).and_then(|file| file.created()).ok()?.elapsed().ok()?;
+        let caveat = if row.get(3) { " Check the standbys first: their use of it is not seen here." } else { "" };
+        (age >= horizon)
+            .then(|| (row.get(0), format!("No query has used it in at least {}.{caveat}", row.get::<String>(2))))
+    };
+    sandbox::neutral(pg::current_role(), || {
+        Ok(spi::map(sql, &[&horizon.as_secs().to_string()], unused).into_iter().flatten().collect())
+    })
+}

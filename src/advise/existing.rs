@@ -1,0 +1,112 @@
+//! The indexes that are there already.
+
+use advisor::Index;
+use advisor::search::Existing;
+use itertools::Itertools;
+use pgrx::pg_sys::Oid;
+use rustc_hash::FxHashMap;
+
+use super::steps::NAME_PREFIX;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, spi};
+use crate::whatif::{Definition, Workshop};
+
+pub struct RealIndex {
+    pub oid: Oid,
+    pub name: String,
+    pub table_name: String,
+    /// `None` for a kind that stis cannot describe.
+    pub index: Option<Index>,
+    pub bytes: u64,
+    pub valid: bool,
+    pub advised: bool,
+    /// Part of a partitioned index.
+    pub attached: bool,
+    /// Whether safety rule 4 lets stis even suggest that the caller drop it.
+    pub droppable: bool,
+}
+
+pub struct Inventory {
+    pub by_table: FxHashMap<Oid, Vec<RealIndex>>,
+    /// Of earlier advice, on any table.
+    pub advised_bytes: u64,
+}
+
+/// Sizes are those that the last build or vacuum saw, which takes no locks.
+const INDEXES: &str = "
+    SELECT i.indexrelid, i.indrelid, t.relowner, i.indexrelid::regclass::text, i.indrelid::regclass::text,
+           x.relpages::int8 * current_setting('block_size')::int8, i.indisvalid, starts_with(x.relname, $1), x.relispartition,
+           pg_has_role(t.relowner, 'USAGE') AND NOT (
+               i.indisunique AND i.indisready OR i.indisexclusion OR i.indisreplident OR i.indisclustered OR x.relispartition
+               OR EXISTS (SELECT FROM pg_depend d WHERE d.refclassid = 'pg_class'::regclass AND d.refobjid = i.indexrelid)
+               OR EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass AND d.objid IN (x.oid, t.oid) AND d.deptype = 'e')
+               OR i.indrelid IN (SELECT relation FROM pg_locks WHERE mode = 'ShareUpdateExclusiveLock') AND NOT i.indisvalid)
+    FROM pg_index i JOIN pg_class x ON x.oid = i.indexrelid JOIN pg_class t ON t.oid = i.indrelid
+    WHERE x.relkind = 'i' AND t.relkind IN ('r', 'm') AND t.oid >= 16384 AND t.relpersistence <> 't'
+    ORDER BY i.indexrelid";
+
+impl Inventory {
+    /// Of the members of `tables`, or with `everywhere` of all tables.
+    pub fn take(workshop: &mut Workshop, tables: &[Oid], everywhere: bool) -> Outcome<Self> {
+        let families = tables.iter().filter_map(|&table| workshop.family(table).ok()).collect_vec();
+        let members: rustc_hash::FxHashSet<Oid> = families.iter().flat_map(|it| &it.members).map(|it| it.oid).collect();
+        let read = |row: spi::Row| {
+            let real = RealIndex {
+                oid: row.get(0),
+                name: row.get(3),
+                table_name: row.get(4),
+                index: None,
+                bytes: row.get::<i64>(5) as u64,
+                valid: row.get(6),
+                advised: row.get(7),
+                attached: row.get(8),
+                droppable: row.get(9),
+            };
+            (row.get::<Oid>(1), row.get::<Oid>(2), real)
+        };
+        let rows = sandbox::neutral(pg::current_role(), || Ok(spi::map(INDEXES, &[NAME_PREFIX], read)))?;
+        let advised_bytes = rows.iter().map(|row| &row.2).filter(|it| it.advised && it.valid).map(|it| it.bytes).sum();
+        let mut by_table = FxHashMap::<Oid, Vec<RealIndex>>::default();
+        for (table, owner, real) in rows.into_iter().filter(|row| everywhere || members.contains(&row.0)) {
+            pg::check_for_interrupts();
+            // Resolving folds constants, which runs functions that the table's owner chose.
+            let resolved = sandbox::neutral(owner, || {
+                let sql: String = spi::single("SELECT pg_get_indexdef($1::oid)", &[&real.oid.to_u32().to_string()])
+                    .unwrap_or_default();
+                Definition::resolve(&sql, Some(table), &workshop.classes, &workshop.memory)
+            });
+            by_table.entry(table).or_default().push(RealIndex { index: resolved.ok().map(|it| it.index), ..real });
+        }
+        Ok(Self { by_table, advised_bytes })
+    }
+
+    /// For each of `tables`, the valid indexes that all its members have.
+    pub fn serving(&self, workshop: &mut Workshop, tables: &[Oid]) -> Vec<Existing> {
+        let mut existing = Vec::new();
+        for (&table, family) in tables.iter().filter_map(|table| Some((table, workshop.family(*table).ok()?))) {
+            let on = |member: Oid| {
+                let renamed = move |real: &RealIndex| {
+                    Some((Index { table: table.to_u32(), ..real.index.clone()? }, real.advised))
+                };
+                self.valid_on(member).filter_map(renamed).unique_by(|it| it.0.clone())
+            };
+            let all = family.members.iter().flat_map(|member| on(member.oid)).into_group_map();
+            let shared = all.into_iter().filter(|(_, advised)| advised.len() == family.members.len()).sorted();
+            existing.extend(shared.map(|(index, advised)| Existing { index, advised: advised.contains(&true) }));
+        }
+        existing
+    }
+
+    /// Whether a member has this very index, free to become part of its parent's.
+    pub fn has_attachable(&self, member: Oid, index: &Index) -> bool {
+        let same = |real: &Index| {
+            (real.method, &real.keys, &real.include, &real.predicate)
+                == (index.method, &index.keys, &index.include, &index.predicate)
+        };
+        self.valid_on(member).any(|real| !real.attached && real.droppable && real.index.as_ref().is_some_and(same))
+    }
+
+    fn valid_on(&self, table: Oid) -> impl Iterator<Item = &RealIndex> {
+        self.by_table.get(&table).into_iter().flatten().filter(|real| real.valid)
+    }
+}

@@ -1,0 +1,119 @@
+//! From a workload to steps that a DBA can run.
+
+mod drops;
+mod existing;
+mod oracle;
+mod sources;
+mod steps;
+mod workload;
+
+use std::time::Instant;
+
+use advisor::search::{self, Advice, Request};
+use itertools::Itertools;
+
+use crate::pg::report::Message;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, catalog, spi};
+use crate::settings;
+use crate::whatif::Workshop;
+use existing::Inventory;
+use oracle::Oracle;
+pub use sources::{Source, given as given_sources, observed as observed_sources, split};
+pub use steps::Step;
+pub use workload::Workload;
+
+const LEAST_DEFAULT_BUDGET: u64 = 64 << 20;
+const MOST_NAMED_SKIPS: usize = 20;
+
+pub struct Order {
+    pub sources: Vec<Source>,
+    /// With the database's own traffic, every table's indexes are reviewed; otherwise those of the tables it uses.
+    pub is_own_traffic: bool,
+    pub budget_bytes: Option<u64>,
+    pub deadline: Option<Instant>,
+}
+
+/// Says in notices what it skipped and, if there is nothing to create, why.
+pub fn recommend(order: Order) -> Outcome<Vec<Step>> {
+    let mut workshop = Workshop::new()?;
+    let mut workload = Workload::load(order.sources, &workshop, order.deadline);
+    workload.charge_writes_to_relatives(&mut workshop);
+    let tables = workload.tables();
+    let inventory = Inventory::take(&mut workshop, &tables, order.is_own_traffic)?;
+    let budget = order.budget_bytes.or_else(settings::budget_bytes).map_or_else(default_budget, Ok)?;
+
+    let existing = inventory.serving(&mut workshop, &tables);
+    let budget_bytes = budget.saturating_sub(inventory.advised_bytes);
+    let mut oracle = Oracle::new(&mut workshop, &workload, &inventory, order.deadline);
+    let advice =
+        search::search(Request { statements: &workload.statements, existing: &existing, budget_bytes }, &mut oracle);
+    let (built, failures) = oracle.finish(&advice);
+
+    let skipped = workload.skipped.iter().cloned().chain(failures).unique_by(|(source, _)| *source).collect_vec();
+    report_skipped(&workload, &skipped);
+    let drops = drops::advise(&inventory, &workload, &built, &advice.prices)?;
+    sandbox::neutral(pg::current_role(), || {
+        explain_outcome(&workload, &advice, budget, inventory.advised_bytes);
+        suggest_extensions(&workload, &advice);
+        Ok(steps::in_order(&workload, &advice.choices, &built, drops))
+    })
+}
+
+/// By the sizes that the last vacuum saw, which takes no locks.
+fn default_budget() -> Outcome<u64> {
+    let sql = "SELECT sum(t.relpages + coalesce(toast.relpages, 0))::int8 * current_setting('block_size')::int8
+               FROM pg_class t LEFT JOIN pg_class toast ON toast.oid = t.reltoastrelid
+               WHERE t.relkind IN ('r', 'm') AND t.oid >= 16384 AND t.relpersistence <> 't'";
+    let tables = sandbox::neutral(pg::current_role(), || Ok(spi::single::<i64>(sql, &[])))?;
+    Ok((tables.unwrap_or(0) as u64 / 2).max(LEAST_DEFAULT_BUDGET))
+}
+
+fn report_skipped(workload: &Workload, skipped: &[(usize, Message)]) {
+    for (source, cause) in skipped.iter().take(MOST_NAMED_SKIPS) {
+        let statement = pg::text::excerpt(&workload.sources[*source].text);
+        Message::plain(format!("skipped a statement: {}", cause.text)).detail(statement).notice();
+    }
+    if skipped.len() > MOST_NAMED_SKIPS {
+        let more = Message::plain(format!("skipped {} more statements", skipped.len() - MOST_NAMED_SKIPS));
+        more.hint("The column \"skipped\" of stis_what_if() has every reason.").notice();
+    }
+}
+
+fn explain_outcome(workload: &Workload, advice: &Advice, budget: u64, spent: u64) {
+    if advice.timed_out {
+        Message::plain("time_limit ran out; this is the best advice found so far").notice();
+    } else if !advice.choices.is_empty() {
+    } else if workload.sources.is_empty() {
+        let hint = "Let the application run for a while, or pass statements in \"queries\".";
+        Message::plain("no index to create: there is no traffic yet").hint(hint).notice();
+    } else if workload.statements.is_empty() {
+        Message::plain("no index to create: every statement was skipped").notice();
+    } else if let Some(smallest) = advice.smallest_left_out {
+        let [budget, spent, smallest] = [budget, spent, smallest].map(catalog::size_pretty);
+        Message::plain(format!("no index to create: none that is worth building fits the budget of {budget}"))
+            .detail(format!("Earlier advice takes {spent} of it, and the smallest such index needs {smallest}."))
+            .hint("Raise \"budget\".")
+            .notice();
+    } else {
+        let detail = "No new index would save these statements enough to repay its space and its upkeep on writes.";
+        Message::plain("no index to create: nothing is worth building").detail(detail).notice();
+    }
+}
+
+/// For statements that the advice leaves slow.
+fn suggest_extensions(workload: &Workload, advice: &Advice) {
+    const SLOW_EFFORT: f64 = 200.0;
+    let slow = (0..workload.statements.len()).filter(|&it| advice.prices[it].effort >= SLOW_EFFORT);
+    let wishes = slow.flat_map(|it| {
+        workload.statements[it].scans.iter().flat_map(|scan| &scan.wanted_extensions).map(move |name| (name, it))
+    });
+    for (name, statement) in wishes.unique_by(|wish| wish.0) {
+        if spi::single::<bool>("SELECT true FROM pg_extension WHERE extname = $1", &[name]).is_none() {
+            Message::plain(format!("the extension {name} would allow a better index"))
+                .detail(pg::text::excerpt(&workload.source_of(statement).text))
+                .hint(format!("Run CREATE EXTENSION {name}, and ask again."))
+                .notice();
+        }
+    }
+}

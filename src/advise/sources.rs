@@ -1,0 +1,127 @@
+//! Where statements come from: capture, pg_stat_statements, or the caller.
+
+use std::sync::LazyLock;
+
+use pgrx::PgSqlErrorCode;
+use pgrx::pg_sys::{self, Oid};
+use regex_lite::Regex;
+use traffic::Entry;
+
+use crate::capture;
+use crate::pg::report::Message;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, catalog, spi, text};
+use crate::whatif::{Statement, statement};
+
+pub struct Source {
+    pub text: String,
+    pub calls: f64,
+    pub observed: Option<Observed>,
+    /// One for each set of values, with the number of samples that had it.
+    pub variants: Vec<(Statement, usize)>,
+}
+
+/// Means over the calls that finished.
+#[derive(Clone, Copy)]
+pub struct Observed {
+    pub milliseconds: f64,
+    /// Of the plans that ran, where it is known.
+    pub cost: Option<f64>,
+    pub rows_written: f64,
+}
+
+pub fn observed() -> Outcome<Vec<Source>> {
+    match capture::store() {
+        Some(store) => Ok(capture::visible_entries(store).into_iter().map(captured).collect()),
+        None => from_statistics(),
+    }
+}
+
+/// A text may hold several statements, or none.
+pub fn given(texts: impl Iterator<Item = (String, f64)>) -> Vec<Source> {
+    let role = pg::current_role();
+    let source = |text: String, calls| Source {
+        variants: vec![(Statement::given(role, &text), 1)],
+        text,
+        calls,
+        observed: None,
+    };
+    texts.flat_map(|(text, calls)| split(&text).into_iter().map(move |text| source(text, calls))).collect()
+}
+
+/// By the server's parser. A text that does not parse stays whole, to fail with its reason when it is used.
+pub fn split(script: &str) -> Vec<String> {
+    let script = script.trim_start_matches('\u{feff}');
+    let parts = |script: &str| sandbox::attempt(|| Ok(statements_in(script).map(|(part, _)| part).collect()));
+    parts(script).or_else(|_| parts(&with_casts(script))).unwrap_or_else(|_| vec![script.trim().into()])
+}
+
+/// Each statement's text, and whether it has a plan.
+fn statements_in(script: &str) -> impl Iterator<Item = (String, bool)> + use<> {
+    let script = text::encode(script);
+    statement::parse(&script, pg_sys::RawParseMode::RAW_PARSE_DEFAULT).map(move |raw| {
+        let rest = &script.as_bytes()[raw.stmt_location as usize..];
+        let own = if raw.stmt_len > 0 { &rest[..raw.stmt_len as usize] } else { rest };
+        (text::decode(own.trim_ascii()), raw.at(|it| it.stmt).and_then(statement::plannable_part).is_some())
+    })
+}
+
+/// pg_stat_statements turns `interval '1 day'` into `interval $1`, which is not SQL.
+fn with_casts(sql: &str) -> String {
+    static TYPED: LazyLock<Regex> = LazyLock::new(|| {
+        let types =
+            r"interval|date|timestamptz|time(?:stamp)?(?:\s+with(?:out)?\s+time\s+zone)?|numeric|text|uuid|jsonb|point";
+        Regex::new(&format!(r"(?i)\b({types})\s+(\$\d+)(?:\s+(?:year|month|day|hour|minute|second)\b)?"))
+            .expect("a valid pattern")
+    });
+    static FIELD: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"(?i)\bextract\s*\(\s*(\$\d+)\s+from\b").expect("a valid pattern"));
+    FIELD.replace_all(&TYPED.replace_all(sql, "$2::$1"), "pg_catalog.extract($1,").into()
+}
+
+fn captured(entry: Entry) -> Source {
+    let (recent, role) = (entry.recent, Oid::from(entry.identity.role));
+    let text = entry.samples.first().map(|sample| text::decode(sample.text.trim_ascii())).unwrap_or_default();
+    let mut distinct: Vec<(traffic::Sample, usize)> = Vec::new();
+    for sample in entry.samples {
+        match distinct.iter_mut().find(|(known, _)| *known == sample) {
+            Some((_, count)) => *count += 1,
+            None => distinct.push((sample, 1)),
+        }
+    }
+    let mean = |sum: f64| sum / recent.finished;
+    Source {
+        text,
+        calls: recent.calls,
+        observed: (recent.finished > 0.0).then(|| Observed {
+            milliseconds: mean(recent.milliseconds),
+            cost: Some(mean(recent.plan_cost)),
+            rows_written: mean(recent.rows_written),
+        }),
+        variants: distinct.into_iter().map(|(sample, count)| (Statement::captured(role, sample), count)).collect(),
+    }
+}
+
+fn from_statistics() -> Outcome<Vec<Source>> {
+    let rows = sandbox::neutral(pg::current_role(), || {
+        let find = "SELECT extnamespace::regnamespace::text FROM pg_extension WHERE extname = 'pg_stat_statements'";
+        let schema: String = spi::single(find, &[]).ok_or_else(capture::not_preloaded)?;
+        let sql = format!(
+            "SELECT userid, min(query), sum(calls)::float8, sum(total_exec_time) / sum(calls), (sum(rows) / sum(calls))::float8
+             FROM {schema}.pg_stat_statements
+             WHERE dbid = $1::oid AND calls > 0 AND queryid IS NOT NULL
+             GROUP BY userid, queryid ORDER BY sum(total_exec_time) DESC"
+        );
+        let read = |row: spi::Row| (row.get::<Oid>(0), row.get::<String>(1), row.get(2), row.get(3), row.get(4));
+        Ok(spi::map(&sql, &[&pg::current_database().to_u32().to_string()], read))
+    });
+    let not_loaded = |fault: &Message| fault.code == PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
+    let rows = rows.map_err(|fault| if not_loaded(&fault) { capture::not_preloaded() } else { fault })?;
+    let source = |(role, text, calls, milliseconds, rows_written): (Oid, String, f64, f64, f64)| {
+        let text = split(&text).pop().filter(|_| catalog::may_see_statements_of(role))?;
+        let has_plan = sandbox::attempt(|| Ok(statements_in(&text).all(|(_, has_plan)| has_plan))).unwrap_or(true);
+        let observed = Some(Observed { milliseconds, cost: None, rows_written });
+        has_plan.then(|| Source { variants: vec![(Statement::given(role, &text), 1)], text, calls, observed })
+    };
+    Ok(rows.into_iter().filter_map(source).collect())
+}

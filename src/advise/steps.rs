@@ -1,0 +1,142 @@
+//! Advice as SQL statements, each with its reason. Needs neutral settings.
+
+use advisor::search::Choice;
+use itertools::Itertools;
+use pgrx::pg_sys::{self, Oid};
+use rustc_hash::FxHashSet;
+
+use super::drops::Drop;
+use super::workload::Workload;
+use crate::pg::{catalog, text};
+use crate::whatif::{Definition, Hypothetical};
+
+/// The indexes whose names start with this count against the budget.
+pub const NAME_PREFIX: &str = "stis_";
+
+#[derive(Default)]
+pub struct Step {
+    pub action: &'static str,
+    pub ddl: String,
+    pub table_name: String,
+    pub size_bytes: Option<i64>,
+    pub time_saved: Option<f64>,
+    pub statements: Vec<String>,
+    pub reason: String,
+}
+
+/// Invalid indexes go first, or a parent's new index could adopt one. The rest go last, once their work is taken over.
+pub fn in_order(workload: &Workload, choices: &[Choice], built: &[Hypothetical], drops: Vec<Drop>) -> Vec<Step> {
+    let (invalid, superseded): (Vec<_>, Vec<_>) = drops.into_iter().partition(|drop| !drop.index.valid);
+    let mut names = Names::default();
+    let creates =
+        choices.iter().zip(built).flat_map(|(choice, index)| create(workload, choice, index, &mut names)).collect_vec();
+    let with_expressions =
+        built.iter().filter(|it| it.definition.columns.iter().any(|column| !column.operand.is_column()));
+    let to_analyze = with_expressions
+        .flat_map(|it| if is_partitioned(it.definition.table) { vec![it.definition.table] } else { members(it) });
+    let analyzes = to_analyze.unique().filter_map(catalog::relation_name).map(|table_name| Step {
+        action: "analyze",
+        ddl: format!("ANALYZE {table_name};"),
+        table_name,
+        reason: "The planner knows nothing about a new index's expression until the table is analysed.".into(),
+        ..Step::default()
+    });
+    invalid.into_iter().map(drop).chain(creates).chain(analyzes).chain(superseded.into_iter().map(drop)).collect()
+}
+
+fn drop(Drop { index, reason }: Drop) -> Step {
+    Step {
+        action: "drop",
+        ddl: format!("DROP INDEX CONCURRENTLY {};", index.name),
+        table_name: index.table_name.clone(),
+        size_bytes: Some(index.bytes as i64),
+        reason,
+        ..Step::default()
+    }
+}
+
+fn create(workload: &Workload, choice: &Choice, built: &Hypothetical, names: &mut Names) -> Vec<Step> {
+    let helped = choice.helps.iter().map(|help| workload.origins[help.statement].source).unique().collect_vec();
+    let (reason, definition) = (reason(choice, helped.len(), &built.definition), choice.index.definition());
+    let mut step = |table: Oid, concurrently: &str, bytes: u64, reason: String| {
+        let (table_name, name) = (catalog::relation_name(table)?, names.choose(table, choice, &definition)?);
+        Some(Step {
+            action: "create",
+            ddl: format!("CREATE INDEX {concurrently}{name} ON {table_name} {definition};"),
+            table_name,
+            size_bytes: Some(bytes as i64),
+            time_saved: Some(choice.time_saved * bytes as f64 / built.bytes().max(1) as f64),
+            statements: helped.iter().map(|&source| text::excerpt(&workload.sources[source].text)).collect(),
+            reason,
+        })
+    };
+    let on_member = |member: Oid| step(member, "CONCURRENTLY ", built.extents[&member].size.bytes(), reason.clone());
+    let mut steps = members(built).into_iter().filter_map(on_member).collect_vec();
+    if is_partitioned(built.definition.table) {
+        let reason = "Builds nothing: it adopts the partitions' indexes, under a brief lock, so that new partitions get one too.";
+        steps.extend(step(built.definition.table, "", 0, reason.into()));
+    }
+    steps
+}
+
+fn members(index: &Hypothetical) -> Vec<Oid> {
+    index.extents.keys().copied().sorted_by_key(|oid| oid.to_u32()).collect()
+}
+
+fn is_partitioned(table: Oid) -> bool {
+    catalog::relation(table).is_some_and(|row| row.relkind as u8 == pg_sys::RELKIND_PARTITIONED_TABLE)
+}
+
+fn reason(choice: &Choice, statements: usize, definition: &Definition) -> String {
+    let mut reason = match choice.helps.first() {
+        None => "Other new indexes rely on it.".into(),
+        Some(most) => {
+            let change = format!("from about {} to {} ms a call", rounded(most.ms_before), rounded(most.ms_after));
+            if statements == 1 {
+                format!("Takes one statement {change}.")
+            } else {
+                format!("Speeds up {statements} statements, the first {change}.")
+            }
+        }
+    };
+    if choice.upkeep >= 0.0005 {
+        reason += &format!(" Keeping it up adds {:.1}% to the workload's time.", choice.upkeep * 100.0);
+    }
+    if let Some(column) = definition.columns.iter().find(|column| column.operand.may_raise) {
+        reason += &format!(" Risk: a write fails if {} raises an error for its row.", column.operand.sql);
+    }
+    if let Some(column) = definition.columns.iter().find(|column| !column.bounded) {
+        reason += &format!(" Risk: a write fails if its key from {} is over 2.7 kB compressed.", column.operand.sql);
+    }
+    reason
+}
+
+/// To two significant digits.
+fn rounded(milliseconds: f64) -> String {
+    let milliseconds = milliseconds.max(0.001);
+    let unit = 10_f64.powf(milliseconds.log10().floor() - 1.0);
+    format!("{:.*}", (-unit.log10()).round().clamp(0.0, 3.0) as usize, (milliseconds / unit).round() * unit)
+}
+
+#[derive(Default)]
+struct Names {
+    taken: FxHashSet<(Oid, String)>,
+    created: FxHashSet<(Oid, String)>,
+}
+
+impl Names {
+    /// Quoted. `None` if the table is gone, or gets this index from an earlier step.
+    fn choose(&mut self, table: Oid, choice: &Choice, definition: &str) -> Option<String> {
+        let row = catalog::relation(table).filter(|_| self.created.insert((table, definition.into())))?;
+        let first = text::encode(&format!("{NAME_PREFIX}{}", catalog::name_of(&row.relname)));
+        let keys = choice.index.keys.iter().flat_map(|key| key.operand.columns.iter()).unique();
+        let second = text::encode(&keys.map(|column| column.replace('"', "")).join("_"));
+        let labels = (0..).map(|number| text::encode(&if number == 0 { "idx".into() } else { format!("idx{number}") }));
+        // SAFETY: both only read their arguments. The name is cut to length between characters.
+        let mut free = labels.filter_map(|label| unsafe {
+            let name = pg_sys::makeObjectName(first.as_ptr(), second.as_ptr(), label.as_ptr());
+            text::read(name).filter(|_| pg_sys::get_relname_relid(name, row.relnamespace) == Oid::INVALID)
+        });
+        free.find(|name| self.taken.insert((row.relnamespace, name.clone()))).map(|name| text::quote_identifier(&name))
+    }
+}

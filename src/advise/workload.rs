@@ -1,0 +1,135 @@
+//! Statements, planned as things stand and described for the advisor.
+
+use std::time::Instant;
+
+use advisor::upkeep::Write;
+use advisor::workload::{self, Observation};
+use itertools::Itertools;
+use pgrx::pg_sys::Oid;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::sources::Source;
+use crate::analyze;
+use crate::pg::report::Message;
+use crate::pg::{self, sandbox::Outcome};
+use crate::whatif::{Planned, Scenario, Statement, Workshop};
+
+pub struct Workload {
+    pub sources: Vec<Source>,
+    /// A source has one of these for each set of values that is unlike its others.
+    pub statements: Vec<workload::Statement>,
+    /// For each of `statements`.
+    pub origins: Vec<Origin>,
+    /// Places in `sources`, with the reason.
+    pub skipped: Vec<(usize, Message)>,
+}
+
+pub struct Origin {
+    pub source: usize,
+    variant: usize,
+    /// The real indexes in its plan.
+    pub indexes: Vec<Oid>,
+}
+
+impl Workload {
+    pub fn load(sources: Vec<Source>, workshop: &Workshop, deadline: Option<Instant>) -> Self {
+        let (mut all, mut skipped) = (Vec::new(), Vec::new());
+        for (number, source) in sources.iter().enumerate().take_while(|_| !is_past(deadline)) {
+            match describe(number, source, workshop) {
+                Ok(described) => all.extend(described),
+                Err(cause) => skipped.push((number, cause)),
+            }
+        }
+        let (statements, origins) = all.into_iter().unzip();
+        Self { sources, statements, origins, skipped }
+    }
+
+    pub fn source_of(&self, statement: usize) -> &Source {
+        &self.sources[self.origins[statement].source]
+    }
+
+    pub fn plannable(&self, statement: usize) -> &Statement {
+        &self.source_of(statement).variants[self.origins[statement].variant].0
+    }
+
+    /// Those that are read, as the statements name them.
+    pub fn tables(&self) -> Vec<Oid> {
+        self.statements.iter().flat_map(|it| &it.scans).map(|scan| scan.table).sorted().dedup().map(Oid::from).collect()
+    }
+
+    /// A write through a parent lands in its partitions, and one to a partition in an index advised on the parent.
+    pub fn charge_writes_to_relatives(&mut self, workshop: &mut Workshop) {
+        let mut members = |table: Oid| {
+            workshop.family(table).map_or(Vec::new(), |it| it.members.iter().map(|member| member.oid).collect())
+        };
+        let readers = self
+            .tables()
+            .into_iter()
+            .flat_map(|table| members(table).into_iter().map(move |it| (it, table)))
+            .into_group_map();
+        let mut relatives = FxHashMap::default();
+        for statement in &mut self.statements {
+            let spread = |write: &Write| {
+                let find = || {
+                    members(write.table.into())
+                        .iter()
+                        .filter_map(|it| readers.get(it))
+                        .flatten()
+                        .copied()
+                        .collect::<FxHashSet<_>>()
+                };
+                let tables = relatives.entry(write.table).or_insert_with(find).iter().map(|table| table.to_u32());
+                tables.chain([write.table]).sorted().dedup().map(|table| Write { table, ..write.clone() }).collect_vec()
+            };
+            statement.writes = statement.writes.iter().flat_map(spread).collect();
+        }
+    }
+}
+
+/// Also acts on a pending cancel.
+pub fn is_past(deadline: Option<Instant>) -> bool {
+    pg::check_for_interrupts();
+    deadline.is_some_and(|deadline| Instant::now() >= deadline)
+}
+
+fn describe(number: usize, source: &Source, workshop: &Workshop) -> Outcome<Vec<(workload::Statement, Origin)>> {
+    let one = |(variant, (statement, samples)): (usize, &(Statement, usize))| {
+        statement.plan(Scenario::default(), |planned: &Planned| {
+            planned.refuse_temporary_tables()?;
+            let (price, indexes) = (planned.price(), planned.indexes());
+            let analyze::Shape { scans, writes } = analyze::shape(planned, &workshop.classes);
+            let statement =
+                workload::Statement { calls: 0.0, share: *samples as f64, price, milliseconds: None, scans, writes };
+            Ok((statement, Origin { source: number, variant, indexes }))
+        })
+    };
+    let (mut variants, faults): (Vec<_>, Vec<_>) = source.variants.iter().enumerate().map(one).partition_result();
+    if variants.is_empty() {
+        return faults.into_iter().next().map_or(Ok(Vec::new()), Err);
+    }
+    workload::keep_what_recurs(&mut variants.iter_mut().map(|(statement, _)| &mut statement.scans).collect_vec());
+
+    let mut distinct: Vec<(workload::Statement, Origin)> = Vec::new();
+    for (statement, origin) in variants {
+        match distinct.iter_mut().find(|(known, _)| workload::alike(known, &statement)) {
+            Some((known, _)) => known.share += statement.share,
+            None => distinct.push((statement, origin)),
+        }
+    }
+    let samples: f64 = distinct.iter().map(|(statement, _)| statement.share).sum();
+    let costs = distinct.iter().map(|(statement, _)| statement.price.cost).collect_vec();
+    let times = source.observed.and_then(|observed| {
+        Observation { milliseconds: observed.milliseconds, cost: observed.cost.unwrap_or(costs[0]) }.spread_over(&costs)
+    });
+    for (place, (statement, _)) in distinct.iter_mut().enumerate() {
+        statement.share /= samples;
+        statement.calls = source.calls * statement.share;
+        statement.milliseconds = times.as_ref().map(|times| times[place]);
+        // The rows of a write inside WITH are not counted, so there the estimate stays.
+        let estimated: f64 = statement.writes.iter().map(|write| write.rows).sum();
+        if let Some(observed) = source.observed.filter(|it| it.rows_written > 0.0 && estimated > 0.0) {
+            statement.writes.iter_mut().for_each(|write| write.rows *= observed.rows_written / estimated);
+        }
+    }
+    Ok(distinct)
+}

@@ -1,0 +1,93 @@
+//! Conditions that may stand in an index's predicate. Safety rule 3 allows only NULL tests, booleans, the constants
+//! of low-cardinality columns and fixed thresholds, so that no private value ends up in the catalog.
+
+use advisor::Filter;
+use itertools::Itertools;
+use pgrx::pg_sys::{self, BTEqualStrategyNumber, BoolExprType, NullTestType};
+
+use super::operand;
+use super::relation::Relation;
+use super::ways::{Call, btree_strategy};
+use crate::pg::node::{Node, Ptr};
+use crate::pg::{catalog, text};
+
+const MOST_CATEGORIES: f64 = 20.0;
+/// In a small table every column has few values.
+const LEAST_ROWS_PER_CATEGORY: f64 = 50.0;
+/// A bound on a column that grows with the table is a position, which moves.
+const GROWING_CORRELATION: f64 = 0.9;
+
+pub fn all_of(relation: &Relation, restrictions: &[Node]) -> Vec<Filter> {
+    let filter = |&clause: &Node| {
+        let (column, pins) = classify(relation, clause, restrictions)?;
+        let trusted = clause.functions().all(|it| catalog::function_owner(it).is_some_and(catalog::is_superuser));
+        let fit = column.cast::<pg_sys::Var>()?.varattno > 0 && trusted && clause.is_immutable();
+        fit.then(|| Filter {
+            condition: operand::describe(clause, relation.table),
+            selectivity: relation.selectivity([clause]),
+            pins,
+        })
+    };
+    restrictions.iter().filter_map(filter).collect()
+}
+
+/// The column of `flag`, `NOT flag` or `flag IS ...`.
+pub fn tested_boolean(clause: Node) -> Option<Node> {
+    let negated = clause.cast::<pg_sys::BoolExpr>().filter(|it| it.boolop == BoolExprType::NOT_EXPR);
+    let inner = negated.and_then(|it| it.list(|it| it.args).next());
+    let inner = inner.or_else(|| Some(clause.cast::<pg_sys::BooleanTest>()?.at(|it| it.arg)?.node()));
+    inner.unwrap_or(clause).cast::<pg_sys::Var>().map(Ptr::node)
+}
+
+/// Two significant digits at most, as in a limit that somebody chose.
+pub fn is_round_number(node: Node) -> bool {
+    let numbers =
+        [pg_sys::INT2OID, pg_sys::INT4OID, pg_sys::INT8OID, pg_sys::FLOAT4OID, pg_sys::FLOAT8OID, pg_sys::NUMERICOID];
+    let Some(constant) = node.cast::<pg_sys::Const>().filter(|it| !it.constisnull && numbers.contains(&it.consttype))
+    else {
+        return false;
+    };
+    // SAFETY: the datum has the constant's type.
+    let digits = unsafe { text::output(constant.consttype, constant.constvalue) }.replace(['-', '.'], "");
+    digits.trim_matches('0').len() <= 2
+}
+
+/// The tested expression, and whether the clause leaves it one value.
+fn classify(relation: &Relation, clause: Node, restrictions: &[Node]) -> Option<(Node, bool)> {
+    if let Some(test) = clause.cast::<pg_sys::NullTest>() {
+        return Some((test.at(|it| it.arg)?.node().bare(), test.nulltesttype == NullTestType::IS_NULL));
+    }
+    if let Some(column) = tested_boolean(clause) {
+        return Some((column, clause.cast::<pg_sys::BooleanTest>().is_none()));
+    }
+    let (call, column, constant) = comparison(clause)?;
+    let strategy = btree_strategy(relation, call.operator, column.type_oid());
+    let unequal = btree_strategy(relation, catalog::negator(call.operator), column.type_oid()) == BTEqualStrategyNumber;
+    let statistics = relation.statistics(column);
+
+    let is_time = catalog::type_row(column.type_oid())?.typcategory as u8 == pg_sys::TYPCATEGORY_DATETIME;
+    let few = |distinct| distinct <= MOST_CATEGORIES && distinct * LEAST_ROWS_PER_CATEGORY <= relation.info.tuples;
+    if (strategy == BTEqualStrategyNumber || unequal) && !is_time && statistics.distinct.is_some_and(few) {
+        return Some((column, !unequal && !call.over_array));
+    }
+    let same_column = |other: Node| {
+        other.cast::<pg_sys::Var>().zip(column.cast::<pg_sys::Var>()).is_some_and(|(a, b)| a.varattno == b.varattno)
+    };
+    // With a second bound it is a window, not a threshold.
+    let alone =
+        restrictions.iter().filter_map(|&it| comparison(it)).filter(|it| same_column(it.1)).exactly_one().is_ok();
+    let bounds = unequal || ![0, BTEqualStrategyNumber].contains(&strategy);
+    (bounds && alone && is_round_number(constant) && statistics.correlation < GROWING_CORRELATION)
+        .then_some((column, false))
+}
+
+/// A column against a constant.
+fn comparison(clause: Node) -> Option<(Call, Node, Node)> {
+    let call = Call::of(clause).filter(|call| call.operator != pg_sys::Oid::INVALID)?;
+    let [left, right] = call.arguments[..] else { return None };
+    let pair = |column: Node, constant: Node| {
+        Some((column.bare().cast::<pg_sys::Var>()?.node(), constant.bare().cast::<pg_sys::Const>()?.node()))
+    };
+    let (column, constant) = pair(left, right).or_else(|| pair(right, left).filter(|_| !call.over_array))?;
+    Some((call, column, constant))
+}

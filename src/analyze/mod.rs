@@ -1,0 +1,102 @@
+//! A statement's shape, read from what the planner made of it. By then views, subqueries and row policies have been
+//! flattened into each table's own conditions, equalities have been carried across joins, and constants are folded.
+
+mod condition;
+mod filter;
+pub mod operand;
+mod relation;
+mod ways;
+
+use advisor::upkeep::{Change, Write};
+use advisor::{Key, Method, Operand, Scan};
+use itertools::Itertools;
+use pgrx::pg_sys::{self, CmdType};
+
+use crate::pg::classes::Classes;
+use crate::pg::node::Ptr;
+use crate::pg::{catalog, sandbox, text, version};
+use crate::whatif::Planned;
+use relation::Relation;
+
+pub struct Shape {
+    pub scans: Vec<Scan>,
+    /// Rows are the planner's estimates.
+    pub writes: Vec<Write>,
+}
+
+/// Changes the sandbox's settings, so nothing may be planned in it afterwards.
+pub fn shape(planned: &Planned, classes: &Classes) -> Shape {
+    sandbox::use_neutral_settings();
+    let relations = planned.tables.iter().filter_map(|&(root, info)| Relation::new(root, info, classes));
+    // The largest partition that was not pruned speaks for the rest.
+    let largest = relations.sorted_by_key(|it| std::cmp::Reverse(it.info.pages)).unique_by(Relation::occurrence);
+    Shape {
+        scans: largest.map(|relation| scan(&relation)).collect(),
+        writes: planned.plans.iter().flat_map(|&it| writes(it)).collect(),
+    }
+}
+
+fn scan(relation: &Relation) -> Scan {
+    let restrictions = relation.restrictions().collect_vec();
+    let mut conditions = condition::all_of(relation, restrictions.iter().copied().chain(relation.join_clauses()));
+    conditions.extend(condition::equi_joins(relation));
+    conditions.extend(condition::nearest(relation));
+    let arms = restrictions.iter().flat_map(|&clause| condition::arms(clause));
+    Scan {
+        table: relation.family.to_u32(),
+        alternatives: arms
+            .map(|arm| condition::all_of(relation, arm.into_iter()))
+            .filter(|arm| !arm.is_empty())
+            .collect(),
+        filters: filter::all_of(relation, &restrictions),
+        order: order(relation),
+        columns: columns(relation),
+        wanted_extensions: ways::wanted_extensions(relation, &restrictions, &conditions),
+        conditions,
+    }
+}
+
+/// As much of the wanted order as this table can give. A join reads all its rows anyway, unless there is a LIMIT.
+fn order(relation: &Relation) -> Vec<Key> {
+    let alone = relation.root.at(|it| it.all_baserels).is_some_and(|all| all.members().count() == 1);
+    let key = |path_key: Ptr<pg_sys::PathKey>| {
+        let class = path_key.at(|it| it.pk_eclass)?;
+        let expression = relation.member_of(class)?;
+        let fits = relation.classes.fitting(expression.type_oid());
+        let fit =
+            fits.iter().find(|fit| fit.class.method == Method::Btree && fit.class.family == path_key.pk_opfamily)?;
+        let key = operand::key(relation.operand(expression)?, expression, fit, class.ec_collation);
+        Some(Key { descending: version::is_descending(path_key), nulls_first: path_key.pk_nulls_first, ..key })
+    };
+    let wanted =
+        relation.root.list(|it| it.query_pathkeys).of_type().filter(|_| alone || relation.root.tuple_fraction > 0.0);
+    wanted.map_while(key).collect()
+}
+
+/// Only columns of bounded size, so that covering a query can never make a write fail.
+fn columns(relation: &Relation) -> Option<Vec<Operand>> {
+    let output = relation.info.at(|it| it.reltarget)?.list(|it| it.exprs);
+    let variables = output.chain(relation.restrictions()).flat_map(|node| node.variables());
+    let own = variables.filter(|variable| variable.varno as u32 == relation.info.relid).unique_by(|it| it.varattno);
+    own.map(|it| relation.operand(it.node()).filter(|_| operand::is_bounded(it.node()))).collect()
+}
+
+fn writes(plan: Ptr<pg_sys::PlannedStmt>) -> Vec<Write> {
+    let mut writes = Vec::new();
+    for modify in plan.nodes().into_iter().filter_map(Ptr::cast::<pg_sys::ModifyTable>) {
+        let Some(target) = plan.entry(modify.nominalRelation) else { continue };
+        let names =
+            version::updated_columns(target).into_iter().filter_map(|it| catalog::column_name(target.relid, it));
+        let updated = names.map(|name| text::quote_identifier(&name).into()).collect_vec();
+        let changes = match modify.operation {
+            CmdType::CMD_UPDATE => vec![Change::Update(updated)],
+            CmdType::CMD_DELETE => vec![Change::Delete],
+            _ if updated.is_empty() => vec![Change::Insert],
+            // MERGE or ON CONFLICT: how the rows split is not known.
+            _ => vec![Change::Insert, Change::Update(updated)],
+        };
+        let rows = modify.at(|it| it.plan.lefttree).map_or(1.0, |input| input.plan_rows) / changes.len() as f64;
+        writes.extend(changes.into_iter().map(|change| Write { table: target.relid.to_u32(), change, rows }));
+    }
+    writes
+}

@@ -1,0 +1,15 @@
+//! The SQL functions: each checks its arguments, calls inward, and shapes rows as sql/ declares them.
+
+mod arguments;
+mod recommend;
+mod traffic;
+mod what_if;
+
+use crate::pg::call::sql_function;
+
+sql_function!(stis_recommend, pg_finfo_stis_recommend, recommend::recommend);
+sql_function!(stis_what_if, pg_finfo_stis_what_if, what_if::what_if);
+sql_function!(stis_explain, pg_finfo_stis_explain, what_if::explain);
+sql_function!(stis_workload, pg_finfo_stis_workload, traffic::workload);
+sql_function!(stis_status, pg_finfo_stis_status, traffic::status);
+sql_function!(stis_reset, pg_finfo_stis_reset, traffic::reset);

@@ -1,0 +1,59 @@
+//! `stis_workload`, `stis_status` and `stis_reset`.
+
+use itertools::Itertools;
+use pgrx::pg_sys::Oid;
+
+use crate::capture;
+use crate::pg::call::Call;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, catalog, text};
+use crate::whatif::parameters;
+
+pub fn workload(call: &Call) -> Outcome<()> {
+    for entry in capture::visible_entries(capture::store().ok_or_else(capture::not_preloaded)?) {
+        pg::check_for_interrupts();
+        let Some(newest) = entry.samples.first() else { continue };
+        let role = Oid::from(entry.identity.role);
+        let column = |&(table, column): &(u32, i16)| catalog::column_name(table.into(), column);
+        let updated = newest.updated_columns.iter().filter_map(column).unique().collect_vec();
+        let with_values = entry.samples.iter().filter(|sample| !sample.parameters.is_empty());
+        let values = with_values
+            .filter_map(|sample| sandbox::as_role(role, || Ok(parameters::describe(sample))).ok())
+            .unique()
+            .collect_vec();
+        let (total, recent) = (entry.total, entry.recent);
+        call.emit(&[
+            &(entry.identity.fingerprint as i64),
+            &role,
+            &text::decode(newest.text.trim_ascii()),
+            &(total.calls as i64),
+            &total.milliseconds,
+            &(total.finished > 0.0).then(|| total.milliseconds / total.finished),
+            &recent.calls,
+            &recent.milliseconds,
+            &(total.rows_written as i64),
+            &updated,
+            &values,
+        ]);
+    }
+    Ok(())
+}
+
+pub fn status(call: &Call) -> Outcome<()> {
+    let store = capture::store();
+    let statements = store.map(|store| capture::visible_entries(store).len() as i64);
+    let losses = store.map(|store| store.losses());
+    call.emit(&[
+        &store.is_some(),
+        &statements,
+        &losses.map(|it| it.dropped as i64),
+        &losses.map(|it| it.evicted as i64),
+    ]);
+    Ok(())
+}
+
+pub fn reset(_: &Call) -> Outcome<()> {
+    let database = pg::current_database().to_u32();
+    capture::store().ok_or_else(capture::not_preloaded)?.forget(|identity| identity.database == database);
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! `stis_what_if` and `stis_explain`.
+
+use advisor::workload::Clock;
+use itertools::Itertools;
+
+use super::arguments;
+use crate::advise::{self, Workload};
+use crate::capture::Pause;
+use crate::pg::call::Call;
+use crate::pg::report::Message;
+use crate::pg::sandbox::Outcome;
+use crate::pg::{self, catalog, text};
+use crate::whatif::{Planned, Scenario, Statement, Workshop};
+
+pub fn what_if(call: &Call) -> Outcome<()> {
+    let _pause = Pause::new();
+    let mut workshop = Workshop::new()?;
+    let (indexes, hidden) =
+        (arguments::indexes(call.argument(0), &mut workshop)?, arguments::hidden(call.argument(2))?);
+    let scenario = Scenario { indexes: &indexes.iter().collect_vec(), hidden: &hidden };
+    let workload = Workload::load(arguments::sources(call.argument(1), None)?, &workshop, None);
+    let clock = Clock::calibrated_on(workload.statements.iter());
+    let name = |oid| {
+        scenario.find(oid).map(|index| text::decode(index.name.as_bytes())).or_else(|| catalog::relation_name(oid))
+    };
+
+    let mut by_source = (0..workload.statements.len()).into_group_map_by(|&number| workload.origins[number].source);
+    let mut skipped: rustc_hash::FxHashMap<_, _> = workload.skipped.iter().cloned().collect();
+    for (place, source) in workload.sources.iter().enumerate() {
+        // Costs and times before and after, averaged over the statement's sets of values.
+        let add = |(sums, mut used): ([f64; 4], Vec<String>), number: usize| {
+            pg::check_for_interrupts();
+            let statement = &workload.statements[number];
+            let (price, oids) = workload
+                .plannable(number)
+                .plan(scenario, |planned: &Planned| Ok((planned.price(), planned.indexes())))?;
+            let figures = [
+                statement.price.cost,
+                price.cost,
+                clock.predict(statement, statement.price),
+                clock.predict(statement, price),
+            ];
+            used.extend(oids.into_iter().filter_map(name));
+            Ok((std::array::from_fn(|at| sums[at] + figures[at] * statement.share), used))
+        };
+        let priced = by_source.remove(&place).into_iter().flatten().try_fold(([0.0; 4], Vec::new()), add);
+        let (figures, used, cause) = match skipped.remove(&place).map_or(priced, Err) {
+            Ok((figures, used)) => (figures.map(Some), Some(used.into_iter().unique().collect_vec()), None),
+            Err(cause) => ([None; 4], None, Some(cause.text)),
+        };
+        call.emit(&[&source.text, &source.calls, &figures[0], &figures[1], &figures[2], &figures[3], &used, &cause]);
+    }
+    Ok(())
+}
+
+pub fn explain(call: &Call) -> Outcome<()> {
+    let _pause = Pause::new();
+    let statements = call.argument::<String>(0).as_deref().map(advise::split).unwrap_or_default();
+    let [sql] = &statements[..] else {
+        let fault = Message::bad_argument("query", format!("it holds {} statements", statements.len()));
+        return Err(fault.hint("Pass exactly one statement."));
+    };
+    let mut workshop = Workshop::new()?;
+    let (indexes, hidden) =
+        (arguments::indexes(call.argument(1), &mut workshop)?, arguments::hidden(call.argument(2))?);
+    let scenario = Scenario { indexes: &indexes.iter().collect_vec(), hidden: &hidden };
+    let plan = Statement::given(pg::current_role(), sql).plan(scenario, |planned| Ok(planned.explain()));
+    plan.map_err(|fault| fault.in_argument("query"))?.lines().for_each(|line| call.emit(&[&line]));
+    Ok(())
+}

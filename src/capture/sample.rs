@@ -1,0 +1,98 @@
+//! Takes down one execution, so that it can be planned again. It runs inside the user's statement, so it only copies:
+//! it calls no function of a type or a user, and reads no table.
+
+use pgrx::pg_sys::{self, Oid};
+use traffic::{Parameter, Sample, Value, Variable};
+
+use super::{tag, textless};
+use crate::pg::datum::{self, Layout};
+use crate::pg::node::Ptr;
+use crate::pg::{catalog, sandbox, text, version};
+
+pub const LONGEST_TEXT: usize = 1 << 20;
+/// Of a longer text, only enough to recognise it by.
+const EXCERPT: usize = 1000;
+/// For all the values of a sample together, and again for its settings.
+const MOST_VALUE_BYTES: usize = 256 << 10;
+
+pub fn take(query: Ptr<pg_sys::QueryDesc>, fingerprint: u64) -> Sample {
+    let Some(plan) = query.at(|it| it.plannedstmt) else { return Sample::default() };
+    let source = query.string(|it| it.sourceText).unwrap_or_default().to_bytes();
+    let own =
+        usize::try_from(plan.stmt_location).ok().and_then(|start| source.get(start..)).filter(|it| !it.is_empty());
+    let own = own.map(|rest| rest.get(..plan.stmt_len as usize).filter(|it| !it.is_empty()).unwrap_or(rest));
+    let recalled = own.is_none().then(|| textless::recall(fingerprint));
+    let statement = own.or(recalled.as_deref()).unwrap_or_default();
+    let cut = statement.len() > LONGEST_TEXT;
+
+    let variable = |(offset, parameter)| Variable { offset: offset - plan.stmt_location, parameter };
+    let tables = plan.list(|it| it.rtable).of_type::<pg_sys::RangeTblEntry>().filter(|it| it.relid != Oid::INVALID);
+    // A partition's entry repeats its parent's columns, and asks for no rights of its own.
+    let named = tables.filter(|table| table.requiredPerms != 0);
+    let updated = |table: Ptr<pg_sys::RangeTblEntry>| {
+        version::updated_columns(table).into_iter().map(move |column| (table.relid.to_u32(), column))
+    };
+    let mut room = MOST_VALUE_BYTES;
+    let settings =
+        sandbox::session_settings().into_iter().filter(|(_, value)| take_room(&mut room, value.count_bytes()));
+    Sample {
+        text: if cut { text::clip(statement, EXCERPT) } else { statement }.to_vec().into(),
+        cut,
+        uses_temporary_table: named.clone().any(|table| catalog::is_temporary(table.relid)),
+        parameters: query.at(|it| it.params).filter(|_| !cut).map(parameters).unwrap_or_default(),
+        variables: tag::variables(plan).filter(|_| !cut).map(variable).collect(),
+        settings: settings.map(|(name, value)| (name.into_bytes().into(), value.into_bytes().into())).collect(),
+        updated_columns: named.flat_map(updated).collect(),
+    }
+}
+
+fn parameters(list: Ptr<pg_sys::ParamListInfoData>) -> Vec<Parameter> {
+    let mut room = MOST_VALUE_BYTES;
+    let parameter = |number: i32| {
+        let mut workspace = pg_sys::ParamExternData::default();
+        // SAFETY: the number is in range. A speculative fetch, as the planner's, gives no type rather than fail.
+        let given = unsafe {
+            match list.paramFetch {
+                Some(fetch) => *pg_sys::ffi::pg_guard_ffi_boundary(|| fetch(list.raw(), number, true, &mut workspace)),
+                None => *(*list.raw()).params.as_ptr().add(number as usize - 1),
+            }
+        };
+        let value = if given.ptype == Oid::INVALID { return None } else { copy(given, &mut room) };
+        Some(Parameter { number, type_oid: given.ptype.to_u32(), value })
+    };
+    (1..=list.numParams).filter_map(parameter).collect()
+}
+
+fn copy(given: pg_sys::ParamExternData, room: &mut usize) -> Value {
+    if given.isnull {
+        return Value::Null;
+    }
+    if !has_fixed_format(given.ptype) {
+        return Value::Omitted;
+    }
+    let layout = Layout::of(given.ptype);
+    if layout.by_value {
+        return Value::ByValue(given.value.value() as u64);
+    }
+    // SAFETY: the value has the type that came with it, and lives as long as the statement.
+    let value = unsafe { datum::Value::new(given.value, layout) };
+    let bytes = take_room(room, value.full_size()).then(|| value.detached()).flatten();
+    bytes.map_or(Value::Omitted, |bytes| Value::ByReference(bytes.into()))
+}
+
+/// A row type can be altered, and bytes kept from before would then be misread.
+fn has_fixed_format(type_oid: Oid) -> bool {
+    catalog::type_row(type_oid).is_some_and(|row| match row.typtype as u8 {
+        pg_sys::TYPTYPE_BASE => row.typelem == Oid::INVALID || has_fixed_format(row.typelem),
+        pg_sys::TYPTYPE_DOMAIN => has_fixed_format(row.typbasetype),
+        // SAFETY: a catalog look-up.
+        pg_sys::TYPTYPE_RANGE => has_fixed_format(unsafe { pg_sys::get_range_subtype(type_oid) }),
+        // SAFETY: a catalog look-up.
+        pg_sys::TYPTYPE_MULTIRANGE => has_fixed_format(unsafe { pg_sys::get_multirange_range(type_oid) }),
+        kind => kind == pg_sys::TYPTYPE_ENUM,
+    })
+}
+
+fn take_room(room: &mut usize, bytes: usize) -> bool {
+    room.checked_sub(bytes).map(|left| *room = left).is_some()
+}

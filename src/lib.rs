@@ -1,0 +1,25 @@
+//! The extension: the only code that sees PostgreSQL. docs/architecture.md explains how the parts fit.
+
+mod advise;
+mod analyze;
+mod api;
+mod capture;
+mod pg;
+mod settings;
+mod whatif;
+
+use pgrx::pg_guard;
+// `#[pg_guard]` on a block of declarations looks for this at the root.
+use pgrx::pg_sys::ffi;
+
+pgrx::pg_module_magic!();
+
+#[pg_guard]
+pub extern "C-unwind" fn _PG_init() {
+    let preloading = pg::is_preloading();
+    settings::define(preloading);
+    whatif::install_hooks();
+    if preloading {
+        capture::install();
+    }
+}

@@ -1,0 +1,61 @@
+//! The calling convention of the SQL functions, all of which return a set of rows or nothing.
+
+use pgrx::pg_sys;
+
+use super::datum::{FromSql, ToSql};
+
+/// Exports `$body`, a `fn(&Call) -> Outcome<()>`, under the symbol that sql/ names.
+macro_rules! sql_function {
+    ($symbol:ident, $info:ident, $body:path) => {
+        #[unsafe(no_mangle)]
+        pub extern "C" fn $info() -> &'static pgrx::pg_sys::Pg_finfo_record {
+            &pgrx::pg_sys::Pg_finfo_record { api_version: 1 }
+        }
+
+        #[unsafe(no_mangle)]
+        pub extern "C-unwind" fn $symbol(info: pgrx::pg_sys::FunctionCallInfo) -> pgrx::pg_sys::Datum {
+            // SAFETY: the server calls this as sql/ declares it.
+            unsafe {
+                pgrx::pgrx_extern_c_guard(|| $body(&$crate::pg::call::Call::new(info)).unwrap_or_else(|it| it.raise()))
+            };
+            pgrx::pg_sys::Datum::null()
+        }
+    };
+}
+pub(crate) use sql_function;
+
+/// Arguments are read, and columns written, with the types that sql/ declares.
+pub struct Call(pg_sys::FunctionCallInfo);
+
+impl Call {
+    /// # Safety
+    /// `info` is that of the running call.
+    pub unsafe fn new(info: pg_sys::FunctionCallInfo) -> Self {
+        // SAFETY: the caller's.
+        unsafe {
+            if (*(*info).flinfo).fn_retset {
+                pg_sys::InitMaterializedSRF(info, 0);
+            }
+        }
+        Self(info)
+    }
+
+    pub fn argument<T: FromSql>(&self, position: usize) -> Option<T> {
+        // SAFETY: the position is checked against the count, and the type is as declared.
+        unsafe {
+            let argument = (*self.0).args.as_slice((*self.0).nargs as usize)[position];
+            (!argument.isnull).then(|| T::from_sql(argument.value))
+        }
+    }
+
+    pub fn emit(&self, columns: &[&dyn ToSql]) {
+        let cell = |column: &&dyn ToSql| column.to_sql().map_or((pg_sys::Datum::null(), true), |datum| (datum, false));
+        let (mut values, mut nulls): (Vec<_>, Vec<_>) = columns.iter().map(cell).unzip();
+        // SAFETY: `new` set up the store, and the count is checked.
+        unsafe {
+            let result = &*(*self.0).resultinfo.cast::<pg_sys::ReturnSetInfo>();
+            assert_eq!((*result.setDesc).natts as usize, columns.len(), "the library and its SQL script disagree");
+            pg_sys::tuplestore_putvalues(result.setResult, result.setDesc, values.as_mut_ptr(), nulls.as_mut_ptr());
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Catalog look-ups. All may raise, so they belong inside a sandbox unless the object is known to exist.
+
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
+
+use super::node::Ptr;
+use super::text::{self, quote_identifier};
+use super::{ffi, spi};
+
+/// Wraps look-ups that take only plain values.
+macro_rules! look_ups {
+    ($($name:ident = $function:ident($($argument:ident: $kind:ty),*) -> $result:ty;)*) => {
+        $(pub fn $name($($argument: $kind),*) -> $result {
+            // SAFETY: a catalog look-up by plain values.
+            unsafe { pg_sys::$function($($argument),*) }
+        })*
+    };
+}
+
+look_ups! {
+    has_rights_of = has_privs_of_role(member: Oid, role: Oid) -> bool;
+    is_superuser = superuser_arg(role: Oid) -> bool;
+    is_leakproof = get_func_leakproof(function: Oid) -> bool;
+    support_function = get_func_support(function: Oid) -> Oid;
+    commutator = get_commutator(operator: Oid) -> Oid;
+    negator = get_negator(operator: Oid) -> Oid;
+    operator_function = get_opcode(operator: Oid) -> Oid;
+    strategy = get_op_opfamily_strategy(operator: Oid, family: Oid) -> i32;
+    ordering_family = get_op_opfamily_sortfamily(operator: Oid, family: Oid) -> Oid;
+    family_function = get_opfamily_proc(family: Oid, left: Oid, right: Oid, number: i16) -> Oid;
+    default_class = GetDefaultOpClass(type_oid: Oid, method: Oid) -> Oid;
+    is_binary_coercible = IsBinaryCoercible(from: Oid, to: Oid) -> bool;
+    base_type = getBaseType(type_oid: Oid) -> Oid;
+    element_type = get_element_type(type_oid: Oid) -> Oid;
+    type_collation = get_typcollation(type_oid: Oid) -> Oid;
+    largest_size = type_maximum_size(type_oid: Oid, modifier: i32) -> i32;
+    usual_size = get_typavgwidth(type_oid: Oid, modifier: i32) -> i32;
+    average_width = get_attavgwidth(table: Oid, column: i16) -> i32;
+}
+
+/// A copy of the fixed part of a cached catalog row.
+fn cached_row<T: Copy>(cache: SysCacheIdentifier::Type, key: Oid) -> Option<T> {
+    // SAFETY: the callers below pair each cache with its row type, and the row is copied before its release.
+    unsafe {
+        let tuple = Ptr::new(pg_sys::SearchSysCache1(cache as i32, key.into()))?;
+        let row = pg_sys::GETSTRUCT(tuple.raw()).cast::<T>().read();
+        pg_sys::ReleaseSysCache(tuple.raw());
+        Some(row)
+    }
+}
+
+pub fn relation(oid: Oid) -> Option<pg_sys::FormData_pg_class> {
+    cached_row(SysCacheIdentifier::RELOID, oid)
+}
+
+pub fn type_row(oid: Oid) -> Option<pg_sys::FormData_pg_type> {
+    cached_row(SysCacheIdentifier::TYPEOID, oid)
+}
+
+pub fn function_owner(function: Oid) -> Option<Oid> {
+    /// The row's fixed part ends in an array, so only its start is read.
+    #[derive(Clone, Copy)]
+    #[repr(C)]
+    struct Start(Oid, pg_sys::NameData, Oid, Oid);
+    const { assert!(std::mem::offset_of!(Start, 3) == std::mem::offset_of!(pg_sys::FormData_pg_proc, proowner)) };
+    cached_row::<Start>(SysCacheIdentifier::PROCOID, function).map(|row| row.3)
+}
+
+pub fn role_exists(role: Oid) -> bool {
+    cached_row::<Oid>(SysCacheIdentifier::AUTHOID, role).is_some()
+}
+
+pub fn name_of(name: &pg_sys::NameData) -> String {
+    // SAFETY: a name ends in a zero byte.
+    unsafe { text::read(name.data.as_ptr()) }.unwrap_or_default()
+}
+
+/// Quoted, with its schema.
+pub fn qualified(schema: Oid, name: &str) -> String {
+    // SAFETY: returns null or a new string.
+    let schema = unsafe { text::read(pg_sys::get_namespace_name(schema)) }.unwrap_or_default();
+    format!("{}.{}", quote_identifier(&schema), quote_identifier(name))
+}
+
+pub fn relation_name(oid: Oid) -> Option<String> {
+    relation(oid).map(|row| qualified(row.relnamespace, &name_of(&row.relname)))
+}
+
+/// Not quoted.
+pub fn column_name(table: Oid, column: i16) -> Option<String> {
+    // SAFETY: returns null or a new string.
+    unsafe { text::read(pg_sys::get_attname(table, column, true)) }
+}
+
+pub fn column_number(table: Oid, name: &str) -> Option<i16> {
+    // SAFETY: only reads the string.
+    Some(unsafe { pg_sys::get_attnum(table, text::encode(name).as_ptr()) }).filter(|&number| number != 0)
+}
+
+/// Quoted, and with its schema unless that is on the search path.
+pub fn collation_name(collation: Oid) -> String {
+    // SAFETY: returns a new string.
+    unsafe { text::read(pg_sys::generate_collation_name(collation)) }.unwrap_or_default()
+}
+
+pub fn is_temporary(table: Oid) -> bool {
+    relation(table).is_some_and(|row| row.relpersistence as u8 == pg_sys::RELPERSISTENCE_TEMP)
+}
+
+/// Whether it is a user's table that holds rows, or whose partitions do.
+pub fn is_indexable(oid: Oid, kind: std::ffi::c_char) -> bool {
+    oid.to_u32() >= pg_sys::FirstNormalObjectId
+        && matches!(kind as u8, pg_sys::RELKIND_RELATION | pg_sys::RELKIND_MATVIEW | pg_sys::RELKIND_PARTITIONED_TABLE)
+}
+
+/// The table and all below it, parents before their children.
+pub fn with_descendants(table: Oid) -> Vec<Oid> {
+    // SAFETY: returns a list of OIDs.
+    unsafe { Ptr::new(ffi::find_all_inheritors(table, pg_sys::NoLock as _, null_mut())) }
+        .into_iter()
+        .flat_map(Ptr::oids)
+        .collect()
+}
+
+pub fn may_read_every_row(table: Oid, role: Oid) -> bool {
+    // SAFETY: catalog look-ups.
+    unsafe {
+        pg_sys::pg_class_aclcheck(table, role, pg_sys::ACL_SELECT) == pg_sys::AclResult::ACLCHECK_OK
+            && pg_sys::check_enable_rls(table, role, true) != pg_sys::CheckEnableRlsResult::RLS_ENABLED as i32
+    }
+}
+
+/// Safety rule 2: statements are visible to their own role and to `pg_read_all_stats`.
+pub fn may_see_statements_of(role: Oid) -> bool {
+    let caller = super::current_role();
+    caller == role || has_rights_of(caller, Oid::from(pg_sys::ROLE_PG_READ_ALL_STATS))
+}
+
+pub fn size_pretty(bytes: u64) -> String {
+    spi::single("SELECT pg_catalog.pg_size_pretty($1::pg_catalog.int8)", &[&bytes.to_string()]).unwrap_or_default()
+}
+
+/// Its length on disk. Locks it until the sandbox ends.
+pub fn pages(table: Oid) -> u32 {
+    with_open(table, |relation| {
+        // SAFETY: the relation is open.
+        unsafe { pg_sys::RelationGetNumberOfBlocksInFork(relation, pg_sys::ForkNumber::MAIN_FORKNUM) }
+    })
+}
+
+/// As the planner counts them. Locks the table until the sandbox ends.
+pub fn estimated_rows(table: Oid) -> f64 {
+    let (mut pages, mut rows, mut all_visible) = (0, 0.0, 0.0);
+    // SAFETY: the relation is open.
+    with_open(table, |it| unsafe {
+        pg_sys::estimate_rel_size(it, null_mut(), &mut pages, &mut rows, &mut all_visible)
+    });
+    rows
+}
+
+fn with_open<T>(table: Oid, read: impl FnOnce(pg_sys::Relation) -> T) -> T {
+    // SAFETY: raises unless it exists. If `read` raises, the sandbox closes it.
+    let relation = unsafe { pg_sys::relation_open(table, pg_sys::AccessShareLock as _) };
+    let result = read(relation);
+    // SAFETY: opened above.
+    unsafe { pg_sys::relation_close(relation, pg_sys::NoLock as _) };
+    result
+}

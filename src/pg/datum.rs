@@ -1,0 +1,208 @@
+//! Values as the server holds them.
+
+use std::hash::BuildHasher;
+
+use pgrx::pg_sys::{self, Datum, Oid};
+use pgrx::{FromDatum, IntoDatum};
+
+use super::{ffi, text};
+
+/// How a type is stored.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    /// -1 for a value that starts with its length.
+    pub length: i16,
+    pub by_value: bool,
+    pub alignment: u8,
+}
+
+impl Layout {
+    pub fn of(type_oid: Oid) -> Self {
+        let (mut length, mut by_value, mut alignment) = (0, false, 0);
+        // SAFETY: a catalog look-up.
+        unsafe { pg_sys::get_typlenbyvalalign(type_oid, &mut length, &mut by_value, &mut alignment) };
+        Self { length, by_value, alignment: alignment as u8 }
+    }
+
+    pub fn alignment_bytes(self) -> u32 {
+        match self.alignment {
+            pg_sys::TYPALIGN_DOUBLE => 8,
+            pg_sys::TYPALIGN_INT => 4,
+            pg_sys::TYPALIGN_SHORT => 2,
+            _ => 1,
+        }
+    }
+}
+
+/// A live value that is not null.
+#[derive(Clone, Copy)]
+pub struct Value {
+    pub datum: Datum,
+    layout: Layout,
+}
+
+impl Value {
+    /// # Safety
+    /// `datum` has this layout and outlives the result.
+    pub unsafe fn new(datum: Datum, layout: Layout) -> Self {
+        Self { datum, layout }
+    }
+
+    /// Its bytes where it is: for a value stored out of line, those of the pointer.
+    pub fn bytes(&self) -> &[u8] {
+        if self.layout.by_value {
+            // SAFETY: a datum is a plain word.
+            return unsafe { std::slice::from_raw_parts((&raw const self.datum).cast(), size_of::<Datum>()) };
+        }
+        // SAFETY: the promise made to `new`.
+        unsafe {
+            let size = match self.layout.length {
+                -1 => pgrx::varsize_any(self.datum.cast_mut_ptr()),
+                length => ffi::datumGetSize(self.datum, false, length.into()),
+            };
+            std::slice::from_raw_parts(self.datum.cast_mut_ptr(), size)
+        }
+    }
+
+    pub fn hash(&self) -> u32 {
+        let word = self.layout.by_value.then(|| rustc_hash::FxBuildHasher.hash_one(self.datum.value()));
+        let hash = word.unwrap_or_else(|| rustc_hash::FxBuildHasher.hash_one(self.bytes()));
+        (hash ^ hash >> 32) as u32
+    }
+
+    fn is_external(&self) -> bool {
+        // SAFETY: the promise made to `new`.
+        self.layout.length == -1 && unsafe { pgrx::varatt_is_1b_e(self.datum.cast_mut_ptr()) }
+    }
+
+    /// The bytes that it takes inside a tuple.
+    pub fn stored_size(&self) -> usize {
+        const LONGEST_SHORT: usize = 127;
+        match self.layout.length {
+            // SAFETY: the promise made to `new`.
+            -1 if self.is_external() => 4 + unsafe { pg_sys::toast_datum_size(self.datum) },
+            -1 => {
+                // SAFETY: the promise made to `new`.
+                let short = 1 + unsafe { pgrx::varsize_any_exhdr(self.datum.cast_mut_ptr()) };
+                if short <= LONGEST_SHORT { short } else { self.bytes().len() }
+            }
+            length if length > 0 => length as usize,
+            _ => self.bytes().len(),
+        }
+    }
+
+    /// Its size once fetched and decompressed.
+    pub fn full_size(&self) -> usize {
+        // SAFETY: the promise made to `new`.
+        if self.layout.length == -1 { unsafe { pg_sys::toast_raw_datum_size(self.datum) } } else { self.stored_size() }
+    }
+
+    /// Bytes that stand by themselves; `None` if getting them would mean reading a table.
+    pub fn detached(&self) -> Option<Vec<u8>> {
+        if !self.is_external() {
+            return Some(self.bytes().to_vec());
+        }
+        if self.bytes()[1] & !1 != pg_sys::vartag_external::VARTAG_EXPANDED_RO as u8 {
+            return None;
+        }
+        // SAFETY: an expanded object flattens in memory, to a value of the same type.
+        let flat = unsafe { Self::new(pg_sys::detoast_external_attr(self.datum.cast_mut_ptr()).into(), self.layout) };
+        Some(flat.bytes().to_vec())
+    }
+}
+
+/// A Rust value for an SQL argument or column.
+pub trait FromSql: Sized {
+    /// # Safety
+    /// `datum` is not null and has the matching SQL type.
+    unsafe fn from_sql(datum: Datum) -> Self;
+}
+
+pub trait ToSql {
+    fn to_sql(&self) -> Option<Datum>;
+}
+
+macro_rules! plain_values {
+    ($($name:ty),*) => {$(
+        impl FromSql for $name {
+            unsafe fn from_sql(datum: Datum) -> Self {
+                // SAFETY: the caller's.
+                unsafe { Self::from_datum(datum, false) }.unwrap_or_default()
+            }
+        }
+
+        impl ToSql for $name {
+            fn to_sql(&self) -> Option<Datum> {
+                self.into_datum()
+            }
+        }
+    )*};
+}
+
+plain_values!(bool, i32, i64, f64, Oid);
+
+impl FromSql for String {
+    unsafe fn from_sql(datum: Datum) -> Self {
+        // SAFETY: the caller's.
+        unsafe { text::read(pg_sys::text_to_cstring(datum.cast_mut_ptr())) }.unwrap_or_default()
+    }
+}
+
+impl FromSql for pg_sys::Interval {
+    unsafe fn from_sql(datum: Datum) -> Self {
+        // SAFETY: the caller's.
+        unsafe { *datum.cast_mut_ptr() }
+    }
+}
+
+impl<T: FromSql> FromSql for Vec<Option<T>> {
+    unsafe fn from_sql(datum: Datum) -> Self {
+        let (mut values, mut nulls, mut count) = (std::ptr::null_mut(), std::ptr::null_mut(), 0);
+        // SAFETY: the caller's; the server fills both arrays with `count` entries.
+        unsafe {
+            let array = pg_sys::pg_detoast_datum(datum.cast_mut_ptr()).cast::<pg_sys::ArrayType>();
+            let (element, Layout { length, by_value, alignment }) = ((*array).elemtype, Layout::of((*array).elemtype));
+            let (length, alignment) = (length.into(), alignment as _);
+            pg_sys::deconstruct_array(array, element, length, by_value, alignment, &mut values, &mut nulls, &mut count);
+            (0..count as usize).map(|at| (!*nulls.add(at)).then(|| T::from_sql(*values.add(at)))).collect()
+        }
+    }
+}
+
+impl ToSql for &str {
+    fn to_sql(&self) -> Option<Datum> {
+        // SAFETY: the server copies the string.
+        Some(unsafe { pg_sys::cstring_to_text(text::encode(self).as_ptr()) }.into())
+    }
+}
+
+impl ToSql for String {
+    fn to_sql(&self) -> Option<Datum> {
+        self.as_str().to_sql()
+    }
+}
+
+impl<T: ToSql> ToSql for Option<T> {
+    fn to_sql(&self) -> Option<Datum> {
+        self.as_ref()?.to_sql()
+    }
+}
+
+impl ToSql for Vec<String> {
+    fn to_sql(&self) -> Option<Datum> {
+        let texts: Vec<Datum> = self.iter().filter_map(ToSql::to_sql).collect();
+        // SAFETY: each was just made as a text.
+        Some(unsafe { make_array(&texts, pg_sys::TEXTOID, Layout::of(pg_sys::TEXTOID)) })
+    }
+}
+
+/// # Safety
+/// `values` have this type and layout.
+pub unsafe fn make_array(values: &[Datum], element: Oid, layout: Layout) -> Datum {
+    let (values, count) = (values.as_ptr().cast_mut(), values.len() as i32);
+    // SAFETY: the caller's; the server only reads them.
+    unsafe {
+        pg_sys::construct_array(values, count, element, layout.length.into(), layout.by_value, layout.alignment as _)
+    }
+    .into()
+}

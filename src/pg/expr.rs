@@ -1,0 +1,122 @@
+//! Questions about analysed expressions.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use pgrx::pg_guard;
+use pgrx::pg_sys::{self, Oid};
+
+use super::node::{Node, Ptr};
+use super::text;
+
+impl Node {
+    pub fn type_oid(self) -> Oid {
+        // SAFETY: only reads the node.
+        unsafe { pg_sys::exprType(self.raw()) }
+    }
+
+    pub fn type_modifier(self) -> i32 {
+        // SAFETY: only reads the node.
+        unsafe { pg_sys::exprTypmod(self.raw()) }
+    }
+
+    pub fn collation(self) -> Oid {
+        // SAFETY: only reads the node.
+        unsafe { pg_sys::exprCollation(self.raw()) }
+    }
+
+    pub fn is_immutable(self) -> bool {
+        // SAFETY: only reads the node.
+        !unsafe { pg_sys::contain_mutable_functions(self.raw()) }
+    }
+
+    pub fn is_volatile(self) -> bool {
+        // SAFETY: only reads the node.
+        unsafe { pg_sys::contain_volatile_functions(self.raw()) }
+    }
+
+    /// Without the casts that change no bytes, and without COLLATE.
+    pub fn bare(self) -> Self {
+        let relabelled = self.cast::<pg_sys::RelabelType>().and_then(|it| it.at(|it| it.arg));
+        let collated = self.cast::<pg_sys::CollateExpr>().and_then(|it| it.at(|it| it.arg));
+        relabelled.or(collated).map_or(self, |inner| inner.node().bare())
+    }
+
+    /// With its constant parts worked out, as the planner sees it. This runs functions.
+    pub fn simplified(self) -> Self {
+        // SAFETY: returns a new tree, which the second call completes in place.
+        unsafe {
+            let simplified = pg_sys::eval_const_expressions(null_mut(), self.raw());
+            pg_sys::fix_opfuncids(simplified);
+            Ptr::new(simplified).unwrap_or(self)
+        }
+    }
+
+    /// Itself and every node below it, outside subqueries.
+    pub fn descendants(self) -> Vec<Node> {
+        #[pg_guard]
+        unsafe extern "C-unwind" fn collect(node: *mut pg_sys::Node, found: *mut c_void) -> bool {
+            // SAFETY: `found` is the vector below, and the walker passes null or a node.
+            unsafe {
+                (*found.cast::<Vec<Node>>()).extend(Ptr::new(node));
+                pg_sys::expression_tree_walker(node, Some(collect), found)
+            }
+        }
+        let mut found = Vec::new();
+        // SAFETY: as `collect` expects.
+        unsafe { collect(self.raw(), (&raw mut found).cast()) };
+        found
+    }
+
+    pub fn variables(self) -> impl Iterator<Item = Ptr<pg_sys::Var>> {
+        self.descendants().into_iter().filter_map(Node::cast)
+    }
+
+    /// The functions that this one node calls, those behind operators and casts included.
+    pub fn own_functions(self) -> Vec<Oid> {
+        unsafe extern "C-unwind" fn collect(function: Oid, found: *mut c_void) -> bool {
+            // SAFETY: `found` is the vector below.
+            unsafe { (*found.cast::<Vec<Oid>>()).push(function) };
+            false
+        }
+        let mut found = Vec::new();
+        // SAFETY: as `collect` expects.
+        unsafe { pg_sys::check_functions_in_node(self.raw(), Some(collect), (&raw mut found).cast()) };
+        found
+    }
+
+    pub fn functions(self) -> impl Iterator<Item = Oid> {
+        self.descendants().into_iter().flat_map(Node::own_functions)
+    }
+
+    /// A copy over the range table entry `entry`, with its columns renumbered.
+    pub fn moved_to(self, entry: u32, column: impl Fn(i16) -> i16) -> Self {
+        let copy = self.copy();
+        for variable in copy.variables() {
+            let number = column(variable.varattno);
+            // SAFETY: the copy is not shared.
+            let variable = unsafe { &mut *variable.raw() };
+            (variable.varno, variable.varnosyn) = (entry as _, entry);
+            (variable.varattno, variable.varattnosyn) = (number, number);
+        }
+        copy
+    }
+
+    /// SQL for an expression over the columns of one table.
+    pub fn deparse(self, table: Oid) -> String {
+        let own = self.moved_to(1, |column| column);
+        // SAFETY: the context describes entry 1, the only one that `own` refers to.
+        unsafe {
+            let context = pg_sys::deparse_context_for(c"t".as_ptr(), table);
+            text::read(pg_sys::deparse_expression(own.raw(), context, false, true)).unwrap_or_default()
+        }
+    }
+
+    /// What the planner charges for one evaluation.
+    pub fn cost_per_row(self) -> f64 {
+        let mut cost = pg_sys::QualCost::default();
+        // SAFETY: the planner's state is optional here.
+        unsafe { pg_sys::cost_qual_eval_node(&mut cost, self.raw(), null_mut()) };
+        cost.per_tuple
+    }
+}

@@ -1,0 +1,46 @@
+//! Server functions that pgrx does not bind, or binds only behind its error guard.
+
+#![allow(non_snake_case)]
+
+use std::ffi::{c_char, c_int};
+
+use pgrx::pg_guard;
+use pgrx::pg_sys::{Datum, IndexStmt, LOCKMODE, List, Oid, ParseState, Size};
+
+#[pg_guard]
+unsafe extern "C-unwind" {
+    pub fn transformIndexStmt(table: Oid, statement: *mut IndexStmt, text: *const c_char) -> *mut IndexStmt;
+    pub fn find_all_inheritors(parent: Oid, lock: LOCKMODE, parent_counts: *mut *mut List) -> *mut List;
+    pub fn setup_parse_variable_parameters(state: *mut ParseState, types: *mut *mut Oid, count: *mut c_int);
+    pub fn datumGetSize(value: Datum, by_value: bool, length: c_int) -> Size;
+}
+
+/// For the path of a user's statement. The guard catches an error and raises a copy without its context, position and
+/// constraint name, which applications read. A caller holds nothing with a destructor, so an error may jump over it.
+pub mod unguarded {
+    use std::ffi::{c_char, c_int, c_void};
+
+    use pgrx::pg_sys::{HeapTuple, List, Node, Oid, ParamListInfo, PlannedStmt, Query, QueryDesc, ScanDirection};
+
+    pub type Walker = unsafe extern "C-unwind" fn(*mut Node, *mut c_void) -> bool;
+
+    unsafe extern "C-unwind" {
+        pub fn standard_planner(
+            query: *mut Query,
+            text: *const c_char,
+            options: c_int,
+            values: ParamListInfo,
+        ) -> *mut PlannedStmt;
+        pub fn standard_ExecutorRun(query: *mut QueryDesc, direction: ScanDirection::Type, count: u64, once: bool);
+        pub fn UtilityContainsQuery(statement: *mut Node) -> *mut Query;
+        pub fn SearchSysCache1(cache: c_int, key: usize) -> HeapTuple;
+        pub fn ReleaseSysCache(tuple: HeapTuple);
+        pub fn GetUserId() -> Oid;
+        pub fn GetCurrentStatementStartTimestamp() -> i64;
+        pub fn GetTempNamespaceState(schema: *mut Oid, toast_schema: *mut Oid);
+        pub fn get_rel_persistence(table: Oid) -> c_char;
+        pub fn palloc(bytes: usize) -> *mut c_void;
+        pub fn lappend(list: *mut List, item: *mut c_void) -> *mut List;
+        pub fn list_concat(list: *mut List, other: *const List) -> *mut List;
+    }
+}

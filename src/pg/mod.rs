@@ -1,0 +1,36 @@
+//! Wrappers over server internals.
+
+pub mod call;
+pub mod catalog;
+pub mod classes;
+pub mod datum;
+pub mod expr;
+pub mod ffi;
+pub mod node;
+pub mod plan;
+pub mod report;
+pub mod sandbox;
+pub mod spi;
+pub mod text;
+pub mod version;
+
+use pgrx::pg_sys;
+
+pub fn is_preloading() -> bool {
+    // SAFETY: a flag that only this thread writes.
+    unsafe { pg_sys::process_shared_preload_libraries_in_progress }
+}
+
+pub fn current_database() -> pg_sys::Oid {
+    // SAFETY: set once, when the backend connects.
+    unsafe { pg_sys::MyDatabaseId }
+}
+
+pub fn current_role() -> pg_sys::Oid {
+    // SAFETY: reads a variable.
+    unsafe { pg_sys::GetUserId() }
+}
+
+pub fn check_for_interrupts() {
+    pgrx::check_for_interrupts!();
+}

@@ -1,0 +1,88 @@
+//! Messages to the client.
+
+use std::ffi::{c_char, c_int};
+use std::ptr::null;
+
+use pgrx::PgSqlErrorCode;
+use pgrx::pg_sys::{self, ffi::pg_guard_ffi_boundary};
+
+use super::text::encode;
+
+// pgrx's own reporting assumes that the database is in UTF-8.
+unsafe extern "C-unwind" {
+    fn errstart(level: c_int, domain: *const c_char) -> bool;
+    fn errcode(code: c_int) -> c_int;
+    fn errmsg_internal(format: *const c_char, ...) -> c_int;
+    fn errdetail_internal(format: *const c_char, ...) -> c_int;
+    fn errhint(format: *const c_char, ...) -> c_int;
+    fn errfinish(file: *const c_char, line: c_int, function: *const c_char);
+}
+
+#[derive(Clone, Debug)]
+pub struct Message {
+    pub code: PgSqlErrorCode,
+    pub text: String,
+    pub detail: Option<String>,
+    pub hint: Option<String>,
+}
+
+impl Message {
+    pub fn new(code: PgSqlErrorCode, text: impl Into<String>) -> Self {
+        Self { code, text: text.into(), detail: None, hint: None }
+    }
+
+    pub fn plain(text: impl Into<String>) -> Self {
+        Self::new(PgSqlErrorCode::ERRCODE_SUCCESSFUL_COMPLETION, text)
+    }
+
+    pub fn bad_argument(name: &str, fault: impl std::fmt::Display) -> Self {
+        Self::new(PgSqlErrorCode::ERRCODE_INVALID_PARAMETER_VALUE, format!("invalid argument \"{name}\": {fault}"))
+    }
+
+    pub fn unsupported(text: impl Into<String>) -> Self {
+        Self::new(PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED, text)
+    }
+
+    /// Lays the fault at an argument's door, and keeps its SQLSTATE.
+    pub fn in_argument(self, name: &str) -> Self {
+        Self { text: Self::bad_argument(name, &self.text).text, ..self }
+    }
+
+    pub fn detail(self, detail: impl Into<String>) -> Self {
+        Self { detail: Some(detail.into()), ..self }
+    }
+
+    pub fn hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    pub fn notice(&self) {
+        self.send(pg_sys::NOTICE);
+    }
+
+    pub fn log(&self) {
+        self.send(pg_sys::LOG);
+    }
+
+    pub fn raise(&self) -> ! {
+        self.send(pg_sys::PGERROR);
+        unreachable!("an error does not return")
+    }
+
+    fn send(&self, level: u32) {
+        let (text, detail, hint) =
+            (encode(&self.text), self.detail.as_deref().map(encode), self.hint.as_deref().map(encode));
+        // SAFETY: the calls of the `ereport` macro, in its order. The strings outlive the guard.
+        unsafe {
+            pg_guard_ffi_boundary(|| {
+                if errstart(level as c_int, null()) {
+                    errcode(self.code as c_int);
+                    errmsg_internal(c"%s".as_ptr(), text.as_ptr());
+                    detail.as_ref().map(|detail| errdetail_internal(c"%s".as_ptr(), detail.as_ptr()));
+                    hint.as_ref().map(|hint| errhint(c"%s".as_ptr(), hint.as_ptr()));
+                    errfinish(c"stis".as_ptr(), 0, c"stis".as_ptr());
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Work that may fail or run a user's functions, in a subtransaction that is always rolled back. The rollback is
+//! what releases its locks and memory and puts back the role and the settings.
+
+use std::ffi::{CStr, CString};
+use std::panic::AssertUnwindSafe;
+use std::ptr::null;
+
+use pgrx::pg_sys::panic::CaughtError;
+use pgrx::pg_sys::{self, GucAction, GucContext, GucSource, Oid};
+use pgrx::{PgSqlErrorCode, PgTryBuilder};
+
+use super::node::{Ptr, current_memory};
+use super::report::Message;
+use super::version;
+
+pub type Outcome<T> = Result<T, Message>;
+
+/// Shorter than the default `deadlock_timeout`, so that in a lock cycle it is stis that gives way.
+const LOCK_TIMEOUT: &CStr = c"250ms";
+
+/// Under these, names come out in full and constants in a form that any session reads the same way.
+const NEUTRAL_SETTINGS: [(&CStr, &CStr); 5] = [
+    (c"search_path", c"pg_catalog, pg_temp"),
+    (c"DateStyle", c"ISO"),
+    (c"IntervalStyle", c"postgres"),
+    (c"extra_float_digits", c"3"),
+    (c"row_security", c"off"),
+];
+
+/// Besides the planner's own settings and those that applications define.
+const PARSER_SETTINGS: [&CStr; 8] = [
+    c"row_security",
+    c"TimeZone",
+    c"DateStyle",
+    c"IntervalStyle",
+    c"standard_conforming_strings",
+    c"array_nulls",
+    c"transform_null_equals",
+    c"default_text_search_config",
+];
+
+/// Turns an error into a value. A cancel or a statement timeout still ends the caller.
+pub fn attempt<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    // SAFETY: only this thread writes it.
+    let (memory, owner) = (current_memory(), unsafe { pg_sys::CurrentResourceOwner });
+    // SAFETY: ended below on every path.
+    unsafe { pg_sys::BeginInternalSubTransaction(null()) };
+    let boxed = |caught| Err(Box::new(caught));
+    let outcome = PgTryBuilder::new(AssertUnwindSafe(|| Ok(work()))).catch_others(boxed).execute();
+    // SAFETY: the steps that PL/pgSQL takes after an exception block.
+    unsafe {
+        pg_sys::MemoryContextSwitchTo(memory);
+        pg_sys::RollbackAndReleaseCurrentSubTransaction();
+        pg_sys::MemoryContextSwitchTo(memory);
+        pg_sys::CurrentResourceOwner = owner;
+    }
+    outcome.unwrap_or_else(|caught| {
+        let (CaughtError::PostgresError(error)
+        | CaughtError::ErrorReport(error)
+        | CaughtError::RustPanic { ereport: error, .. }) = &*caught;
+        // A function can raise any SQLSTATE, so a real interrupt is known by where it came from.
+        let code = error.sql_error_code();
+        if error.function_name() == Some("ProcessInterrupts") && code != PgSqlErrorCode::ERRCODE_LOCK_NOT_AVAILABLE {
+            caught.rethrow();
+        }
+        let (detail, hint) = (error.detail().map(String::from), error.hint().map(String::from));
+        Err(Message { code, text: error.message().into(), detail, hint })
+    })
+}
+
+/// As `attempt`, with the rights of `role` alone, read-only and security-restricted.
+pub fn as_role<T>(role: Oid, work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    attempt(|| {
+        add_restrictions(role, pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION);
+        // SAFETY: the rollback restores it, and a subtransaction cannot turn it off.
+        unsafe { pg_sys::XactReadOnly = true };
+        set(c"lock_timeout", Some(LOCK_TIMEOUT));
+        work()
+    })
+}
+
+/// As `as_role`, for SQL that stis wrote itself.
+pub fn neutral<T>(role: Oid, work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    as_role(role, || {
+        use_neutral_settings();
+        work()
+    })
+}
+
+/// For the rest of the sandbox.
+pub fn use_neutral_settings() {
+    NEUTRAL_SETTINGS.iter().for_each(|(name, value)| set(name, Some(value)));
+}
+
+/// For the rest of the sandbox, lets a table's owner past its row policies, as ANALYZE is.
+pub fn exempt_owner_from_policies() {
+    add_restrictions(super::current_role(), pg_sys::SECURITY_NOFORCE_RLS);
+}
+
+/// The search path, and the other settings that a plan can depend on where they are not the server's own.
+pub fn session_settings() -> Vec<(CString, CString)> {
+    let value = |setting: Ptr<pg_sys::config_generic>| {
+        // SAFETY: the setting exists, and the value is copied at once.
+        let value = unsafe { pg_sys::GetConfigOption(setting.name, true, false).as_ref().map(|it| CStr::from_ptr(it)) };
+        Some((setting.string(|it| it.name)?.into(), value?.into()))
+    };
+    planning_settings().filter_map(value).collect()
+}
+
+/// For the rest of the sandbox, in place of what this session has set.
+pub fn adopt_settings<'a>(settings: impl Iterator<Item = (&'a [u8], &'a [u8])>) {
+    let own = planning_settings().filter(|setting| setting.source >= GucSource::PGC_S_INTERACTIVE);
+    let own: Vec<CString> = own.filter_map(|setting| setting.string(|it| it.name).map(CString::from)).collect();
+    own.iter().for_each(|name| set(name, None));
+    for (name, value) in settings {
+        if let (Ok(name), Ok(value)) = (CString::new(name), CString::new(value)) {
+            // The caller's temporary tables must not stand in for the statement's own.
+            let path = (name == *c"search_path").then(|| CString::new([value.as_bytes(), b", pg_temp"].concat()).ok());
+            set(&name, Some(&path.flatten().filter(|_| !value.is_empty()).unwrap_or(value)));
+        }
+    }
+}
+
+fn planning_settings() -> impl Iterator<Item = Ptr<pg_sys::config_generic>> {
+    let flags = (pg_sys::GUC_EXPLAIN | pg_sys::GUC_CUSTOM_PLACEHOLDER) as i32;
+    version::all_settings().filter(move |setting| {
+        let is_named = |names: &[&CStr]| setting.string(|it| it.name).is_some_and(|name| names.contains(&name));
+        let matters = || setting.flags & flags != 0 || is_named(&PARSER_SETTINGS);
+        let is_path = || setting.flags & pg_sys::GUC_LIST_QUOTE as i32 != 0 && is_named(&[c"search_path"]);
+        setting.context == GucContext::PGC_USERSET
+            && (setting.source >= GucSource::PGC_S_GLOBAL && matters() || is_path())
+    })
+}
+
+/// `None` resets. A value that the server now refuses is passed over.
+pub fn set(name: &CStr, value: Option<&CStr>) {
+    let (context, source, action) = (GucContext::PGC_USERSET, GucSource::PGC_S_SESSION, GucAction::GUC_ACTION_SET);
+    let value = value.map_or(null(), CStr::as_ptr);
+    // SAFETY: the server copies both strings.
+    unsafe {
+        pg_sys::set_config_option(name.as_ptr(), value, context, source, action, true, pg_sys::DEBUG1 as _, false)
+    };
+}
+
+fn add_restrictions(role: Oid, flags: u32) {
+    let (mut previous, mut restrictions) = (Oid::INVALID, 0);
+    // SAFETY: the rollback restores both.
+    unsafe {
+        pg_sys::GetUserIdAndSecContext(&mut previous, &mut restrictions);
+        pg_sys::SetUserIdAndSecContext(role, restrictions | flags as i32);
+    }
+}

@@ -1,0 +1,83 @@
+//! Read-only queries, for use inside a sandbox.
+
+use std::ptr::{null, null_mut};
+
+use pgrx::pg_sys;
+
+use super::datum::{FromSql, Layout, ToSql, Value};
+use super::node::Ptr;
+use super::text;
+
+pub struct Rows(Ptr<pg_sys::SPITupleTable>);
+
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    rows: &'a Rows,
+    number: usize,
+}
+
+/// Runs `sql` and hands its rows to `read`. The arguments arrive as text, and `sql` casts them.
+pub fn query<T>(sql: &str, arguments: &[&str], read: impl FnOnce(&Rows) -> T) -> T {
+    let sql = text::encode(sql);
+    let mut types = vec![pg_sys::TEXTOID; arguments.len()];
+    let mut values: Vec<_> = arguments.iter().filter_map(ToSql::to_sql).collect();
+    let (count, memory) = (values.len() as i32, super::node::current_memory());
+    // SAFETY: one value for each type. After an error the sandbox's rollback closes the connection.
+    let table = unsafe {
+        pg_sys::SPI_connect();
+        pg_sys::SPI_tuptable = null_mut();
+        pg_sys::SPI_execute_with_args(sql.as_ptr(), count, types.as_mut_ptr(), values.as_mut_ptr(), null(), true, 0);
+        pg_sys::MemoryContextSwitchTo(memory);
+        Ptr::new(pg_sys::SPI_tuptable)
+    };
+    let result = read(&Rows(table.expect("a query returns rows")));
+    // SAFETY: `read` cannot have kept the rows.
+    unsafe { pg_sys::SPI_finish() };
+    result
+}
+
+/// As `query`, row by row.
+pub fn map<T>(sql: &str, arguments: &[&str], read: impl FnMut(Row) -> T) -> Vec<T> {
+    query(sql, arguments, |rows| rows.iter().map(read).collect())
+}
+
+/// The first column of the first row.
+pub fn single<T: FromSql>(sql: &str, arguments: &[&str]) -> Option<T> {
+    query(sql, arguments, |rows| rows.iter().next()?.optional(0))
+}
+
+impl Rows {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Row<'_>> {
+        (0..self.0.numvals as usize).map(|number| Row { rows: self, number })
+    }
+
+    fn attribute(&self, column: usize) -> &pg_sys::FormData_pg_attribute {
+        // SAFETY: a descriptor has `natts` attributes.
+        unsafe { &(*self.0.tupdesc).attrs.as_slice((*self.0.tupdesc).natts as usize)[column] }
+    }
+}
+
+impl Row<'_> {
+    pub fn value(self, column: usize) -> Option<Value> {
+        let (table, attribute) = (self.rows.0, self.rows.attribute(column));
+        let layout =
+            Layout { length: attribute.attlen, by_value: attribute.attbyval, alignment: attribute.attalign as u8 };
+        let mut is_null = false;
+        // SAFETY: the row and the column exist, and the descriptor gives the layout.
+        unsafe {
+            let datum =
+                pg_sys::SPI_getbinval(*table.vals.add(self.number), table.tupdesc, column as i32 + 1, &mut is_null);
+            (!is_null).then(|| Value::new(datum, layout))
+        }
+    }
+
+    /// The query, which stis wrote, casts the column to the type for `T`.
+    pub fn optional<T: FromSql>(self, column: usize) -> Option<T> {
+        // SAFETY: as above.
+        self.value(column).map(|value| unsafe { T::from_sql(value.datum) })
+    }
+
+    pub fn get<T: FromSql + Default>(self, column: usize) -> T {
+        self.optional(column).unwrap_or_default()
+    }
+}

@@ -1,0 +1,66 @@
+//! Whatever differs between PostgreSQL 15 and later versions. Only 15 is filled in.
+
+use std::ffi::{c_int, c_void};
+
+use pgrx::pg_sys::{self, Oid};
+
+use super::ffi::unguarded::Walker;
+use super::node::{Node, Ptr};
+
+// From 16 these have the suffix `_impl`.
+unsafe extern "C-unwind" {
+    pub fn expression_tree_walker(node: *mut pg_sys::Node, walker: Walker, context: *mut c_void) -> bool;
+    pub fn query_tree_walker(query: *mut pg_sys::Query, walker: Walker, context: *mut c_void, flags: c_int) -> bool;
+}
+
+/// From 16 the rights that a plan needs are in a list of their own.
+pub fn require_table_rights(plan: Ptr<pg_sys::PlannedStmt>) {
+    // SAFETY: a finished plan's range table.
+    unsafe { pg_sys::ExecCheckRTPerms(plan.rtable, true) };
+}
+
+/// Generated columns included.
+pub fn updated_columns(table: Ptr<pg_sys::RangeTblEntry>) -> Vec<i16> {
+    let sets = [table.at(|it| it.updatedCols), table.at(|it| it.extraUpdatedCols)];
+    sets.into_iter().flatten().flat_map(Ptr::column_numbers).collect()
+}
+
+pub fn may_execute(function: Oid, role: Oid) -> bool {
+    // SAFETY: a catalog look-up.
+    unsafe { pg_sys::pg_proc_aclcheck(function, role, pg_sys::ACL_EXECUTE) == pg_sys::AclResult::ACLCHECK_OK }
+}
+
+pub fn all_settings() -> impl Iterator<Item = Ptr<pg_sys::config_generic>> {
+    // SAFETY: the array has that many entries; it moves when a setting is added, so each is fetched anew.
+    (0..unsafe { pg_sys::GetNumConfigOptions() } as usize).filter_map(|number| {
+        // SAFETY: as above.
+        unsafe { Ptr::new(*pg_sys::get_guc_variables().add(number)) }
+    })
+}
+
+/// From 18 the members for a partition are kept apart from the rest.
+pub fn class_members(class: Ptr<pg_sys::EquivalenceClass>) -> impl Iterator<Item = Ptr<pg_sys::EquivalenceMember>> {
+    class.list(|it| it.ec_members).filter_map(Node::cast)
+}
+
+pub fn is_descending(key: Ptr<pg_sys::PathKey>) -> bool {
+    key.pk_strategy == pg_sys::BTGreaterStrategyNumber as c_int
+}
+
+/// Until 17 the statistics target is passed in a copy of the column's catalog row.
+pub fn use_default_statistics_target(statistics: &mut pg_sys::VacAttrStats) {
+    let row = pg_sys::FormData_pg_attribute { attstattarget: -1, ..Default::default() };
+    statistics.attr = Ptr::allocate(row).raw();
+}
+
+pub fn explain(plan: Ptr<pg_sys::PlannedStmt>, text: &std::ffi::CStr, values: pg_sys::ParamListInfo) -> String {
+    use std::ptr::{null, null_mut};
+    // SAFETY: without ANALYZE the plan is only set up for display, which opens no index.
+    unsafe {
+        let state = pg_sys::NewExplainState();
+        pg_sys::ExplainBeginOutput(state);
+        pg_sys::ExplainOnePlan(plan.raw(), null_mut(), state, text.as_ptr(), values, null_mut(), null(), null());
+        pg_sys::ExplainEndOutput(state);
+        super::text::read((*(*state).str_).data).unwrap_or_default()
+    }
+}

@@ -1,0 +1,276 @@
+//! A CREATE INDEX text, resolved against the catalog and refused where the server would refuse it.
+//!
+//! Texts from users, from the advisor and from existing indexes all come this way.
+
+use std::ffi::CStr;
+use std::ptr::{null, null_mut};
+
+use advisor::{Index, Key, Method, Operand};
+use itertools::Itertools;
+use pgrx::PgSqlErrorCode::*;
+use pgrx::pg_sys::{self, Oid, SortByDir, SortByNulls};
+
+use super::{statement, stored};
+use crate::analyze::operand;
+use crate::pg::classes::{self, Class, Classes};
+use crate::pg::node::{Items, Memory, Node, Ptr};
+use crate::pg::report::Message;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{catalog, ffi, text};
+
+pub struct Definition {
+    pub table: Oid,
+    pub name: Option<String>,
+    pub method: Method,
+    pub routine: pg_sys::IndexAmRoutine,
+    pub unique: bool,
+    /// The keys, then the included columns.
+    pub columns: Vec<Column>,
+    pub predicate: Vec<Node>,
+    pub options: Options,
+    /// The same in the advisor's terms.
+    pub index: Index,
+}
+
+pub struct Column {
+    /// Over range table entry 1.
+    pub expression: Node,
+    pub operand: Operand,
+    pub type_oid: Oid,
+    pub collation: Oid,
+    /// `None` for an included column.
+    pub class: Option<Class>,
+    pub class_options: *mut pg_sys::bytea,
+    pub descending: bool,
+    pub nulls_first: bool,
+    pub can_return: bool,
+    /// Whether no value can be too large for the index.
+    pub bounded: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Options {
+    pub fill_percent: Option<u32>,
+    pub range_pages: Option<u32>,
+    pub deduplicates: bool,
+}
+
+impl Definition {
+    /// For use inside a sandbox, whose settings it leaves neutral. With `table`, the name in the text is not looked up.
+    pub fn resolve(sql: &str, table: Option<Oid>, classes: &Classes, memory: &Memory) -> Outcome<Self> {
+        let sql = text::encode(sql);
+        let parsed = statement::parse(&sql, pg_sys::RawParseMode::RAW_PARSE_DEFAULT).exactly_one().ok();
+        let parsed = parsed.and_then(|raw| raw.at(|it| it.stmt)?.cast::<pg_sys::IndexStmt>());
+        let parsed =
+            parsed.ok_or_else(|| Message::new(ERRCODE_SYNTAX_ERROR, "it is not one CREATE INDEX statement"))?;
+        let table = lock_table(parsed, table)?;
+        // SAFETY: the table is locked, as this expects.
+        let statement =
+            unsafe { Ptr::new(ffi::transformIndexStmt(table, parsed.raw(), sql.as_ptr())) }.unwrap_or(parsed);
+        let (method, routine) = access_method(statement)?;
+
+        let keys = statement.list(|it| it.indexParams).of_type().map(|element| (element, true));
+        let elements =
+            keys.chain(statement.list(|it| it.indexIncludingParams).of_type().map(|element| (element, false)));
+        let resolver = Resolver { table, method, routine, classes, memory };
+        let mut columns =
+            elements.map(|(element, is_key)| resolver.column(element, is_key)).collect::<Outcome<Vec<_>>>()?;
+        let predicate =
+            statement.at(|it| it.whereClause).map(|clause| conjuncts(clause, memory)).transpose()?.unwrap_or_default();
+        let options = options(statement, routine, &columns, method);
+
+        sandbox::use_neutral_settings();
+        columns.iter_mut().for_each(|column| column.operand = operand::describe(column.expression.bare(), table));
+        let keys = columns.iter().filter_map(|column| column.key(classes)).collect_vec();
+        let index = Index::new(table.to_u32(), method, &keys)
+            .including(columns[keys.len()..].iter().map(|column| &column.operand))
+            .restricted_to(predicate.iter().map(|&clause| operand::describe(clause, table)));
+        let name = statement.string(|it| it.idxname).map(|name| text::decode(name.to_bytes()));
+        Ok(Self { table, name, method, routine, unique: statement.unique, columns, predicate, options, index })
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = (&Column, &Class)> {
+        self.columns.iter().filter_map(|column| Some((column, column.class.as_ref()?)))
+    }
+}
+
+impl Column {
+    fn key(&self, classes: &Classes) -> Option<Key> {
+        let (class, expression) = (self.class.as_ref()?, self.expression.bare());
+        let fitting = classes.fitting(expression.type_oid());
+        let fit = fitting.iter().find(|fit| fit.class.family == class.family).cloned();
+        let fit = fit.unwrap_or_else(|| classes::Fit { class: class.clone(), is_default: false });
+        let key = operand::key(self.operand.clone(), expression, &fit, self.collation);
+        Some(Key { descending: self.descending, nulls_first: self.nulls_first, ..key })
+    }
+}
+
+fn lock_table(statement: Ptr<pg_sys::IndexStmt>, known: Option<Oid>) -> Outcome<Oid> {
+    let lock = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
+    // SAFETY: both take the lock, or raise.
+    let table = unsafe {
+        known
+            .inspect(|&table| pg_sys::LockRelationOid(table, lock))
+            .unwrap_or_else(|| pg_sys::RangeVarGetRelidExtended(statement.relation, lock, 0, None, null_mut()))
+    };
+    let row =
+        catalog::relation(table).ok_or_else(|| Message::new(ERRCODE_UNDEFINED_TABLE, "its table has been dropped"))?;
+    if !catalog::is_indexable(table, row.relkind) {
+        let fault = format!("\"{}\" is not a user's table or materialized view", catalog::name_of(&row.relname));
+        return Err(Message::new(ERRCODE_WRONG_OBJECT_TYPE, fault));
+    }
+    Ok(table)
+}
+
+fn access_method(statement: Ptr<pg_sys::IndexStmt>) -> Outcome<(Method, pg_sys::IndexAmRoutine)> {
+    // SAFETY: raises for an unknown name.
+    let oid = unsafe { pg_sys::get_index_am_oid(statement.accessMethod, false) };
+    let Some(method) = Method::ALL.into_iter().find(|&method| classes::method_oid(method) == oid) else {
+        let known = Method::ALL.map(Method::name).join(", ");
+        return Err(Message::unsupported("its access method cannot be priced").hint(format!("Use one of {known}.")));
+    };
+    // SAFETY: returns a new structure, or raises.
+    let routine = unsafe { *pg_sys::GetIndexAmRoutineByAmId(oid, false) };
+    let (keys, included) =
+        (statement.list(|it| it.indexParams).count(), statement.list(|it| it.indexIncludingParams).count());
+    let lacks = [
+        (statement.unique && !routine.amcanunique, "unique indexes"),
+        (keys > 1 && !routine.amcanmulticol, "multicolumn indexes"),
+        (included > 0 && !routine.amcaninclude, "included columns"),
+        (keys + included > pg_sys::INDEX_MAX_KEYS as usize, "so many columns"),
+    ];
+    lacks.iter().find(|lack| lack.0).map_or(Ok((method, routine)), |lack| Err(unsupported_by(method, lack.1)))
+}
+
+fn unsupported_by(method: Method, feature: &str) -> Message {
+    Message::unsupported(format!("access method \"{}\" does not support {feature}", method.name()))
+}
+
+/// Simplified as the planner's own copy of an index expression is, or it would match no query.
+fn checked(expression: Node) -> Outcome<Node> {
+    let simplified = expression.simplified();
+    if !simplified.is_immutable() {
+        Err(Message::new(ERRCODE_INVALID_OBJECT_DEFINITION, "functions in an index must be marked IMMUTABLE"))
+    } else if simplified.variables().any(|variable| variable.varattno <= 0) {
+        Err(Message::unsupported("an index on a system column or a whole row cannot be priced"))
+    } else {
+        Ok(simplified)
+    }
+}
+
+fn conjuncts(clause: Node, memory: &Memory) -> Outcome<Vec<Node>> {
+    let clause = checked(clause)?.raw().cast();
+    // SAFETY: the steps that the server takes with a stored predicate.
+    let conjuncts = unsafe { Items::from_raw(pg_sys::make_ands_implicit(pg_sys::canonicalize_qual(clause, false))) };
+    Ok(memory.hold(|| conjuncts.map(Ptr::copy).collect()))
+}
+
+fn options(
+    statement: Ptr<pg_sys::IndexStmt>,
+    routine: pg_sys::IndexAmRoutine,
+    columns: &[Column],
+    method: Method,
+) -> Options {
+    // SAFETY: raises for an unknown option or a bad value.
+    unsafe { pg_sys::index_reloptions(routine.amoptions, option_array(statement.options), true) };
+    let given = statement.list(|it| it.options).of_type::<pg_sys::DefElem>();
+    let named = |name: &CStr| given.clone().find(|option| option.string(|it| it.defname) == Some(name));
+    // SAFETY: the options were just validated.
+    let written =
+        |name| named(name).and_then(|option| unsafe { text::read(pg_sys::defGetString(option.raw())) }?.parse().ok());
+    // SAFETY: as above.
+    let allowed = named(c"deduplicate_items").is_none_or(|option| unsafe { pg_sys::defGetBoolean(option.raw()) });
+    Options {
+        fill_percent: written(c"fillfactor"),
+        range_pages: written(c"pages_per_range"),
+        deduplicates: method == Method::Btree && allowed && columns.iter().all(stored::equal_means_identical),
+    }
+}
+
+fn option_array(options: *mut pg_sys::List) -> pg_sys::Datum {
+    // SAFETY: a list of options, fresh from the parser.
+    unsafe { pg_sys::transformRelOptions(pg_sys::Datum::null(), options, null(), null_mut(), false, false) }
+}
+
+struct Resolver<'a> {
+    table: Oid,
+    method: Method,
+    routine: pg_sys::IndexAmRoutine,
+    classes: &'a Classes,
+    memory: &'a Memory,
+}
+
+impl Resolver<'_> {
+    fn column(&self, element: Ptr<pg_sys::IndexElem>, is_key: bool) -> Outcome<Column> {
+        let written = element.at(|it| it.expr).map_or_else(|| self.variable(element), Ok)?;
+        let (type_oid, simplified) = (written.type_oid(), checked(written)?);
+        let is_column = simplified.bare().cast::<pg_sys::Var>().is_some();
+        let is_ordered = element.ordering != SortByDir::SORTBY_DEFAULT
+            || element.nulls_ordering != SortByNulls::SORTBY_NULLS_DEFAULT;
+        if !is_key && (!is_column || is_ordered || !element.opclass.is_null() || !element.collation.is_null()) {
+            return Err(Message::unsupported("INCLUDE takes only plain columns"));
+        }
+        if is_ordered && !self.routine.amcanorder {
+            return Err(unsupported_by(self.method, "ASC, DESC or NULLS"));
+        }
+        // SAFETY: raises for an unknown name.
+        let named = element.at(|it| it.collation).map(|name| unsafe { pg_sys::get_collation_oid(name.raw(), false) });
+        let collation = named.unwrap_or(written.collation());
+        if (collation == Oid::INVALID) != (catalog::type_collation(type_oid) == Oid::INVALID) {
+            return Err(Message::new(ERRCODE_INDETERMINATE_COLLATION, "a key's collation does not fit its type"));
+        }
+        let class = is_key.then(|| self.class(element, type_oid)).flatten();
+        let descending = element.ordering == SortByDir::SORTBY_DESC;
+        let nulls_first = match element.nulls_ordering {
+            SortByNulls::SORTBY_NULLS_DEFAULT => descending,
+            given => given == SortByNulls::SORTBY_NULLS_FIRST,
+        };
+        Ok(Column {
+            expression: self.memory.hold(|| if is_column { simplified.bare() } else { simplified }.copy()),
+            operand: Operand::column(""),
+            type_oid,
+            collation,
+            class_options: class.as_ref().map_or(Ok(null_mut()), |class| self.class_options(element, class))?,
+            can_return: class.as_ref().is_none_or(|class| stored::can_return(class, type_oid)),
+            bounded: operand::is_bounded(simplified.bare()) || class.as_ref().is_some_and(stored::is_summary),
+            class,
+            descending,
+            nulls_first,
+        })
+    }
+
+    fn variable(&self, element: Ptr<pg_sys::IndexElem>) -> Outcome<Node> {
+        let name = text::decode(element.string(|it| it.name).unwrap_or_default().to_bytes());
+        let missing = || Message::new(ERRCODE_UNDEFINED_COLUMN, format!("column \"{name}\" does not exist"));
+        let number = catalog::column_number(self.table, &name).ok_or_else(missing)?;
+        let (mut type_oid, mut modifier, mut collation) = (Oid::INVALID, -1, Oid::INVALID);
+        // SAFETY: the column exists, and the result is a new node.
+        unsafe {
+            pg_sys::get_atttypetypmodcoll(self.table, number, &mut type_oid, &mut modifier, &mut collation);
+            Ptr::new(pg_sys::makeVar(1, number, type_oid, modifier, collation, 0)).map(Ptr::node).ok_or_else(missing)
+        }
+    }
+
+    fn class(&self, element: Ptr<pg_sys::IndexElem>, type_oid: Oid) -> Option<Class> {
+        let (name, method) = (text::encode(self.method.name()), classes::method_oid(self.method));
+        // SAFETY: raises if no class fits.
+        let oid = unsafe { pg_sys::ResolveOpClass(element.opclass, type_oid, name.as_ptr(), method) };
+        Some(self.classes.get(oid).expect("an operator class was created during this call").clone())
+    }
+
+    fn class_options(&self, element: Ptr<pg_sys::IndexElem>, class: &Class) -> Outcome<*mut pg_sys::bytea> {
+        let Some(declare) = class.function(self.routine.amoptsprocnum.into()) else {
+            let fault = || {
+                Message::new(ERRCODE_INVALID_PARAMETER_VALUE, format!("operator class {} has no options", class.name))
+            };
+            return if element.opclassopts.is_null() { Ok(null_mut()) } else { Err(fault()) };
+        };
+        let mut declared = pg_sys::local_relopts::default();
+        // SAFETY: the steps that the server takes when it opens an index.
+        Ok(self.memory.hold(|| unsafe {
+            pg_sys::init_local_reloptions(&mut declared, 0);
+            pg_sys::OidFunctionCall1Coll(declare, Oid::INVALID, (&raw mut declared).into());
+            pg_sys::build_local_reloptions(&mut declared, option_array(element.opclassopts), true).cast()
+        }))
+    }
+}

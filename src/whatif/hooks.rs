@@ -1,0 +1,142 @@
+//! Shows hypothetical indexes to the planner, and only in the one call that asked for them.
+//!
+//! Planning can run a user's function, which plans and executes statements of its own. The call that asked is known
+//! by its parameter list, which no other has.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::c_char;
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
+
+use pgrx::pg_sys::{self, Oid};
+use pgrx::pgrx_extern_c_guard;
+
+use super::statement::Scenario;
+use crate::pg::node::{Ptr, make_list};
+use crate::pg::{self, catalog};
+
+pub type PlannedTable = (Ptr<pg_sys::PlannerInfo>, Ptr<pg_sys::RelOptInfo>);
+
+pub struct Planning<'a> {
+    values: pg_sys::ParamListInfo,
+    scenario: Scenario<'a>,
+    tables: RefCell<Vec<PlannedTable>>,
+}
+
+struct PreviousHooks {
+    relation: pg_sys::get_relation_info_hook_type,
+    statistics: pg_sys::get_index_stats_hook_type,
+    name: pg_sys::explain_get_index_name_hook_type,
+}
+
+static PREVIOUS: OnceLock<PreviousHooks> = OnceLock::new();
+
+thread_local! {
+    static ACTIVE: Cell<*const Planning<'static>> = const { Cell::new(null()) };
+}
+
+pub fn install() {
+    // SAFETY: the library is being loaded, on the server's only thread.
+    PREVIOUS.get_or_init(|| unsafe {
+        PreviousHooks {
+            relation: (&raw mut pg_sys::get_relation_info_hook).replace(Some(relation_info)),
+            statistics: (&raw mut pg_sys::get_index_stats_hook).replace(Some(index_statistics)),
+            name: (&raw mut pg_sys::explain_get_index_name_hook).replace(Some(index_name)),
+        }
+    });
+}
+
+impl<'a> Planning<'a> {
+    pub fn new(values: pg_sys::ParamListInfo, scenario: Scenario<'a>) -> Self {
+        Self { values, scenario, tables: RefCell::default() }
+    }
+
+    /// In force during `work`, and not after it, however it ends.
+    pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
+        struct Restore(*const Planning<'static>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                ACTIVE.set(self.0);
+            }
+        }
+        let _restore = Restore(ACTIVE.replace((&raw const *self).cast()));
+        work()
+    }
+
+    /// Every table that the planner looked at.
+    pub fn take_tables(&self) -> Vec<PlannedTable> {
+        self.tables.take()
+    }
+
+    fn add_indexes(&self, root: Ptr<pg_sys::PlannerInfo>, table: Oid, info: Ptr<pg_sys::RelOptInfo>) {
+        self.tables.borrow_mut().push((root, info));
+        let real = info.list(|it| it.indexlist).of_type::<pg_sys::IndexOptInfo>();
+        let kept = real.filter(|index| !self.scenario.hidden.contains(&index.indexoid));
+        // The newest comes first in the planner's own list, and wins a tie.
+        let added = self.scenario.indexes.iter().rev().filter_map(|index| index.for_planner(table, info));
+        // SAFETY: changing this list is what the hook is for.
+        unsafe { (*info.raw()).indexlist = make_list(added.chain(kept)) };
+    }
+}
+
+fn active<'a>() -> Option<&'a Planning<'a>> {
+    // SAFETY: `during` resets the pointer before what it points to goes.
+    unsafe { ACTIVE.get().cast::<Planning>().as_ref() }
+}
+
+fn asking<'a>(root: *mut pg_sys::PlannerInfo) -> Option<(&'a Planning<'a>, Ptr<pg_sys::PlannerInfo>)> {
+    // SAFETY: the hooks are given null or the planner's state.
+    let (planning, root) = (active()?, unsafe { Ptr::new(root) }?);
+    (root.at(|it| it.glob)?.boundParams == planning.values).then_some((planning, root))
+}
+
+pub fn is_own_planning(values: pg_sys::ParamListInfo) -> bool {
+    active().is_some_and(|planning| planning.values == values)
+}
+
+unsafe extern "C-unwind" fn relation_info(
+    root: *mut pg_sys::PlannerInfo,
+    table: Oid,
+    is_parent: bool,
+    info: *mut pg_sys::RelOptInfo,
+) {
+    // SAFETY: the server's own arguments.
+    unsafe {
+        if let Some(previous) = PREVIOUS.get().and_then(|hooks| hooks.relation) {
+            previous(root, table, is_parent, info);
+        }
+        if let (Some((planning, root)), Some(info), false) = (asking(root), Ptr::new(info), is_parent) {
+            pgrx_extern_c_guard(|| planning.add_indexes(root, table, info));
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn index_statistics(
+    root: *mut pg_sys::PlannerInfo,
+    oid: Oid,
+    column: pg_sys::AttrNumber,
+    data: *mut pg_sys::VariableStatData,
+) -> bool {
+    unsafe extern "C-unwind" fn keep(_: pg_sys::HeapTuple) {}
+    // SAFETY: the server's own arguments. The statistics outlive the planning, so there is nothing to free.
+    unsafe {
+        let Some(index) = asking(root).and_then(|(planning, _)| planning.scenario.find(oid)) else {
+            return PREVIOUS
+                .get()
+                .and_then(|hooks| hooks.statistics)
+                .is_some_and(|previous| previous(root, oid, column, data));
+        };
+        (*data).statsTuple = index.statistics(column).map_or(null_mut(), Ptr::raw);
+        (*data).freefunc = Some(keep);
+        // Without this right, the planner shows the sampled values to leakproof operators only.
+        (*data).acl_ok =
+            pgrx_extern_c_guard(|| catalog::may_read_every_row(index.definition.table, pg::current_role()));
+        true
+    }
+}
+
+unsafe extern "C-unwind" fn index_name(oid: Oid) -> *const c_char {
+    let own = active().and_then(|planning| planning.scenario.find(oid)).map(|index| index.name.as_ptr());
+    // SAFETY: the server's own argument.
+    own.or_else(|| PREVIOUS.get()?.name.map(|previous| unsafe { previous(oid) })).unwrap_or(null())
+}

@@ -1,0 +1,338 @@
+//! Turns definitions into hypothetical indexes, with the size and statistics that a build would give them.
+
+use std::hash::BuildHasher;
+use std::rc::Rc;
+
+use advisor::keys::{self, Group, Occurrence};
+use advisor::size::{self, Build, LARGEST_BTREE_TUPLE, Size};
+use advisor::{BRIN_RANGE_PAGES, Method};
+use itertools::Itertools;
+use pgrx::PgSqlErrorCode;
+use pgrx::pg_sys::{self, Oid};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::definition::{Column, Definition};
+use super::family::{Family, Member};
+use super::hypothetical::{DEFAULT_RANGE_PAGES, Extent, Hypothetical};
+use super::sample::{Cells, Samples, Source};
+use super::statistics::{self, Statistics};
+use super::stored::Encoding;
+use crate::pg::classes::Classes;
+use crate::pg::datum::Layout;
+use crate::pg::node::Memory;
+use crate::pg::report::Message;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, catalog, text};
+
+/// A table up to this size (128 MB) is read in full where one odd row could fail the build.
+const MOST_CHECKED_PAGES: u32 = 16_384;
+/// In a larger table with values stored out of line, a column whose sample stays under this is not the one with them.
+const HARMLESS_BYTES: u32 = 256;
+/// The share of all values that one BRIN range may span.
+const WIDEST_RANGE: f64 = 0.15;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// A user asked: price it as written.
+    Question,
+    /// It may become advice: it goes on a parent's children too, and is refused if the data would defeat it.
+    Advice,
+}
+
+/// What one call to stis learns about tables, and the memory that its hypothetical indexes live in.
+pub struct Workshop {
+    pub classes: Classes,
+    pub memory: Memory,
+    families: FxHashMap<Oid, Rc<Family>>,
+    samples: Samples,
+    statistics: FxHashMap<(Oid, std::sync::Arc<str>, Oid), Option<Statistics>>,
+    checks: FxHashMap<String, Outcome<f64>>,
+    next_oid: u32,
+}
+
+/// An index on one sampled table.
+struct Profile {
+    keys: Vec<Group>,
+    /// Of the table's rows.
+    share: f64,
+    rows: f64,
+    largest_tuple: u32,
+}
+
+impl Workshop {
+    pub fn new() -> Outcome<Self> {
+        Ok(Self {
+            classes: sandbox::neutral(pg::current_role(), || Ok(Classes::load()))?,
+            memory: Memory::new(),
+            families: FxHashMap::default(),
+            samples: Samples::default(),
+            statistics: FxHashMap::default(),
+            checks: FxHashMap::default(),
+            next_oid: u32::MAX,
+        })
+    }
+
+    pub fn family(&mut self, table: Oid) -> Outcome<Rc<Family>> {
+        if let Some(family) = self.families.get(&table) {
+            return Ok(family.clone());
+        }
+        let family = Rc::new(sandbox::as_role(pg::current_role(), || Ok(Family::of(table)))?);
+        self.families.insert(table, family.clone());
+        Ok(family)
+    }
+
+    /// `proposer` is the role whose idea the index is; `name` serves if the definition has none.
+    pub fn make(
+        &mut self,
+        definition: Definition,
+        proposer: Oid,
+        name: &str,
+        purpose: Purpose,
+    ) -> Outcome<Hypothetical> {
+        let family = self.family(definition.table)?;
+        let is_partitioned = catalog::relation(definition.table)
+            .is_some_and(|row| row.relkind as u8 == pg_sys::RELKIND_PARTITIONED_TABLE);
+        let gets_it = |member: &&Member| is_partitioned || purpose == Purpose::Advice || member.oid == definition.table;
+        let mut sampled = family.sampled.iter().map(|&place| &family.members[place]).filter(gets_it).collect_vec();
+        if sampled.is_empty() {
+            sampled.extend(family.members.iter().find(gets_it));
+        }
+        let sources = sampled.iter().map(|member| Source::open(member, proposer, sampled.len())).collect_vec();
+
+        let mut profiles = Vec::new();
+        for (member, source) in sampled.iter().zip(&sources) {
+            let profile = source
+                .map_or_else(|| Ok(unsampled(&definition, member)), |source| self.profile(&definition, source))?;
+            if purpose == Purpose::Advice {
+                self.vet(&definition, &profile, *source, member)?;
+            }
+            profiles.push((*member, profile));
+        }
+        let extents = family.members.iter().filter(gets_it).filter_map(|member| {
+            let nearest = profiles
+                .iter()
+                .min_by_key(|(sampled, _)| (sampled.oid != member.oid, sampled.pages.abs_diff(member.pages)))?;
+            Some((member.oid, extent(&definition, member, nearest.0, &nearest.1)))
+        });
+        let entries =
+            |(_, profile): &(_, Profile)| profile.keys.iter().map(Group::rows).sum::<f64>() / profile.rows.max(1.0);
+        let source = sources.first().copied().flatten();
+        Ok(Hypothetical {
+            oid: self.unused_oid(),
+            name: text::encode(definition.name.as_deref().unwrap_or(name)),
+            extents: extents.collect(),
+            entries_per_row: profiles.first().filter(|it| it.1.rows > 0.0).map_or(1.0, entries),
+            statistics: definition
+                .keys()
+                .map(|(column, _)| self.statistics_for(&definition, column, source))
+                .try_collect()?,
+            definition,
+        })
+    }
+
+    fn unused_oid(&mut self) -> Oid {
+        loop {
+            self.next_oid -= 1;
+            if catalog::relation(self.next_oid.into()).is_none() {
+                return self.next_oid.into();
+            }
+        }
+    }
+
+    /// As with a real index, the planner gets none from one with a predicate.
+    fn statistics_for(
+        &mut self,
+        definition: &Definition,
+        column: &Column,
+        source: Option<Source>,
+    ) -> Outcome<Option<Statistics>> {
+        let Some(source) = source.filter(|_| !column.operand.is_column() && definition.predicate.is_empty()) else {
+            return Ok(None);
+        };
+        let key = (source.member.oid, column.operand.sql.clone(), column.collation);
+        if let Some(&known) = self.statistics.get(&key) {
+            return Ok(known);
+        }
+        let made = statistics::of(source, column, &self.memory)?;
+        self.statistics.insert(key, made);
+        Ok(made)
+    }
+
+    fn profile(&mut self, definition: &Definition, source: Source) -> Outcome<Profile> {
+        let predicate = predicate_sql(definition);
+        let pages = self.samples.pages(source)?;
+        let passing = predicate.as_ref().map(|predicate| self.samples.passing(source, predicate)).transpose()?;
+        let stored = |column: &Column| {
+            self.samples.stored(source, &values_sql(column, predicate.as_deref()), column, Encoding::of(column))
+        };
+        let columns: Vec<Rc<Cells>> = definition.columns.iter().map(stored).try_collect()?;
+
+        let member = source.member;
+        let rows = if member.analysed && !source.is_whole() {
+            member.rows
+        } else {
+            pages.rows as f64 * 100.0 / source.percent
+        };
+        let covered = columns.iter().chain(&passing).map(|cells| cells.rows).fold(pages.rows, usize::min);
+        let passes = |row: usize| row < covered && passing.as_ref().is_none_or(|passing| passing.cells[row].bytes > 0);
+        let occurrences = if definition.method == Method::Gin {
+            let cells = columns
+                .iter()
+                .enumerate()
+                .flat_map(|(place, column)| column.cells.iter().map(move |cell| (place, cell)));
+            let entry = |(place, cell): (usize, &super::sample::Cell)| Occurrence {
+                page: pages.cells[cell.row as usize].hash,
+                hash: FxBuildHasher.hash_one((place, cell.hash)),
+                bytes: (TUPLE_HEADER + cell.bytes).next_multiple_of(8),
+            };
+            cells.filter(|(_, cell)| passes(cell.row as usize)).map(entry).collect_vec()
+        } else {
+            let alignments = definition.columns.iter().map(alignment).collect_vec();
+            let tuple = |row: usize| {
+                let cells = columns.iter().map(|column| column.cells[row]);
+                let hash = cells.clone().fold(0, |hash, cell| FxBuildHasher.hash_one((hash, cell.hash, cell.bytes)));
+                Occurrence {
+                    page: pages.cells[row].hash,
+                    hash,
+                    bytes: tuple_bytes(cells.map(|cell| cell.bytes).zip(alignments.iter().copied())),
+                }
+            };
+            (0..covered).filter(|&row| passes(row)).map(tuple).collect_vec()
+        };
+        let read = (covered as f64 / rows.max(1.0)).clamp(1e-12, 1.0);
+        let counts_copies = definition.options.deduplicates || matches!(definition.method, Method::Hash | Method::Gin);
+        let sample = occurrences.iter().copied();
+        Ok(Profile {
+            keys: if counts_copies { keys::groups(sample, read) } else { keys::ungrouped(sample, read) },
+            share: (0..covered).filter(|&row| passes(row)).count() as f64 / covered.max(1) as f64,
+            rows,
+            largest_tuple: occurrences.iter().map(|it| it.bytes).max().unwrap_or(0),
+        })
+    }
+
+    /// Refuses an index that could not be built on the rows that are there, or that the planner would overrate.
+    fn vet(
+        &mut self,
+        definition: &Definition,
+        profile: &Profile,
+        source: Option<Source>,
+        member: &Member,
+    ) -> Outcome<()> {
+        let refuse = |why: &str| Err(Message::new(PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED, why));
+        let predicate = predicate_sql(definition);
+        let unbounded = definition.columns.iter().any(|column| !column.bounded);
+        let readable = source.filter(|source| source.is_whole() || member.pages <= MOST_CHECKED_PAGES);
+        let limit = if readable.is_none() && member.has_toasted_values { HARMLESS_BYTES } else { LARGEST_BTREE_TUPLE };
+        if unbounded && profile.largest_tuple > limit {
+            return refuse("some values are too large for it");
+        }
+        for column in &definition.columns {
+            let is_stored_whole = !column.bounded && Encoding::of(column) == Encoding::Plain;
+            let may_be_large = is_stored_whole && (member.has_toasted_values || !column.operand.is_column());
+            if let Some(source) =
+                readable.filter(|source| !source.is_whole() && (may_be_large || column.operand.may_raise))
+            {
+                let sql = format!(
+                    "SELECT max(pg_column_size({}))::float8 FROM ONLY {}",
+                    values_sql(column, predicate.as_deref()),
+                    member.name
+                );
+                if self.check(source, sql)? > f64::from(LARGEST_BTREE_TUPLE - 2 * TUPLE_HEADER) && is_stored_whole {
+                    return refuse("some values are too large for it");
+                }
+            }
+        }
+        if let (Method::Brin, Some(source)) = (definition.method, source) {
+            // The planner goes by correlation, which stays high when every range holds one stray row.
+            let key = &definition.columns[0].operand.sql;
+            let sql = format!(
+                "SELECT greatest(avg(span) - 1.0 / greatest(count(*), 1), 0)::float8 FROM (
+                     SELECT max(place) - min(place) AS span FROM (
+                         SELECT (ctid::text::point)[0] AS page, percent_rank() OVER (ORDER BY {key}) AS place
+                         FROM {} WHERE {key} IS NOT NULL) ranked GROUP BY page) pages",
+                source.sampled()
+            );
+            if 1.0 - (1.0 - self.check(source, sql)?).powi(BRIN_RANGE_PAGES as i32) > WIDEST_RANGE {
+                return refuse("the rows are not stored in its order");
+            }
+        }
+        Ok(())
+    }
+
+    fn check(&mut self, source: Source, sql: String) -> Outcome<f64> {
+        let run = |sql: &String| source.query(sql, |rows| rows.iter().next().map_or(0.0, |row| row.get(0)));
+        self.checks.entry(sql).or_insert_with_key(run).clone()
+    }
+}
+
+const TUPLE_HEADER: u32 = 8;
+
+fn predicate_sql(definition: &Definition) -> Option<String> {
+    let conditions = &definition.index.predicate;
+    (!conditions.is_empty()).then(|| conditions.iter().map(|condition| &condition.sql).join(" AND "))
+}
+
+/// An expression that can raise is evaluated only where the index would evaluate it.
+fn values_sql(column: &Column, predicate: Option<&str>) -> String {
+    let sql = &column.operand.sql;
+    predicate
+        .filter(|_| column.operand.may_raise)
+        .map_or(sql.to_string(), |predicate| format!("CASE WHEN {predicate} THEN {sql} END"))
+}
+
+/// `None` for a value of varying size, which is aligned only when it is long.
+fn alignment(column: &Column) -> Option<u32> {
+    let layout = Layout::of(column.type_oid);
+    match Encoding::of(column) {
+        Encoding::Fixed(_) => Some(4),
+        _ => (layout.length > 0).then(|| layout.alignment_bytes()),
+    }
+}
+
+fn tuple_bytes(values: impl Iterator<Item = (u32, Option<u32>)>) -> u32 {
+    let (mut data, mut has_null) = (0_u32, false);
+    for (bytes, alignment) in values {
+        has_null |= bytes == 0;
+        let alignment = if bytes == 0 { 1 } else { alignment.unwrap_or(if bytes > 127 { 4 } else { 1 }) };
+        data = data.next_multiple_of(alignment) + bytes;
+    }
+    (TUPLE_HEADER * (1 + u32::from(has_null)) + data).next_multiple_of(8)
+}
+
+/// From average widths alone, with every row in it and every key distinct. It errs on the large side.
+fn unsampled(definition: &Definition, member: &Member) -> Profile {
+    let width = |column: &Column| {
+        let variable = column.expression.cast::<pg_sys::Var>();
+        let measured =
+            variable.map(|it| catalog::average_width(definition.table, it.varattno)).filter(|&width| width > 0);
+        let plain = || {
+            measured.unwrap_or_else(|| catalog::usual_size(column.type_oid, column.expression.type_modifier())) as u32
+        };
+        (if let Encoding::Fixed(bytes) = Encoding::of(column) { bytes } else { plain() }, alignment(column))
+    };
+    let bytes = tuple_bytes(definition.columns.iter().map(width));
+    Profile {
+        keys: vec![Group { keys: member.rows, copies: 1.0, bytes: bytes.into() }],
+        share: 1.0,
+        rows: member.rows,
+        largest_tuple: bytes,
+    }
+}
+
+/// For `member`, which is taken to be like `sampled` in all but size.
+fn extent(definition: &Definition, member: &Member, sampled: &Member, profile: &Profile) -> Extent {
+    let scale = if member.oid == sampled.oid { 1.0 } else { f64::from(member.pages) / f64::from(sampled.pages.max(1)) };
+    let build = Build {
+        method: definition.method,
+        table_pages: member.pages.into(),
+        deduplicates: definition.options.deduplicates,
+        presorted: definition
+            .keys()
+            .all(|(_, class)| class.method == Method::Gist && class.function(pg_sys::GIST_SORTSUPPORT_PROC).is_some()),
+        fill_percent: definition.options.fill_percent,
+        range_pages: definition.options.range_pages.unwrap_or(DEFAULT_RANGE_PAGES),
+    };
+    let keys = profile.keys.iter().map(|group| Group { keys: group.keys * scale, ..*group }).collect_vec();
+    let size: Size = size::estimate(&build, &keys);
+    Extent { size, share: profile.share }
+}

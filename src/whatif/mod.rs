@@ -1,0 +1,19 @@
+//! Hypothetical indexes: their definitions, sizes and statistics, and planning with them.
+
+mod definition;
+mod effort;
+mod family;
+mod hooks;
+mod hypothetical;
+mod measure;
+pub mod parameters;
+mod sample;
+pub mod statement;
+mod statistics;
+mod stored;
+
+pub use definition::Definition;
+pub use hooks::{install as install_hooks, is_own_planning};
+pub use hypothetical::Hypothetical;
+pub use measure::{Purpose, Workshop};
+pub use statement::{Planned, Scenario, Statement};

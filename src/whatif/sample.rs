@@ -1,0 +1,171 @@
+//! Reads a fixed sample of a table's pages, one column or expression at a time, and keeps only hashes and sizes.
+
+use std::rc::Rc;
+
+use pgrx::pg_sys::Oid;
+use rustc_hash::FxHashMap;
+
+use super::definition::Column;
+use super::family::Member;
+use super::stored::{Encoder, Encoding};
+use crate::pg::datum::{Layout, Value};
+use crate::pg::node::Memory;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, catalog, spi};
+
+/// As many as ANALYZE reads.
+const ROWS: f64 = 30_000.0;
+const LEAST_PAGES: f64 = 400.0;
+const MOST_PAGES: f64 = 3_000.0;
+/// Large documents are taken apart only up to this many bytes of them.
+const MOST_DECODED_BYTES: usize = 16 << 20;
+/// At twelve bytes each.
+const MOST_CACHED_CELLS: usize = 8 << 20;
+
+/// One stored key.
+#[derive(Clone, Copy)]
+pub struct Cell {
+    pub row: u32,
+    pub hash: u32,
+    /// Zero for NULL.
+    pub bytes: u32,
+}
+
+#[derive(Default)]
+pub struct Cells {
+    /// One for each row, or any number for GIN.
+    pub cells: Vec<Cell>,
+    /// How many rows of the sample they cover.
+    pub rows: usize,
+}
+
+/// The right to sample one table.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub member: &'a Member,
+    pub percent: f64,
+    role: Oid,
+}
+
+impl<'a> Source<'a> {
+    /// Even planning a query runs functions that the table's owner chose, and the sample runs those of the index. So
+    /// it is read as the owner, as ANALYZE does, if the caller has the owner's rights; as the caller, if the index is
+    /// the caller's own idea and every row is theirs to read; and otherwise not at all.
+    pub fn open(member: &'a Member, proposer: Oid, siblings: usize) -> Option<Self> {
+        let caller = pg::current_role();
+        let role = if catalog::has_rights_of(caller, member.owner) {
+            member.owner
+        } else {
+            Some(caller).filter(|&caller| caller == proposer && catalog::may_read_every_row(member.oid, caller))?
+        };
+        let pages = f64::from(member.pages.max(1));
+        let wanted = (ROWS * pages / member.rows.max(1.0)).clamp(LEAST_PAGES, MOST_PAGES) / (siblings as f64).sqrt();
+        Some(Self { member, percent: (100.0 * wanted / pages).min(100.0), role })
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.percent >= 100.0
+    }
+
+    /// What follows FROM. Under one snapshot it gives the same rows in the same order every time.
+    pub fn sampled(&self) -> String {
+        format!("ONLY {} TABLESAMPLE SYSTEM ({}) REPEATABLE (0)", self.member.name, self.percent)
+    }
+
+    pub fn query<T>(&self, sql: &str, read: impl FnOnce(&spi::Rows) -> T) -> Outcome<T> {
+        sandbox::neutral(self.role, || {
+            sandbox::exempt_owner_from_policies();
+            sandbox::set(c"jit", Some(c"off"));
+            Ok(spi::query(sql, &[], read))
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Samples {
+    cached: FxHashMap<(Oid, String, Encoding), Rc<Cells>>,
+    cached_cells: usize,
+}
+
+impl Samples {
+    /// Each row's page number, as its hash.
+    pub fn pages(&mut self, source: Source) -> Outcome<Rc<Cells>> {
+        self.fetch(source, "ctid", Encoding::Plain, |rows| {
+            // A row's address starts with the two halves of its page number.
+            each_row(rows, |address| (u32::from_ne_bytes(*address.bytes().first_chunk().unwrap_or(&[0; 4])), 0))
+        })
+    }
+
+    /// NULL where the condition does not hold.
+    pub fn passing(&mut self, source: Source, condition: &str) -> Outcome<Rc<Cells>> {
+        self.fetch(source, &format!("CASE WHEN {condition} THEN true END"), Encoding::Plain, |rows| {
+            each_row(rows, |_| (0, 1))
+        })
+    }
+
+    /// `sql` yields the column's values.
+    pub fn stored(&mut self, source: Source, sql: &str, column: &Column, encoding: Encoding) -> Outcome<Rc<Cells>> {
+        let plain = |value: Value| (value.hash(), value.stored_size() as u32);
+        self.fetch(source, sql, encoding, |rows| match encoding {
+            Encoding::Plain => each_row(rows, plain),
+            Encoding::Fixed(bytes) => each_row(rows, |_| (0, bytes)),
+            Encoding::Compressed(function) => {
+                let mut encoder = Encoder::new(function, column);
+                // SAFETY: the encoding is this column's.
+                decode(rows, |value| vec![unsafe { encoder.compress(value) }.map_or((0, 0), plain)])
+            }
+            Encoding::Extracted(function, key_type) => {
+                let (mut encoder, layout) = (Encoder::new(function, column), Layout::of(key_type));
+                // SAFETY: the encoding is this column's.
+                decode(rows, |value| unsafe { encoder.extract(value, layout) }.into_iter().map(plain).collect())
+            }
+        })
+    }
+
+    fn fetch(
+        &mut self,
+        source: Source,
+        sql: &str,
+        encoding: Encoding,
+        read: impl FnOnce(&spi::Rows) -> Cells,
+    ) -> Outcome<Rc<Cells>> {
+        let query = format!("SELECT {sql} FROM {}", source.sampled());
+        let key = (source.member.oid, query, encoding);
+        if let Some(cells) = self.cached.get(&key) {
+            return Ok(cells.clone());
+        }
+        let cells = Rc::new(source.query(&key.1, read)?);
+        if self.cached_cells > MOST_CACHED_CELLS {
+            *self = Self::default();
+        }
+        self.cached_cells += cells.cells.len();
+        self.cached.insert(key, cells.clone());
+        Ok(cells)
+    }
+}
+
+fn each_row(rows: &spi::Rows, describe: impl Fn(Value) -> (u32, u32)) -> Cells {
+    let cell = |(row, values): (u32, spi::Row)| {
+        let (hash, bytes) = values.value(0).map_or((0, 0), &describe);
+        Cell { row, hash, bytes }
+    };
+    Cells { cells: (0..).zip(rows.iter()).map(cell).collect(), rows: rows.iter().len() }
+}
+
+fn decode(rows: &spi::Rows, mut keys_of: impl FnMut(Value) -> Vec<(u32, u32)>) -> Cells {
+    let (memory, mut decoded, mut result) = (Memory::new(), 0, Cells::default());
+    for (row, values) in (0..).zip(rows.iter()) {
+        pg::check_for_interrupts();
+        let value = values.value(0);
+        let mut keys = value.map_or(vec![(0, 0)], |value| memory.scratch(|| keys_of(value)));
+        keys.sort_unstable();
+        keys.dedup();
+        result.cells.extend(keys.into_iter().map(|(hash, bytes)| Cell { row, hash, bytes }));
+        result.rows += 1;
+        decoded += value.map_or(0, |value| value.full_size());
+        if decoded > MOST_DECODED_BYTES || result.cells.len() > MOST_CACHED_CELLS / 4 {
+            break;
+        }
+    }
+    result
+}

@@ -1,0 +1,207 @@
+//! Plans a statement again, as the role that ran it. It is never executed.
+//!
+//! Each call parses the text anew inside a sandbox of its own, so no lock is held from one call to the next and no
+//! tree can go stale.
+
+use std::cell::Cell;
+use std::ffi::{CStr, CString};
+use std::ptr::null_mut;
+
+use advisor::workload::Price;
+use itertools::Itertools;
+use pgrx::PgSqlErrorCode::{self, ERRCODE_SYNTAX_ERROR};
+use pgrx::pg_sys::{self, CmdType, Oid, RawParseMode};
+use traffic::Sample;
+
+use super::hooks::{PlannedTable, Planning};
+use super::{Hypothetical, effort, parameters};
+use crate::pg::node::{Items, Node, Ptr};
+use crate::pg::report::Message;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{catalog, text, version};
+
+/// PL/pgSQL also sends bare expressions and assignments, which the parser takes in modes of their own.
+const PARSE_MODES: [RawParseMode::Type; 5] = [
+    RawParseMode::RAW_PARSE_DEFAULT,
+    RawParseMode::RAW_PARSE_PLPGSQL_EXPR,
+    RawParseMode::RAW_PARSE_PLPGSQL_ASSIGN1,
+    RawParseMode::RAW_PARSE_PLPGSQL_ASSIGN2,
+    RawParseMode::RAW_PARSE_PLPGSQL_ASSIGN3,
+];
+
+pub struct Statement {
+    role: Oid,
+    sample: Sample,
+    /// A captured statement brings its settings; any other takes the caller's.
+    captured: bool,
+    parse_mode: Cell<Option<RawParseMode::Type>>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Scenario<'a> {
+    pub indexes: &'a [&'a Hypothetical],
+    pub hidden: &'a [Oid],
+}
+
+/// Lives inside the sandbox.
+pub struct Planned<'a> {
+    /// More than one where a rule adds statements.
+    pub plans: Vec<Ptr<pg_sys::PlannedStmt>>,
+    pub tables: Vec<PlannedTable>,
+    text: &'a CStr,
+    values: pg_sys::ParamListInfo,
+}
+
+impl<'a> Scenario<'a> {
+    pub fn find(&self, oid: Oid) -> Option<&'a Hypothetical> {
+        self.indexes.iter().copied().find(|index| index.oid == oid)
+    }
+}
+
+impl Statement {
+    pub fn captured(role: Oid, sample: Sample) -> Self {
+        Self { role, sample, captured: true, parse_mode: Cell::new(None) }
+    }
+
+    pub fn given(role: Oid, sql: &str) -> Self {
+        let sample = Sample { text: text::encode(sql).into_bytes().into(), ..Sample::default() };
+        Self { role, sample, captured: false, parse_mode: Cell::new(Some(RawParseMode::RAW_PARSE_DEFAULT)) }
+    }
+
+    pub fn role(&self) -> Oid {
+        self.role
+    }
+
+    pub fn plan<T>(&self, scenario: Scenario, read: impl Fn(&Planned) -> Outcome<T>) -> Outcome<T> {
+        self.require_plannable()?;
+        let in_mode = |mode| sandbox::as_role(self.role, || self.plan_here(mode, scenario, &read));
+        if let Some(mode) = self.parse_mode.get() {
+            return in_mode(mode);
+        }
+        let mut faults = Vec::new();
+        for mode in PARSE_MODES {
+            match in_mode(mode) {
+                Err(fault) if fault.code == ERRCODE_SYNTAX_ERROR || !faults.is_empty() => faults.push(fault),
+                outcome => {
+                    self.parse_mode.set(Some(mode));
+                    return outcome;
+                }
+            }
+        }
+        let telling = faults.iter().rposition(|fault| fault.code != ERRCODE_SYNTAX_ERROR);
+        Err(faults.swap_remove(telling.unwrap_or(0)))
+    }
+
+    fn require_plannable(&self) -> Outcome<()> {
+        if self.sample.cut {
+            let limit = crate::capture::LONGEST_TEXT >> 20;
+            Err(Message::new(
+                PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+                format!("it is longer than the {limit} MB that capture keeps"),
+            ))
+        } else if self.sample.uses_temporary_table {
+            Err(uses_temporary_table())
+        } else if !catalog::role_exists(self.role) {
+            Err(Message::new(PgSqlErrorCode::ERRCODE_UNDEFINED_OBJECT, "the role that ran it has been dropped"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn plan_here<T>(
+        &self,
+        mode: RawParseMode::Type,
+        scenario: Scenario,
+        read: impl Fn(&Planned) -> Outcome<T>,
+    ) -> Outcome<T> {
+        if self.captured {
+            sandbox::adopt_settings(self.sample.settings.iter().map(|(name, value)| (&name[..], &value[..])));
+        }
+        let text = CString::new(self.sample.text.to_vec()).unwrap_or_default();
+        let raw = parse(&text, mode)
+            .exactly_one()
+            .map_err(|_| Message::new(ERRCODE_SYNTAX_ERROR, "it is not one statement"))?;
+        let inner = raw.at(|it| it.stmt).and_then(plannable_part);
+        let inner =
+            inner.ok_or_else(|| Message::unsupported("only SELECT, INSERT, UPDATE, DELETE and MERGE have plans"))?;
+        let is_cursor = raw.at(|it| it.stmt).and_then(Node::cast::<pg_sys::DeclareCursorStmt>).is_some();
+        let options = if is_cursor { pg_sys::CURSOR_OPT_FAST_PLAN } else { pg_sys::CURSOR_OPT_PARALLEL_OK };
+
+        let query = parameters::analyze(inner, &text, &self.sample);
+        let values = parameters::bind(&self.sample);
+        let planning = Planning::new(values, scenario);
+        planning.during(|| {
+            // SAFETY: the steps that the server takes from an analysed query to its plans.
+            let queries = unsafe { Items::from_raw(pg_sys::QueryRewrite(query)) }.of_type::<pg_sys::Query>();
+            let plans = queries.filter(|query| query.commandType != CmdType::CMD_UTILITY).filter_map(|query| {
+                // SAFETY: as above.
+                unsafe { Ptr::new(pg_sys::planner(query.raw(), text.as_ptr(), options as i32, values)) }
+            });
+            let plans = plans.inspect(|&plan| version::require_table_rights(plan)).collect();
+            read(&Planned { plans, tables: planning.take_tables(), text: &text, values })
+        })
+    }
+}
+
+impl Planned<'_> {
+    pub fn price(&self) -> Price {
+        let trees = self.plans.iter().filter_map(|plan| plan.at(|it| it.planTree));
+        Price {
+            cost: trees.map(|tree| tree.total_cost).sum(),
+            effort: self.plans.iter().map(|&plan| effort::of(plan)).sum(),
+        }
+    }
+
+    /// Real and hypothetical.
+    pub fn indexes(&self) -> Vec<Oid> {
+        self.plans.iter().flat_map(|plan| plan.nodes()).filter_map(Ptr::index).unique().collect()
+    }
+
+    pub fn explain(&self) -> String {
+        self.plans.iter().map(|&plan| version::explain(plan, self.text, self.values)).collect()
+    }
+
+    pub fn refuse_temporary_tables(&self) -> Outcome<()> {
+        let mut entries =
+            self.plans.iter().flat_map(|plan| plan.list(|it| it.rtable).of_type::<pg_sys::RangeTblEntry>());
+        if entries.any(|it| it.relid != Oid::INVALID && catalog::is_temporary(it.relid)) {
+            Err(uses_temporary_table())
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn uses_temporary_table() -> Message {
+    Message::unsupported("it uses a temporary table")
+}
+
+pub fn parse(text: &CStr, mode: RawParseMode::Type) -> impl Iterator<Item = Ptr<pg_sys::RawStmt>> + use<> {
+    // SAFETY: returns a list of statements, which do not point into the text.
+    unsafe { Items::from_raw(pg_sys::raw_parser(text.as_ptr(), mode)) }.of_type()
+}
+
+/// The query inside PREPARE, DECLARE, EXPLAIN and the like, or the statement itself.
+pub fn plannable_part(statement: Node) -> Option<Node> {
+    use pg_sys::NodeTag::*;
+    let inner = match statement.type_ {
+        T_InsertStmt | T_UpdateStmt | T_DeleteStmt | T_MergeStmt => return Some(statement),
+        T_SelectStmt => {
+            let mut leftmost = statement.cast::<pg_sys::SelectStmt>()?;
+            while let Some(left) = leftmost.at(|it| it.larg) {
+                leftmost = left;
+            }
+            // SAFETY: the tree is ours, fresh from the parser.
+            unsafe { (*leftmost.raw()).intoClause = null_mut() };
+            return Some(statement);
+        }
+        T_PrepareStmt => statement.cast::<pg_sys::PrepareStmt>()?.at(|it| it.query),
+        T_DeclareCursorStmt => statement.cast::<pg_sys::DeclareCursorStmt>()?.at(|it| it.query),
+        T_ExplainStmt => statement.cast::<pg_sys::ExplainStmt>()?.at(|it| it.query),
+        T_CreateTableAsStmt => statement.cast::<pg_sys::CreateTableAsStmt>()?.at(|it| it.query),
+        T_CopyStmt => statement.cast::<pg_sys::CopyStmt>()?.at(|it| it.query),
+        T_PLAssignStmt => statement.cast::<pg_sys::PLAssignStmt>()?.at(|it| it.val).map(Ptr::node),
+        _ => None,
+    };
+    plannable_part(inner?)
+}

@@ -1,0 +1,108 @@
+//! Statistics for an expression, made from the sample by its type's own ANALYZE code. Without them the planner
+//! guesses, and an expression index looks far weaker than it is.
+
+use std::ffi::c_int;
+
+use pgrx::IntoDatum;
+use pgrx::pg_sys::{self, Datum, Oid, VacAttrStats};
+
+use super::definition::Column;
+use super::sample::Source;
+use crate::pg::datum::{Layout, make_array};
+use crate::pg::node::{Memory, Ptr, allocate_array, current_memory};
+use crate::pg::sandbox::Outcome;
+use crate::pg::{catalog, version};
+
+/// A row in the form of `pg_statistic`.
+pub type Statistics = Ptr<pg_sys::HeapTupleData>;
+
+pub fn of(source: Source, column: &Column, memory: &Memory) -> Outcome<Option<Statistics>> {
+    source.query(&format!("SELECT {} FROM {}", column.operand.sql, source.sampled()), |rows| {
+        let values = || rows.iter().map(|row| row.value(0));
+        let count = values().len();
+        let type_row = catalog::type_row(column.expression.bare().type_oid()).filter(|_| count > 0)?;
+        let mut statistics = VacAttrStats {
+            attrtypid: type_row.oid,
+            attrtypmod: column.expression.type_modifier(),
+            attrtype: Ptr::allocate(type_row).raw(),
+            attrcollid: column.collation,
+            anl_context: current_memory(),
+            statypid: [type_row.oid; SLOTS],
+            statyplen: [type_row.typlen; SLOTS],
+            statypbyval: [type_row.typbyval; SLOTS],
+            statypalign: [type_row.typalign; SLOTS],
+            exprvals: allocate_array(values().map(|value| value.map_or(Datum::null(), |it| it.datum))),
+            exprnulls: allocate_array(values().map(|value| value.is_none())),
+            rowstride: 1,
+            ..Default::default()
+        };
+        version::use_default_statistics_target(&mut statistics);
+        let total = if source.is_whole() { count as f64 } else { source.member.rows.max(count as f64) };
+        // SAFETY: set up as ANALYZE does for an index expression, with `count` values.
+        unsafe {
+            let accepted = match type_row.typanalyze {
+                Oid::INVALID => pg_sys::std_typanalyze(&mut statistics),
+                function => {
+                    pg_sys::OidFunctionCall1Coll(function, Oid::INVALID, (&raw mut statistics).into()).value() != 0
+                }
+            };
+            let compute = statistics.compute_stats.filter(|_| accepted)?;
+            pg_sys::ffi::pg_guard_ffi_boundary(|| compute(&mut statistics, Some(fetch), count as c_int, total));
+            statistics.stats_valid.then(|| catalog_row(&statistics, memory)).flatten()
+        }
+    })
+}
+
+const SLOTS: usize = pg_sys::STATISTIC_NUM_SLOTS as usize;
+
+unsafe extern "C-unwind" fn fetch(statistics: *mut VacAttrStats, row: c_int, is_null: *mut bool) -> Datum {
+    // SAFETY: called with the statistics above, for a row below their count.
+    unsafe {
+        *is_null = *(*statistics).exprnulls.add(row as usize);
+        *(*statistics).exprvals.add(row as usize)
+    }
+}
+
+/// # Safety
+/// `statistics` has been computed.
+unsafe fn catalog_row(statistics: &VacAttrStats, memory: &Memory) -> Option<Statistics> {
+    // SAFETY: the caller's; each slot says how many numbers and values it has.
+    let (numbers, values) = (
+        |slot: usize| unsafe {
+            let numbers = (0..statistics.numnumbers[slot] as usize)
+                .filter_map(|at| (*statistics.stanumbers[slot].add(at)).into_datum());
+            let numbers: Vec<_> = numbers.collect();
+            (!numbers.is_empty()).then(|| make_array(&numbers, pg_sys::FLOAT4OID, Layout::of(pg_sys::FLOAT4OID)))
+        },
+        |slot: usize| unsafe {
+            let (count, element) = (statistics.numvalues[slot] as usize, statistics.statypid[slot]);
+            let layout = Layout {
+                length: statistics.statyplen[slot],
+                by_value: statistics.statypbyval[slot],
+                alignment: statistics.statypalign[slot] as u8,
+            };
+            (count > 0)
+                .then(|| make_array(std::slice::from_raw_parts(statistics.stavalues[slot], count), element, layout))
+        },
+    );
+    // The table, the column and the inheritance flag are not read.
+    let mut columns = vec![Some(Datum::null()); 3];
+    columns.extend([
+        statistics.stanullfrac.into_datum(),
+        statistics.stawidth.into_datum(),
+        statistics.stadistinct.into_datum(),
+    ]);
+    columns.extend(statistics.stakind.map(IntoDatum::into_datum));
+    columns.extend(statistics.staop.iter().chain(&statistics.stacoll).map(|&oid| Some(Datum::from(oid))));
+    columns.extend((0..SLOTS).map(numbers).chain((0..SLOTS).map(values)));
+    assert_eq!(columns.len(), pg_sys::Natts_pg_statistic as usize);
+    let (mut datums, mut nulls): (Vec<_>, Vec<_>) =
+        columns.iter().map(|it| (it.unwrap_or(Datum::null()), it.is_none())).unzip();
+    // SAFETY: the columns are those of the catalog, in its order. The sandbox closes it if this raises.
+    unsafe {
+        let catalog = pg_sys::relation_open(pg_sys::StatisticRelationId, pg_sys::AccessShareLock as _);
+        let row = memory.hold(|| pg_sys::heap_form_tuple((*catalog).rd_att, datums.as_mut_ptr(), nulls.as_mut_ptr()));
+        pg_sys::relation_close(catalog, pg_sys::NoLock as _);
+        Ptr::new(row)
+    }
+}
