@@ -47,9 +47,8 @@ pub fn advise<'a>(
             let hidden = [&gone[..], &[real.oid]].concat();
             let others = indexes.iter().filter(|other| other.valid && !hidden.contains(&other.oid));
             let is_missed = |&number: &usize| {
-                let without = workload
-                    .plannable(number)
-                    .plan(Scenario { indexes: &built, hidden: &hidden }, |planned| Ok(planned.price()));
+                let without =
+                    workload.plannable(number).plan(Scenario::new(&built, &hidden), |planned| Ok(planned.price()));
                 without.map_or(true, |price| price.effort > prices[number].effort * TOLERATED_SLOWDOWN)
             };
             let reason = if !real.valid {

@@ -63,7 +63,7 @@ impl Planner for Oracle<'_> {
 
     fn plan(&mut self, statement: usize, offered: &[CandidateId]) -> Option<Plan> {
         let indexes = offered.iter().map(|&id| &self.candidates[id]).collect_vec();
-        let outcome = self.workload.plannable(statement).plan(Scenario { indexes: &indexes, hidden: &[] }, |planned| {
+        let outcome = self.workload.plannable(statement).plan(Scenario::new(&indexes, &[]), |planned| {
             let used = planned.indexes();
             let uses = offered.iter().copied().filter(|&id| used.contains(&self.candidates[id].oid)).collect();
             Ok(Plan { price: planned.price(), uses })

@@ -52,6 +52,9 @@ pub fn given(texts: impl Iterator<Item = (String, f64)>) -> Vec<Source> {
 /// By the server's parser. A text that does not parse stays whole, to fail with its reason when it is used.
 pub fn split(script: &str) -> Vec<String> {
     let script = script.trim_start_matches('\u{feff}');
+    // Without a quote, nothing that looks like a parameter can be inside a string.
+    let script = if script.contains('\'') { script.into() } else { with_typed_arithmetic(script) };
+    let script = script.as_str();
     let parts = |script: &str| sandbox::attempt(|| Ok(statements_in(script).map(|(part, _)| part).collect()));
     parts(script).or_else(|_| parts(&with_casts(script))).unwrap_or_else(|_| vec![script.trim().into()])
 }
@@ -77,6 +80,13 @@ fn with_casts(sql: &str) -> String {
     static FIELD: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"(?i)\bextract\s*\(\s*(\$\d+)\s+from\b").expect("a valid pattern"));
     FIELD.replace_all(&TYPED.replace_all(sql, "$2::$1"), "pg_catalog.extract($1,").into()
+}
+
+/// It also turns `60 * 60` into `$1 * $2`, for which no operator can be chosen.
+fn with_typed_arithmetic(sql: &str) -> String {
+    static UNTYPED: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"(\$\d+)(\s*[-+*/%]\s*\$\d+(?:[^\d:]|$))").expect("a valid pattern"));
+    if sql.contains('$') { UNTYPED.replace_all(sql, "$1::int$2").into() } else { sql.into() }
 }
 
 fn captured(entry: Entry) -> Source {

@@ -12,7 +12,7 @@ use super::sources::Source;
 use crate::analyze;
 use crate::pg::report::Message;
 use crate::pg::{self, sandbox::Outcome};
-use crate::whatif::{Planned, Scenario, Statement, Workshop};
+use crate::whatif::{Statement, Workshop};
 
 pub struct Workload {
     pub sources: Vec<Source>,
@@ -94,14 +94,10 @@ pub fn is_past(deadline: Option<Instant>) -> bool {
 
 fn describe(number: usize, source: &Source, workshop: &Workshop) -> Outcome<Vec<(workload::Statement, Origin)>> {
     let one = |(variant, (statement, samples)): (usize, &(Statement, usize))| {
-        statement.plan(Scenario::default(), |planned: &Planned| {
-            planned.refuse_temporary_tables()?;
-            let (price, indexes) = (planned.price(), planned.indexes());
-            let analyze::Shape { scans, writes } = analyze::shape(planned, &workshop.classes);
-            let statement =
-                workload::Statement { calls: 0.0, share: *samples as f64, price, milliseconds: None, scans, writes };
-            Ok((statement, Origin { source: number, variant, indexes }))
-        })
+        let analyze::Shape { price, indexes, scans, writes } = analyze::shape(statement, &workshop.classes)?;
+        let statement =
+            workload::Statement { calls: 0.0, share: *samples as f64, price, milliseconds: None, scans, writes };
+        Ok((statement, Origin { source: number, variant, indexes }))
     };
     let (mut variants, faults): (Vec<_>, Vec<_>) = source.variants.iter().enumerate().map(one).partition_result();
     if variants.is_empty() {

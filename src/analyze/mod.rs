@@ -7,33 +7,52 @@ pub mod operand;
 mod relation;
 mod ways;
 
+use std::cell::RefCell;
+
 use advisor::upkeep::{Change, Write};
+use advisor::workload::Price;
 use advisor::{Key, Method, Operand, Scan};
 use itertools::Itertools;
-use pgrx::pg_sys::{self, CmdType};
+use pgrx::pg_sys::{self, CmdType, Oid};
 
 use crate::pg::classes::Classes;
 use crate::pg::node::Ptr;
+use crate::pg::sandbox::Outcome;
 use crate::pg::{catalog, sandbox, text, version};
-use crate::whatif::Planned;
+use crate::whatif::{PlannedTable, Scenario, Statement};
 use relation::Relation;
 
+/// A statement under the indexes that exist.
 pub struct Shape {
+    pub price: Price,
+    /// Those in its plan.
+    pub indexes: Vec<Oid>,
     pub scans: Vec<Scan>,
     /// Rows are the planner's estimates.
     pub writes: Vec<Write>,
 }
 
-/// Changes the sandbox's settings, so nothing may be planned in it afterwards.
-pub fn shape(planned: &Planned, classes: &Classes) -> Shape {
-    sandbox::use_neutral_settings();
-    let relations = planned.tables.iter().filter_map(|&(root, info)| Relation::new(root, info, classes));
+pub fn shape(statement: &Statement, classes: &Classes) -> Outcome<Shape> {
+    let found = RefCell::new(Vec::new());
+    let inspect = |tables: &[PlannedTable]| {
+        found.borrow_mut().push(sandbox::neutral(statement.role(), || Ok(scans(tables, classes))));
+    };
+    statement.plan(Scenario { inspect: Some(&inspect), ..Scenario::default() }, |planned| {
+        planned.refuse_temporary_tables()?;
+        Ok(Shape {
+            price: planned.price(),
+            indexes: planned.indexes(),
+            scans: found.take().into_iter().flatten_ok().try_collect()?,
+            writes: planned.plans.iter().flat_map(|&plan| writes(plan)).collect(),
+        })
+    })
+}
+
+fn scans(tables: &[PlannedTable], classes: &Classes) -> Vec<Scan> {
+    let relations = tables.iter().filter_map(|&(root, info)| Relation::new(root, info, classes));
     // The largest partition that was not pruned speaks for the rest.
     let largest = relations.sorted_by_key(|it| std::cmp::Reverse(it.info.pages)).unique_by(Relation::occurrence);
-    Shape {
-        scans: largest.map(|relation| scan(&relation)).collect(),
-        writes: planned.plans.iter().flat_map(|&it| writes(it)).collect(),
-    }
+    largest.map(|relation| scan(&relation)).collect()
 }
 
 fn scan(relation: &Relation) -> Scan {

@@ -17,7 +17,8 @@ pub fn what_if(call: &Call) -> Outcome<()> {
     let mut workshop = Workshop::new()?;
     let (indexes, hidden) =
         (arguments::indexes(call.argument(0), &mut workshop)?, arguments::hidden(call.argument(2))?);
-    let scenario = Scenario { indexes: &indexes.iter().collect_vec(), hidden: &hidden };
+    let indexes = indexes.iter().collect_vec();
+    let scenario = Scenario::new(&indexes, &hidden);
     let workload = Workload::load(arguments::sources(call.argument(1), None)?, &workshop, None);
     let clock = Clock::calibrated_on(workload.statements.iter());
     let name = |oid| {
@@ -63,7 +64,8 @@ pub fn explain(call: &Call) -> Outcome<()> {
     let mut workshop = Workshop::new()?;
     let (indexes, hidden) =
         (arguments::indexes(call.argument(1), &mut workshop)?, arguments::hidden(call.argument(2))?);
-    let scenario = Scenario { indexes: &indexes.iter().collect_vec(), hidden: &hidden };
+    let indexes = indexes.iter().collect_vec();
+    let scenario = Scenario::new(&indexes, &hidden);
     let plan = Statement::given(pg::current_role(), sql).plan(scenario, |planned| Ok(planned.explain()));
     plan.map_err(|fault| fault.in_argument("query"))?.lines().for_each(|line| call.emit(&[&line]));
     Ok(())

@@ -30,6 +30,15 @@ pub fn of(query: Ptr<pg_sys::Query>, on_parameter: &mut dyn FnMut(Ptr<pg_sys::Pa
     walk.touches_table.then_some(hash)
 }
 
+/// Of a COPY FROM that has just run, and so has its table locked.
+pub fn of_load(table: Ptr<pg_sys::RangeVar>) -> Option<u64> {
+    let (lock, flags) = (pg_sys::NoLock as _, pg_sys::RVROption::RVR_MISSING_OK);
+    // SAFETY: a catalog look-up.
+    let oid = unsafe { pg_sys::RangeVarGetRelidExtended(table.raw(), lock, flags, None, std::ptr::null_mut()) };
+    let is_traffic = catalog::is_indexable(oid, catalog::relation(oid)?.relkind) && !catalog::is_temporary(oid);
+    is_traffic.then(|| mix(NodeTag::T_CopyStmt as u64, oid.to_u32()))
+}
+
 fn mix(hash: u64, value: impl Into<u64>) -> u64 {
     (hash.rotate_left(26) ^ value.into()).wrapping_mul(0xf135_7aea_2e62_a9c5)
 }

@@ -1,7 +1,7 @@
 //! Capture. The planner hook tags each plan with its statement's fingerprint; the executor hook counts and times
 //! whatever carries a tag, so a cached plan counts too.
 //!
-//! Both hooks are in the path of every statement. They hold nothing with a destructor and keep no state that an error
+//! The hooks are in the path of every statement. They hold nothing with a destructor and keep no state that an error
 //! would have to undo, so errors pass through them untouched.
 
 mod fingerprint;
@@ -11,12 +11,12 @@ mod tag;
 mod textless;
 
 use std::cell::Cell;
-use std::ffi::{c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use pgrx::pg_sys;
-use traffic::{Entry, Execution, Identity, Store};
+use traffic::{Entry, Execution, Identity, Store, Ticket};
 
 use crate::pg::ffi::unguarded;
 use crate::pg::node::Ptr;
@@ -29,6 +29,7 @@ struct PreviousHooks {
     analyze: pg_sys::post_parse_analyze_hook_type,
     planner: pg_sys::planner_hook_type,
     run: pg_sys::ExecutorRun_hook_type,
+    utility: pg_sys::ProcessUtility_hook_type,
 }
 
 static PREVIOUS: OnceLock<PreviousHooks> = OnceLock::new();
@@ -47,6 +48,7 @@ pub fn install() {
             analyze: (&raw mut pg_sys::post_parse_analyze_hook).replace(Some(after_analysis)),
             planner: (&raw mut pg_sys::planner_hook).replace(Some(plan)),
             run: (&raw mut pg_sys::ExecutorRun_hook).replace(Some(run)),
+            utility: (&raw mut pg_sys::ProcessUtility_hook).replace(Some(utility)),
         }
     });
 }
@@ -127,42 +129,87 @@ unsafe extern "C-unwind" fn run(
     let executor = PREVIOUS.get().and_then(|hooks| hooks.run).unwrap_or(unguarded::standard_ExecutorRun);
     // SAFETY: the server's own arguments.
     let (described, execute) = (unsafe { Ptr::new(query) }, || unsafe { executor(query, direction, count, once) });
-    let Some((query, (store, ticket))) = described.and_then(|query| Some((query, admit(query, direction)?))) else {
+    let moving = described.filter(|_| direction != pg_sys::ScanDirection::NoMovementScanDirection);
+    // The call is counted before it runs: a statement that always times out needs an index most of all.
+    let Some((query, (store, ticket))) = moving.and_then(|query| Some((query, admit(query)?))) else {
         return execute();
     };
     let is_first = !query.already_executed;
+    let time = own_time(execute);
+    let plan = query.at(|it| it.plannedstmt).and_then(|it| it.at(|it| it.planTree));
+    let written = query.at(|it| it.estate).filter(|_| query.operation != pg_sys::CmdType::CMD_SELECT);
+    let rows_written = written.map_or(0, |state| state.es_processed);
+    store.finish(
+        ticket,
+        Execution { time, rows_written, plan_cost: plan.filter(|_| is_first).map(|plan| plan.total_cost) },
+    );
+}
+
+/// COPY FROM has no plan, but its rows enter every index as those of an INSERT do.
+#[allow(clippy::too_many_arguments)]
+unsafe extern "C-unwind" fn utility(
+    plan: *mut pg_sys::PlannedStmt,
+    text: *const c_char,
+    read_only: bool,
+    context: pg_sys::ProcessUtilityContext::Type,
+    values: pg_sys::ParamListInfo,
+    environment: *mut pg_sys::QueryEnvironment,
+    receiver: *mut pg_sys::DestReceiver,
+    completion: *mut pg_sys::QueryCompletion,
+) {
+    /// What the planner makes of inserting a row.
+    const INSERT_COST: f64 = 0.01;
+    let process = PREVIOUS.get().and_then(|hooks| hooks.utility).unwrap_or(unguarded::standard_ProcessUtility);
+    // SAFETY: the server's own arguments. Unlike a COMMIT, a COPY leaves them in place.
+    unsafe {
+        let execute = || process(plan, text, read_only, context, values, environment, receiver, completion);
+        let load = |plan: Ptr<pg_sys::PlannedStmt>| {
+            let copy = plan.at(|it| it.utilityStmt)?.cast::<pg_sys::CopyStmt>().filter(|copy| copy.is_from)?;
+            Some((plan, copy.at(|it| it.relation)?, Ptr::new(completion)?))
+        };
+        let Some((plan, table, _)) = Ptr::new(plan).and_then(load) else { return execute() };
+        let execution =
+            Execution { time: own_time(execute), rows_written: (*completion).nprocessed, plan_cost: Some(INSERT_COST) };
+        let fingerprint = pgrx::pgrx_extern_c_guard(|| fingerprint::of_load(table));
+        if let Some((store, ticket)) = fingerprint.and_then(|it| begin(it, plan, || Some(CStr::from_ptr(text)), None)) {
+            store.finish(ticket, execution);
+        }
+    }
+}
+
+fn own_time(execute: impl FnOnce()) -> Duration {
     let (counted_before, start) = (COUNTED.get(), Instant::now());
     execute();
     let elapsed = start.elapsed();
-    let nested = COUNTED.replace(counted_before + elapsed).saturating_sub(counted_before);
-
-    let plan = query.at(|it| it.plannedstmt).and_then(|it| it.at(|it| it.planTree));
-    let written = query.at(|it| it.estate).filter(|_| query.operation != pg_sys::CmdType::CMD_SELECT);
-    let execution = Execution {
-        time: elapsed.saturating_sub(nested),
-        rows_written: written.map_or(0, |state| state.es_processed),
-        plan_cost: plan.filter(|_| is_first).map(|plan| plan.total_cost),
-    };
-    store.finish(ticket, execution);
+    elapsed.saturating_sub(COUNTED.replace(counted_before + elapsed).saturating_sub(counted_before))
 }
 
-/// Counts the call before it runs: a statement that always times out needs an index most of all.
-fn admit(query: Ptr<pg_sys::QueryDesc>, direction: i32) -> Option<(Store<'static>, traffic::Ticket)> {
-    let fingerprint = tag::fingerprint(query.at(|it| it.plannedstmt)?)?;
+fn admit(query: Ptr<pg_sys::QueryDesc>) -> Option<(Store<'static>, Ticket)> {
+    let plan = query.at(|it| it.plannedstmt)?;
+    let fingerprint = tag::fingerprint(plan)?;
+    if query.already_executed {
+        return store().and_then(|store| Some((store, store.find(identity(fingerprint)?)?)));
+    }
+    begin(fingerprint, plan, || query.string(|it| it.sourceText), query.at(|it| it.params))
+}
+
+fn begin<'a>(
+    fingerprint: u64,
+    plan: Ptr<pg_sys::PlannedStmt>,
+    source: impl FnOnce() -> Option<&'a CStr>,
+    values: Option<Ptr<pg_sys::ParamListInfoData>>,
+) -> Option<(Store<'static>, Ticket)> {
+    let take = || sample::take(fingerprint, plan, source().unwrap_or_default().to_bytes(), values);
+    // SAFETY: the guard lets the sample's vectors unwind if the server runs out of memory.
+    let (store, sample) = (store()?, || unsafe { pgrx::pgrx_extern_c_guard(take) });
+    Some((store, store.begin(identity(fingerprint)?, now(), settings::half_life(), sample)?))
+}
+
+/// `None` while what runs is not traffic.
+fn identity(fingerprint: u64) -> Option<Identity> {
     // SAFETY: reads variables.
     let (role, installing) = unsafe { (unguarded::GetUserId().to_u32(), pg_sys::creating_extension) };
-    if PAUSED.get() || installing || direction == pg_sys::ScanDirection::NoMovementScanDirection {
-        return None;
-    }
-    let (store, identity) = (store()?, Identity { fingerprint, database: pg::current_database().to_u32(), role });
-    let ticket = if query.already_executed {
-        store.find(identity)
-    } else {
-        // SAFETY: the guard lets the sample's vectors unwind if the server runs out of memory.
-        let sample = || unsafe { pgrx::pgrx_extern_c_guard(|| sample::take(query, fingerprint)) };
-        store.begin(identity, now(), settings::half_life(), sample)
-    };
-    Some((store, ticket?))
+    (!PAUSED.get() && !installing).then(|| Identity { fingerprint, database: pg::current_database().to_u32(), role })
 }
 
 pub fn not_preloaded() -> Message {

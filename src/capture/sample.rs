@@ -15,9 +15,12 @@ const EXCERPT: usize = 1000;
 /// For all the values of a sample together, and again for its settings.
 const MOST_VALUE_BYTES: usize = 256 << 10;
 
-pub fn take(query: Ptr<pg_sys::QueryDesc>, fingerprint: u64) -> Sample {
-    let Some(plan) = query.at(|it| it.plannedstmt) else { return Sample::default() };
-    let source = query.string(|it| it.sourceText).unwrap_or_default().to_bytes();
+pub fn take(
+    fingerprint: u64,
+    plan: Ptr<pg_sys::PlannedStmt>,
+    source: &[u8],
+    values: Option<Ptr<pg_sys::ParamListInfoData>>,
+) -> Sample {
     let own =
         usize::try_from(plan.stmt_location).ok().and_then(|start| source.get(start..)).filter(|it| !it.is_empty());
     let own = own.map(|rest| rest.get(..plan.stmt_len as usize).filter(|it| !it.is_empty()).unwrap_or(rest));
@@ -39,7 +42,7 @@ pub fn take(query: Ptr<pg_sys::QueryDesc>, fingerprint: u64) -> Sample {
         text: if cut { text::clip(statement, EXCERPT) } else { statement }.to_vec().into(),
         cut,
         uses_temporary_table: named.clone().any(|table| catalog::is_temporary(table.relid)),
-        parameters: query.at(|it| it.params).filter(|_| !cut).map(parameters).unwrap_or_default(),
+        parameters: values.filter(|_| !cut).map(parameters).unwrap_or_default(),
         variables: tag::variables(plan).filter(|_| !cut).map(variable).collect(),
         settings: settings.map(|(name, value)| (name.into_bytes().into(), value.into_bytes().into())).collect(),
         updated_columns: named.flat_map(updated).collect(),

@@ -34,7 +34,7 @@ impl Call {
         // SAFETY: the caller's.
         unsafe {
             if (*(*info).flinfo).fn_retset {
-                pg_sys::InitMaterializedSRF(info, 0);
+                pg_sys::InitMaterializedSRF(info, pg_sys::MAT_SRF_USE_EXPECTED_DESC);
             }
         }
         Self(info)

@@ -20,7 +20,7 @@ unsafe extern "C-unwind" {
 pub mod unguarded {
     use std::ffi::{c_char, c_int, c_void};
 
-    use pgrx::pg_sys::{HeapTuple, List, Node, Oid, ParamListInfo, PlannedStmt, Query, QueryDesc, ScanDirection};
+    use pgrx::pg_sys::{self, HeapTuple, List, Node, Oid, ParamListInfo, PlannedStmt, Query, QueryDesc, ScanDirection};
 
     pub type Walker = unsafe extern "C-unwind" fn(*mut Node, *mut c_void) -> bool;
 
@@ -32,6 +32,16 @@ pub mod unguarded {
             values: ParamListInfo,
         ) -> *mut PlannedStmt;
         pub fn standard_ExecutorRun(query: *mut QueryDesc, direction: ScanDirection::Type, count: u64, once: bool);
+        pub fn standard_ProcessUtility(
+            plan: *mut PlannedStmt,
+            text: *const c_char,
+            read_only: bool,
+            context: pg_sys::ProcessUtilityContext::Type,
+            values: ParamListInfo,
+            environment: *mut pg_sys::QueryEnvironment,
+            receiver: *mut pg_sys::DestReceiver,
+            completion: *mut pg_sys::QueryCompletion,
+        );
         pub fn UtilityContainsQuery(statement: *mut Node) -> *mut Query;
         pub fn SearchSysCache1(cache: c_int, key: usize) -> HeapTuple;
         pub fn ReleaseSysCache(tuple: HeapTuple);

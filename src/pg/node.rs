@@ -189,6 +189,7 @@ tagged! {
 
     RawStmt: T_RawStmt,
     SelectStmt: T_SelectStmt,
+    InsertStmt: T_InsertStmt,
     PrepareStmt: T_PrepareStmt,
     DeclareCursorStmt: T_DeclareCursorStmt,
     ExplainStmt: T_ExplainStmt,

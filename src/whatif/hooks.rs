@@ -27,6 +27,7 @@ struct PreviousHooks {
     relation: pg_sys::get_relation_info_hook_type,
     statistics: pg_sys::get_index_stats_hook_type,
     name: pg_sys::explain_get_index_name_hook_type,
+    upper_paths: pg_sys::create_upper_paths_hook_type,
 }
 
 static PREVIOUS: OnceLock<PreviousHooks> = OnceLock::new();
@@ -42,6 +43,7 @@ pub fn install() {
             relation: (&raw mut pg_sys::get_relation_info_hook).replace(Some(relation_info)),
             statistics: (&raw mut pg_sys::get_index_stats_hook).replace(Some(index_statistics)),
             name: (&raw mut pg_sys::explain_get_index_name_hook).replace(Some(index_name)),
+            upper_paths: (&raw mut pg_sys::create_upper_paths_hook).replace(Some(upper_paths)),
         }
     });
 }
@@ -61,11 +63,6 @@ impl<'a> Planning<'a> {
         }
         let _restore = Restore(ACTIVE.replace((&raw const *self).cast()));
         work()
-    }
-
-    /// Every table that the planner looked at.
-    pub fn take_tables(&self) -> Vec<PlannedTable> {
-        self.tables.take()
     }
 
     fn add_indexes(&self, root: Ptr<pg_sys::PlannerInfo>, table: Oid, info: Ptr<pg_sys::RelOptInfo>) {
@@ -139,4 +136,27 @@ unsafe extern "C-unwind" fn index_name(oid: Oid) -> *const c_char {
     let own = active().and_then(|planning| planning.scenario.find(oid)).map(|index| index.name.as_ptr());
     // SAFETY: the server's own argument.
     own.or_else(|| PREVIOUS.get()?.name.map(|previous| unsafe { previous(oid) })).unwrap_or(null())
+}
+
+/// The last paths of the outermost query come after every subquery's, and before the planner renumbers its tables.
+unsafe extern "C-unwind" fn upper_paths(
+    root: *mut pg_sys::PlannerInfo,
+    stage: pg_sys::UpperRelationKind::Type,
+    input: *mut pg_sys::RelOptInfo,
+    output: *mut pg_sys::RelOptInfo,
+    extra: *mut std::ffi::c_void,
+) {
+    // SAFETY: the server's own arguments.
+    unsafe {
+        if let Some(previous) = PREVIOUS.get().and_then(|hooks| hooks.upper_paths) {
+            previous(root, stage, input, output, extra);
+        }
+        if let Some((planning, root)) = asking(root)
+            && let Some(inspect) = planning.scenario.inspect
+            && stage == pg_sys::UpperRelationKind::UPPERREL_FINAL
+            && root.parent_root.is_null()
+        {
+            pgrx_extern_c_guard(|| inspect(&planning.tables.take()));
+        }
+    }
 }

@@ -13,7 +13,7 @@ mod statistics;
 mod stored;
 
 pub use definition::Definition;
-pub use hooks::{install as install_hooks, is_own_planning};
+pub use hooks::{PlannedTable, install as install_hooks, is_own_planning};
 pub use hypothetical::Hypothetical;
 pub use measure::{Purpose, Workshop};
 pub use statement::{Planned, Scenario, Statement};

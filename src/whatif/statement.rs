@@ -41,18 +41,26 @@ pub struct Statement {
 pub struct Scenario<'a> {
     pub indexes: &'a [&'a Hypothetical],
     pub hidden: &'a [Oid],
+    /// Is shown every table that the planner looked at, while what it knows of them still holds.
+    pub inspect: Option<Inspector<'a>>,
 }
+
+pub type Inspector<'a> = &'a dyn Fn(&[PlannedTable]);
 
 /// Lives inside the sandbox.
 pub struct Planned<'a> {
     /// More than one where a rule adds statements.
     pub plans: Vec<Ptr<pg_sys::PlannedStmt>>,
-    pub tables: Vec<PlannedTable>,
+
     text: &'a CStr,
     values: pg_sys::ParamListInfo,
 }
 
 impl<'a> Scenario<'a> {
+    pub fn new(indexes: &'a [&'a Hypothetical], hidden: &'a [Oid]) -> Self {
+        Self { indexes, hidden, inspect: None }
+    }
+
     pub fn find(&self, oid: Oid) -> Option<&'a Hypothetical> {
         self.indexes.iter().copied().find(|index| index.oid == oid)
     }
@@ -138,7 +146,7 @@ impl Statement {
                 unsafe { Ptr::new(pg_sys::planner(query.raw(), text.as_ptr(), options as i32, values)) }
             });
             let plans = plans.inspect(|&plan| version::require_table_rights(plan)).collect();
-            read(&Planned { plans, tables: planning.take_tables(), text: &text, values })
+            read(&Planned { plans, text: &text, values })
         })
     }
 }
@@ -181,7 +189,7 @@ pub fn parse(text: &CStr, mode: RawParseMode::Type) -> impl Iterator<Item = Ptr<
     unsafe { Items::from_raw(pg_sys::raw_parser(text.as_ptr(), mode)) }.of_type()
 }
 
-/// The query inside PREPARE, DECLARE, EXPLAIN and the like, or the statement itself.
+/// The query inside PREPARE, DECLARE, EXPLAIN and the like, or the statement itself. COPY FROM becomes an INSERT.
 pub fn plannable_part(statement: Node) -> Option<Node> {
     use pg_sys::NodeTag::*;
     let inner = match statement.type_ {
@@ -199,7 +207,13 @@ pub fn plannable_part(statement: Node) -> Option<Node> {
         T_DeclareCursorStmt => statement.cast::<pg_sys::DeclareCursorStmt>()?.at(|it| it.query),
         T_ExplainStmt => statement.cast::<pg_sys::ExplainStmt>()?.at(|it| it.query),
         T_CreateTableAsStmt => statement.cast::<pg_sys::CreateTableAsStmt>()?.at(|it| it.query),
-        T_CopyStmt => statement.cast::<pg_sys::CopyStmt>()?.at(|it| it.query),
+        T_CopyStmt => match statement.cast::<pg_sys::CopyStmt>()? {
+            load if load.is_from => {
+                let insert = pg_sys::InsertStmt { type_: T_InsertStmt, relation: load.relation, ..Default::default() };
+                Some(Ptr::allocate(insert).node())
+            }
+            dump => dump.at(|it| it.query),
+        },
         T_PLAssignStmt => statement.cast::<pg_sys::PLAssignStmt>()?.at(|it| it.val).map(Ptr::node),
         _ => None,
     };

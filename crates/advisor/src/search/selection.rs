@@ -5,6 +5,9 @@ use super::plans::KnownPlans;
 use super::problem::Problem;
 use crate::workload::OVERHEAD_EFFORT;
 
+/// A saving of a page or so earns no rent, however many statements have it.
+const UNFELT_EFFORT: f64 = 6.0;
+
 /// A set's merits against building nothing.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Score {
@@ -195,10 +198,12 @@ impl<'a> Selection<'a> {
         let from = self.current[statement];
         let [before, after] = [from, place].map(|place| self.plans[statement].by_cost[place].price.effort);
         let weight = self.problem.weights[statement];
-        let speed_up = (before + OVERHEAD_EFFORT) / (after + OVERHEAD_EFFORT);
+        let statement_now = &self.problem.request.statements[statement];
+        let felt = |effort: f64| OVERHEAD_EFFORT + effort.max((effort + UNFELT_EFFORT).min(statement_now.price.effort));
+        let speed_up = felt(before) / felt(after);
         self.score.value += weight.value * (before - after);
         self.score.milliseconds += weight.milliseconds * (before - after);
-        self.score.surplus += self.problem.request.statements[statement].share * speed_up.ln();
+        self.score.surplus += statement_now.share * speed_up.ln();
         self.journal.push(Edit::Replanned { statement, from });
         self.switch_plan(statement, place);
     }

@@ -1,0 +1,1 @@
+"""The demo and the benchmarks. `python -m bench --help` lists them."""

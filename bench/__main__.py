@@ -1,0 +1,36 @@
+"""make bench: the source of the figures in docs/benchmarks.md."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from bench import quality
+from bench.overhead import overhead
+from bench.scale import scale
+from bench.workload import SERVER_SETTINGS
+from harness.cluster import Cluster, private_cluster
+
+
+def main() -> None:
+    parts: dict[str, Callable[[Cluster], None]] = {"taxi": quality.taxi, "overhead": overhead, "scale": scale}
+    parser = argparse.ArgumentParser(prog="make bench BENCH=", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all of them if nothing is given")
+    parser.add_argument("--tpcds", type=Path, metavar="FOLDER", help="with schema.sql, queries/ and answers/")
+    parser.add_argument("--real", type=Path, metavar="FOLDER", help="with the two public data sets, as .csv.gz")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
+
+    chosen = {name: parts[name] for name in arguments.parts}
+    if arguments.tpcds:
+        chosen["TPC-DS"] = partial(quality.tpcds, folder=arguments.tpcds)
+    if arguments.real:
+        chosen["real rows"] = partial(quality.real, folder=arguments.real)
+    with private_cluster(SERVER_SETTINGS) as cluster:
+        for name, run in (chosen or parts).items():
+            print(name, flush=True)
+            run(cluster)
+
+
+main()

@@ -1,0 +1,91 @@
+"""How good the advice is, beside the peers' answers."""
+
+import gzip
+import statistics
+import subprocess
+import tempfile
+from pathlib import Path
+
+from bench.judge import Trial, judge
+from bench.workload import TAXI, Advice, Statement, advise, load_taxi, read_workload, send, with_more_writes
+from harness.cluster import ROOT, Cluster
+
+REAL = ROOT / "bench" / "real"
+
+
+def from_traffic(
+    cluster: Cluster, database: str, workload: list[Statement], budget: str | None, share: float
+) -> Advice:
+    with cluster.database(database) as copy, cluster.connect(copy) as connection:
+        connection.execute("CREATE EXTENSION stis")
+        send(connection, workload, share)
+        return advise(connection, workload, budget, captured=True)
+
+
+def from_queries(cluster: Cluster, database: str, workload: list[Statement], budget: str) -> Advice:
+    with cluster.connect(database) as connection:
+        connection.execute("CREATE EXTENSION IF NOT EXISTS stis")
+        return advise(connection, workload, budget, captured=False)
+
+
+def compare(
+    cluster: Cluster,
+    database: str,
+    workload: list[Statement],
+    own: dict[str, Advice],
+    peers: list[Path],
+    timeout_s: int,
+) -> dict[str, Trial]:
+    answers = {name: "\n".join(advice.steps) for name, advice in own.items()}
+    trials = judge(cluster, database, workload, answers | {path.stem: path.read_text() for path in peers}, timeout_s)
+    for name, advice in own.items():
+        errors = [advice.sizes[index] / size - 1 for index, size in trials[name].sizes.items() if size > 2**20]
+        sizes = (
+            f"sizes over 1 MB estimated {min(errors):+.0%} to {max(errors):+.0%}" if errors else "no index over 1 MB"
+        )
+        print(f"  {name}: {advice.seconds:.2f} s, {advice.passes:.0f} passes; {sizes}")
+    return trials
+
+
+def taxi(cluster: Cluster) -> None:
+    workload = read_workload(TAXI / "workload.sql")
+    with cluster.database() as database:
+        load_taxi(cluster, database)
+        normal = from_traffic(cluster, database, workload, "100MB", share=0.1)
+        own = {"stis, captured": normal, "stis, queries": from_queries(cluster, database, workload, "100MB")}
+        compare(cluster, database, workload, own, sorted((TAXI / "answers").glob("*.sql")), timeout_s=10)
+
+        print("taxi, with 100 times the writes")
+        heavy = with_more_writes(workload, 100)
+        own = {"stis, this mix": from_traffic(cluster, database, heavy, "100MB", share=0.1), "stis, normal mix": normal}
+        compare(cluster, database, heavy, own, [], timeout_s=10)
+
+
+def tpcds(cluster: Cluster, folder: Path) -> None:
+    """`folder` holds the TPC's schema.sql and queries/, and the peers' answers/."""
+    workload, schema = read_workload(folder / "queries"), (folder / "schema.sql").read_text()
+    with cluster.database() as database, tempfile.TemporaryDirectory() as rows:
+        cluster.psql(database, schema)
+        for table in (line.split()[2] for line in schema.splitlines()):
+            subprocess.run(["tpcgen-cli", "tpcds", "csv", "-q", "-s", "1", "-T", table, "-o", rows], check=True)
+            cluster.psql(database, f"\\copy {table} FROM '{rows}/{table}.csv' CSV HEADER")
+        cluster.psql(database, "VACUUM ANALYZE")
+        own = {f"stis, {budget}": from_queries(cluster, database, workload, budget) for budget in ["360MB", "1000MB"]}
+        peers = [folder / "answers" / f"{name}.sql" for name in ["extend-wide-1000", "index-advisor"]]
+        compare(cluster, database, workload, own, [path for path in peers if path.exists()], timeout_s=5)
+
+
+def real(cluster: Cluster, folder: Path) -> None:
+    """`folder` holds the two public data sets that bench/real/ loads."""
+    for name in "sf_cab_points", "nyc_uber_pickups":
+        print(name)
+        workload = read_workload(REAL / f"{name}.workload.sql")
+        with cluster.database() as database, gzip.open(folder / f"{name}.csv.gz", "rt") as rows:
+            cluster.client(
+                "psql", "-Xq", "-v", "ON_ERROR_STOP=1", "-f", REAL / f"{name}.sql", database, text=rows.read()
+            )
+            own = {"stis, captured": from_traffic(cluster, database, workload, None, share=0.1)}
+            trials = compare(cluster, database, workload, own, [], timeout_s=10)
+        before, after = (statistics.mean(trial.ms.values()) for trial in trials.values())
+        print(f"  mean latency {before:.1f} ms to {after:.2f} ms, {before / after:.0f}x")
+        print("\n".join(f"    {step}" for step in own["stis, captured"].steps))

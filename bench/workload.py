@@ -1,0 +1,87 @@
+"""Workloads, and asking stis about them."""
+
+import re
+import statistics
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from harness.cluster import ROOT, Cluster, Connection
+
+TAXI = ROOT / "bench" / "taxi"
+HEADED_STATEMENT = re.compile(r"^-- (\w+) (\w+) (\d+)\n(.+?;)$", re.MULTILINE | re.DOTALL)
+SERVER_SETTINGS = {
+    "shared_buffers": "2GB",
+    "work_mem": "32MB",
+    "maintenance_work_mem": "512MB",
+    "effective_cache_size": "8GB",
+    "random_page_cost": 1.1,
+    "jit": "off",
+    "max_parallel_workers_per_gather": 0,
+    "max_wal_size": "8GB",
+}
+
+
+@dataclass(frozen=True)
+class Statement:
+    name: str
+    phase: str
+    calls: int
+    text: str
+
+    @property
+    def writes(self) -> bool:
+        return self.phase == "ingest"
+
+
+@dataclass(frozen=True)
+class Advice:
+    steps: list[str]
+    sizes: dict[str, int]
+    seconds: float
+    passes: float
+
+
+def read_workload(path: Path) -> list[Statement]:
+    """A file of statements headed "-- NAME PHASE CALLS", or a folder of files with one statement each."""
+    if path.is_dir():
+        return [Statement(file.stem, "analytics", 1, file.read_text()) for file in sorted(path.glob("*.sql"))]
+    return [Statement(n, p, int(c), t) for n, p, c, t in HEADED_STATEMENT.findall(path.read_text())]
+
+
+def with_more_writes(workload: list[Statement], factor: int) -> list[Statement]:
+    return [replace(s, calls=s.calls * factor) if s.writes else s for s in workload]
+
+
+def load_taxi(cluster: Cluster, database: str, orders: int = 200_000) -> None:
+    cluster.psql(database, (TAXI / "load.sql").read_text(), "-v", f"orders={orders}")
+
+
+def send(connection: Connection, workload: list[Statement], share: float) -> None:
+    """Run that share of each statement's calls, and at least one. Writes are rolled back."""
+    for statement in workload:
+        with connection.transaction(force_rollback=True):
+            for _ in range(max(1, round(statement.calls * share))):
+                connection.execute(statement.text)
+    connection.execute("VACUUM")
+
+
+def seconds_per_pass(connection: Connection, workload: list[Statement]) -> float:
+    """A pass is the time to EXPLAIN the whole workload once."""
+    times = []
+    for _ in range(7):
+        start = time.perf_counter()
+        for statement in workload:
+            connection.execute(f"EXPLAIN {statement.text}")
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def advise(connection: Connection, workload: list[Statement], budget: str | None, captured: bool) -> Advice:
+    texts, calls = (None, None) if captured else ([s.text for s in workload], [float(s.calls) for s in workload])
+    start = time.perf_counter()
+    query = "SELECT action, ddl, size_bytes FROM stis_recommend(%s, %s, %s)"
+    rows = connection.execute(query, [budget, texts, calls]).fetchall()
+    seconds = time.perf_counter() - start
+    sizes = {ddl.split(" ON ")[0].split()[-1]: size for action, ddl, size in rows if action == "create"}
+    return Advice([row[1] for row in rows], sizes, seconds, seconds / seconds_per_pass(connection, workload))

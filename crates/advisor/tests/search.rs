@@ -1,0 +1,99 @@
+//! The search, against a planner simple enough to be solved by trying every set.
+
+mod common;
+
+use common::{btree, seeded};
+use proptest::prelude::*;
+use stis_advisor::search::{Advice, CandidateId, Measurement, Plan, Planner, Request, search};
+use stis_advisor::workload::{Price, Statement};
+use stis_advisor::{Condition, Index, Method, Scan, Test};
+
+const SCAN_COST: f64 = 100_000.0;
+
+/// A statement reads some tables, each by its column `a`. It is fast only with an index on all of them.
+struct Model {
+    sizes: Vec<u64>,
+    reads: Vec<(Vec<u32>, f64)>,
+    admitted: Vec<Index>,
+    calls_left: usize,
+}
+
+impl Planner for Model {
+    fn admit(&mut self, index: &Index, _: usize) -> Option<Measurement> {
+        self.admitted.push(index.clone());
+        Some(Measurement { bytes: self.sizes[index.table as usize], table_bytes: 1000, entries_per_row: 1.0 })
+    }
+
+    fn plan(&mut self, statement: usize, offered: &[CandidateId]) -> Option<Plan> {
+        self.calls_left -= 1;
+        let on = |&table: &u32| offered.iter().copied().find(|&id| self.admitted[id].table == table);
+        let mut uses: Vec<_> = self.reads[statement].0.iter().map(on).collect::<Option<_>>().unwrap_or_default();
+        uses.sort_unstable();
+        let cost = if uses.is_empty() { SCAN_COST } else { 10.0 };
+        Some(Plan { price: Price { cost, effort: cost }, uses })
+    }
+
+    fn out_of_time(&mut self) -> bool {
+        self.calls_left == 0
+    }
+}
+
+fn advise(sizes: &[u64], reads: &[(Vec<u32>, f64)], budget_bytes: u64, calls_left: usize) -> Advice {
+    let scan = |&table: &u32| {
+        let key = btree(table, "a").keys.remove(0);
+        let (operand, ways) = (key.operand.clone(), vec![(Method::Btree, key)]);
+        let condition =
+            Condition { operand, test: Test::Equal, joins: false, selectivity: 0.001, ways, follows_storage: false, is_time: false };
+        Scan { table, conditions: vec![condition], ..Scan::default() }
+    };
+    let statement = |(tables, calls): &(Vec<u32>, f64)| Statement {
+        calls: *calls,
+        share: 1.0,
+        price: Price { cost: SCAN_COST, effort: SCAN_COST },
+        milliseconds: None,
+        scans: tables.iter().map(scan).collect(),
+        writes: Vec::new(),
+    };
+    let statements: Vec<_> = reads.iter().map(statement).collect();
+    let mut model = Model { sizes: sizes.to_vec(), reads: reads.to_vec(), admitted: Vec::new(), calls_left };
+    search(Request { statements: &statements, existing: &[], budget_bytes }, &mut model)
+}
+
+fn tables(advice: &Advice) -> Vec<u32> {
+    advice.choices.iter().map(|choice| choice.index.table).collect()
+}
+
+#[test]
+fn one_large_index_beats_a_denser_small_one_that_would_shut_it_out() {
+    assert_eq!(tables(&advise(&[1, 100], &[(vec![0], 1.0), (vec![1], 20.0)], 100, usize::MAX)), [1]);
+}
+
+#[test]
+fn an_astronomical_statement_does_not_starve_the_rest() {
+    assert_eq!(tables(&advise(&[10, 10], &[(vec![0], 1.0), (vec![1], 1e12)], 20, usize::MAX)), [1, 0]);
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn fits_the_budget_repeats_itself_and_is_near_the_best(
+        sizes in prop::collection::vec(1..100u64, 8),
+        reads in prop::collection::vec(prop::collection::btree_set(0..8u32, 1..4), 1..12),
+        budget in 0..400u64,
+        calls in 0..40usize,
+    ) {
+        let reads: Vec<_> = reads.into_iter().map(|tables| (Vec::from_iter(tables), 1.0)).collect();
+        let bytes = |set: &[u32]| set.iter().map(|&table| sizes[table as usize]).sum::<u64>();
+        let served = |set: &[u32]| reads.iter().filter(|read| read.0.iter().all(|table| set.contains(table))).count();
+        let sets = (0..256).map(|bits| (0..8).filter(|table| bits >> table & 1 == 1).collect::<Vec<u32>>());
+        let best = sets.filter(|set| bytes(set) <= budget).map(|set| served(&set)).max().unwrap_or(0);
+
+        let advice = advise(&sizes, &reads, budget, usize::MAX);
+        prop_assert!(bytes(&tables(&advice)) <= budget);
+        prop_assert!(served(&tables(&advice)) + 1 >= best);
+        prop_assert!(advice.choices.iter().all(|choice| !choice.helps.is_empty()));
+        prop_assert_eq!(&advice, &advise(&sizes, &reads, budget, usize::MAX));
+        prop_assert!(bytes(&tables(&advise(&sizes, &reads, budget, calls))) <= budget);
+    }
+}

@@ -1,0 +1,156 @@
+"""Throw-away PostgreSQL clusters that run this checkout's stis and touch no installed server."""
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psycopg
+from psycopg import sql
+
+ROOT = Path(__file__).resolve().parent.parent
+PG_CONFIG = os.environ.get("PG_CONFIG", "pg_config")
+# The server refuses to run as root.
+SERVER_USER = "nobody" if os.geteuid() == 0 else None
+
+Connection = psycopg.Connection[tuple[Any, ...]]
+
+
+def installed_path(option: str) -> Path:
+    return Path(subprocess.check_output([PG_CONFIG, option], text=True).strip())
+
+
+def install_privately(prefix: Path) -> Path:
+    """Mirror the server's installation under `prefix`, add stis, and return the folder of programs.
+
+    The server finds its libraries relative to its own program, so that one is copied and the rest are links.
+    """
+    programs, libraries, data = map(installed_path, ["--bindir", "--pkglibdir", "--sharedir"])
+    shutil.copytree(programs, f"{prefix}{programs}")
+    for folder in libraries, data:
+        skipped = shutil.ignore_patterns("stis*", "bitcode")
+        shutil.copytree(folder, f"{prefix}{folder}", copy_function=os.symlink, ignore=skipped, dirs_exist_ok=True)
+    make = ["make", "--silent", "-C", str(ROOT), "install", f"DESTDIR={prefix}", f"PG_CONFIG={PG_CONFIG}"]
+    subprocess.run(make, check=True)
+    # Links are passed over, so the installed files keep their modes.
+    subprocess.run(["chmod", "-R", "a+rX", prefix], check=True)
+    return Path(f"{prefix}{programs}")
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class Cluster:
+    def __init__(self, folder: Path) -> None:
+        self.programs = install_privately(folder / "install")
+        self.home = folder / "cluster"
+        self.data, self.log = self.home / "data", self.home / "server.log"
+        self.port, self.password = free_port(), secrets.token_hex()
+        self.home.mkdir(mode=0o700)
+        (self.home / "password").write_text(self.password)
+        if SERVER_USER:
+            subprocess.run(["chown", "-R", SERVER_USER, self.home], check=True)
+        options = ["--username=postgres", "--auth=scram-sha-256", "--pwfile=password", "--locale=C.UTF-8", "--no-sync"]
+        self.as_server([self.programs / "initdb", *options, self.data])
+        with (self.data / "postgresql.conf").open("a") as configuration:
+            configuration.write("include 'harness.conf'\n")
+
+    def as_server(self, command: list[Path | str], text: str = "", check: bool = True) -> str:
+        environment = {"PATH": os.environ["PATH"], "LC_ALL": "C.UTF-8"}
+        done = subprocess.run(
+            command, input=text, text=True, capture_output=True, user=SERVER_USER, cwd=self.home, env=environment
+        )
+        if check and done.returncode:
+            log = self.log.read_text()[-2000:] if self.log.exists() else ""
+            raise RuntimeError(f"{command[0]} failed:\n{done.stderr}{log}")
+        return done.stdout + done.stderr
+
+    def start(self, settings: Mapping[str, object]) -> None:
+        own = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": "", "fsync": "off"}
+        everything = {"shared_preload_libraries": "stis", **own, **settings}
+        (self.data / "harness.conf").write_text("".join(f"{name} = '{value}'\n" for name, value in everything.items()))
+        (self.data / "harness.conf").chmod(0o644)
+        self.as_server([self.programs / "pg_ctl", "start", "--wait", "-D", self.data, "-l", self.log])
+
+    def stop(self, mode: str = "fast") -> None:
+        self.as_server([self.programs / "pg_ctl", "stop", "-m", mode, "-D", self.data], check=False)
+
+    def restart(self, settings: Mapping[str, object]) -> None:
+        self.stop()
+        self.start(settings)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """For client programs. None of the user's own PG* variables may send them elsewhere."""
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
+        own = {"PGHOST": "127.0.0.1", "PGPORT": str(self.port), "PGUSER": "postgres", "PGPASSWORD": self.password}
+        return inherited | own
+
+    def connect(self, database: str = "postgres", user: str = "postgres") -> Connection:
+        return psycopg.connect(
+            host="127.0.0.1",
+            hostaddr="127.0.0.1",
+            port=self.port,
+            user=user,
+            password=self.password,
+            dbname=database,
+            autocommit=True,
+            prepare_threshold=None,
+        )
+
+    def wait_until_ready(self) -> None:
+        for _ in range(600):
+            try:
+                return self.connect().close()
+            except psycopg.OperationalError:
+                time.sleep(0.1)
+        raise TimeoutError("the server did not come back")
+
+    def client(self, program: str, *arguments: Path | str, text: str = "") -> str:
+        command = [self.programs / program, *arguments]
+        done = subprocess.run(command, input=text, text=True, capture_output=True, env=self.environment)
+        if done.returncode:
+            raise RuntimeError(f"{program} failed:\n{done.stderr}")
+        return done.stdout
+
+    def psql(self, database: str, script: str, *options: str) -> str:
+        return self.client("psql", "-XqAt", "-v", "ON_ERROR_STOP=1", *options, "-d", database, text=script)
+
+    @contextmanager
+    def database(self, template: str = "template0", options: str = "") -> Iterator[str]:
+        name = f"scratch_{secrets.token_hex(4)}"
+        create = sql.SQL("CREATE DATABASE {} TEMPLATE {} STRATEGY FILE_COPY {}")
+        with self.connect() as admin:
+            admin.execute(create.format(sql.Identifier(name), sql.Identifier(template), sql.SQL(options)))
+        try:
+            yield name
+        finally:
+            with self.connect() as admin:
+                admin.execute(sql.SQL("DROP DATABASE {} WITH (FORCE)").format(sql.Identifier(name)))
+
+
+@contextmanager
+def private_cluster(settings: Mapping[str, object]) -> Iterator[Cluster]:
+    """A running cluster on a free loopback port. It is stopped and removed however the program ends."""
+    for ending in signal.SIGTERM, signal.SIGHUP:
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    with tempfile.TemporaryDirectory(prefix="stis-") as folder:
+        os.chmod(folder, 0o711)
+        cluster = Cluster(Path(folder))
+        try:
+            cluster.start(settings)
+            yield cluster
+        finally:
+            cluster.stop("immediate")

@@ -1,0 +1,54 @@
+import pytest
+from helpers import ITEMS
+
+from harness.cluster import private_cluster
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with private_cluster({"max_locks_per_transaction": 128, "autovacuum": "off"}) as running:
+        yield running
+
+
+@pytest.fixture
+def database(cluster):
+    with cluster.database() as name:
+        cluster.psql(name, "CREATE EXTENSION stis")
+        yield name
+
+
+@pytest.fixture
+def db(cluster, database):
+    """A superuser's connection to a new database with stis and the table `items`. Its notices are in `.notices`."""
+    with cluster.connect(database) as connection:
+        connection.execute(ITEMS)
+        connection.execute("VACUUM ANALYZE items")
+        connection.execute("SELECT stis_reset()")
+        connection.notices = []
+        connection.add_notice_handler(lambda notice: connection.notices.append(notice.message_primary))
+        yield connection
+
+
+@pytest.fixture
+def log_in(cluster, database, db):
+    """Connects as a role without privileges, which it creates."""
+    connections = []
+
+    def connect(role):
+        if not db.execute("SELECT FROM pg_roles WHERE rolname = %s", [role]).rowcount:
+            db.execute(f"CREATE ROLE {role} LOGIN PASSWORD '{cluster.password}'")
+        db.execute(f"GRANT ALL ON SCHEMA public TO {role}")
+        connections.append(cluster.connect(database, role))
+        return connections[-1]
+
+    yield connect
+    for connection in connections:
+        connection.close()
+
+
+@pytest.fixture
+def own_cluster():
+    """For tests that restart or crash the server. Its database `postgres` has stis and `items`."""
+    with private_cluster({}) as running:
+        running.psql("postgres", f"CREATE EXTENSION stis; {ITEMS}; VACUUM ANALYZE items; SELECT stis_reset()")
+        yield running

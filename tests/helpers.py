@@ -1,0 +1,44 @@
+import time
+
+from psycopg.rows import namedtuple_row
+
+ITEMS = """
+    CREATE TABLE items (id int PRIMARY KEY, owner_no int, price numeric(8, 2), state text, code text, stock int);
+    INSERT INTO items
+    SELECT n, n * 7919 % 3001, n % 977, CASE WHEN n % 200 = 0 THEN 'held' ELSE 'sold' END, md5(n::text), 5
+    FROM generate_series(1, 30000) n"""
+BY_OWNER = "SELECT * FROM items WHERE owner_no = 7"
+
+
+def rows(connection, query, parameters=None):
+    return connection.cursor(row_factory=namedtuple_row).execute(query, parameters).fetchall()
+
+
+def value(connection, query, parameters=None):
+    return connection.execute(query, parameters).fetchone()[0]
+
+
+def workload(connection):
+    return rows(connection, "SELECT * FROM stis_workload ORDER BY query")
+
+
+def advice(connection, queries=None, calls=None, budget=None):
+    return rows(connection, "SELECT * FROM stis_recommend(%s, %s, %s::float8[])", [budget, queries, calls])
+
+
+def created(connection, *arguments, **options):
+    """What follows ON in each CREATE INDEX of the advice."""
+    steps = advice(connection, *arguments, **options)
+    return [step.ddl.split(" ON ")[1].rstrip(";") for step in steps if step.action == "create"]
+
+
+def explain(connection, query):
+    return "\n".join(line for (line,) in connection.execute(f"EXPLAIN {query}"))
+
+
+def wait_for(condition):
+    for _ in range(1200):
+        if condition():
+            return
+        time.sleep(0.05)
+    raise TimeoutError
