@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use advisor::Index;
-use advisor::search::{Advice, CandidateId, Measurement, Plan, Planner};
+use advisor::search::{Advice, Answer, CandidateId, Measurement, Plan, Planner};
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 
@@ -61,12 +61,12 @@ impl Planner for Oracle<'_> {
         Some(measurement)
     }
 
-    fn plan(&mut self, statement: usize, offered: &[CandidateId]) -> Option<Plan> {
+    fn plan(&mut self, statement: usize, offered: &[CandidateId]) -> Option<Answer> {
         let indexes = offered.iter().map(|&id| &self.candidates[id]).collect_vec();
         let outcome = self.workload.plannable(statement).plan(Scenario::new(&indexes, &[]), |planned| {
             let used = planned.indexes();
             let uses = offered.iter().copied().filter(|&id| used.contains(&self.candidates[id].oid)).collect();
-            Ok(Plan { price: planned.price(), uses })
+            Ok(Answer { plan: Plan { price: planned.price(), uses }, work: planned.work })
         });
         outcome.map_err(|cause| self.failures.push((self.workload.origins[statement].source, cause))).ok()
     }

@@ -10,25 +10,68 @@ const HIGHEST_FILTER_COST: f64 = 0.25;
 /// The planner charges every filter for every row, but a dear one sees only the rows that the cheap ones passed.
 const PASSING_CHEAP_FILTERS: f64 = 0.1;
 
+/// In a nested loop the planner takes an index and its table to be cached, and charges next to nothing. Even then a
+/// descent, and a row from a page of its own, miss the processor's caches.
+const LEAST_DESCENT_COST: f64 = 0.5;
+const LEAST_FETCH_COST: f64 = 0.1;
+/// Estimates for a join assume independent columns, and are mostly too low. A loop over one is charged for so many
+/// times the rows, for each of its first joins.
+const JOIN_DOUBT: f64 = 2.0;
+const MOST_DOUBTED_JOINS: usize = 2;
+/// A LIMIT over a filtered scan assumes that the rows that pass are spread evenly. It is charged for so many times
+/// the reading.
+const LIMIT_DOUBT: f64 = 10.0;
+
 pub fn of(plan: Ptr<PlannedStmt>) -> f64 {
     let cost = plan.at(|it| it.planTree).map_or(0.0, |tree| tree.total_cost);
-    (cost + plan.trees().map(correction).sum::<f64>()).max(cost * 1e-4)
+    (cost + plan.trees().map(|tree| assess(tree).correction).sum::<f64>()).max(cost * 1e-4)
 }
 
-/// To the node's total cost.
-fn correction(node: Ptr<Plan>) -> f64 {
-    let children = node.children();
-    let mut own_cost = node.total_cost;
-    let mut total = 0.0;
-    for (place, child) in children.iter().enumerate() {
+#[derive(Clone, Copy, Default)]
+struct Assessment {
+    /// To the node's total cost.
+    correction: f64,
+    /// In the node and below it.
+    joins: usize,
+    /// Whether it drops rows as they stream through it.
+    filters: bool,
+}
+
+fn assess(node: Ptr<Plan>) -> Assessment {
+    let children: Vec<_> = node.children().into_iter().map(|child| (child, assess(child))).collect();
+    let is_join = node.cast::<pg_sys::Join>().is_some();
+    let (mut own_cost, mut correction) = (node.total_cost, 0.0);
+    for (place, &(child, assessed)) in children.iter().enumerate() {
         let is_looped = node.type_ == NodeTag::T_NestLoop && place == 1 && child.type_ != NodeTag::T_Material;
-        let nominal = if is_looped { children[0].plan_rows } else { 1.0 };
+        let (outer, outer_assessed) = children[0];
         // A limit, a cache or an early match runs less of the child, which shows in what the node has left to spend.
-        let runs = nominal.min(own_cost.max(0.0) / child.total_cost.max(1e-9));
+        let runs = if is_looped { outer.plan_rows } else { 1.0 }.min(own_cost.max(0.0) / child.total_cost.max(1e-9));
         own_cost -= runs * child.total_cost;
-        total += runs * correction(*child);
+        let effort = child.total_cost + assessed.correction;
+        let charged = if is_looped {
+            runs * JOIN_DOUBT.powi(outer_assessed.joins.min(MOST_DOUBTED_JOINS) as i32)
+                * effort.max(least_cost_in_loop(child))
+        } else if node.type_ == NodeTag::T_Limit && assessed.filters {
+            (runs * LIMIT_DOUBT).min(1.0) * effort
+        } else {
+            runs * effort
+        };
+        correction += charged - runs * child.total_cost;
     }
-    total + own_cost.max(0.0) * (filter_discount(node) - 1.0)
+    let streams = node.startup_cost < node.total_cost / 2.0;
+    Assessment {
+        correction: correction + own_cost.max(0.0) * (filter_discount(node) - 1.0),
+        joins: usize::from(is_join) + children.iter().map(|child| child.1.joins).sum::<usize>(),
+        filters: streams && (is_join || !node.qual.is_null() || children.iter().any(|child| child.1.filters)),
+    }
+}
+
+fn least_cost_in_loop(scan: Ptr<Plan>) -> f64 {
+    match scan.type_ {
+        NodeTag::T_IndexScan | NodeTag::T_BitmapHeapScan => LEAST_DESCENT_COST + LEAST_FETCH_COST * scan.plan_rows,
+        NodeTag::T_IndexOnlyScan => LEAST_DESCENT_COST,
+        _ => 0.0,
+    }
 }
 
 /// The share of the node's own cost that remains when its filters are charged as they really run.

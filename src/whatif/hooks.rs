@@ -15,12 +15,17 @@ use super::statement::Scenario;
 use crate::pg::node::{Ptr, make_list};
 use crate::pg::{self, catalog};
 
+const WORK_PER_TABLE: u64 = 20;
+const WORK_PER_INDEX: u64 = 5;
+
 pub type PlannedTable = (Ptr<pg_sys::PlannerInfo>, Ptr<pg_sys::RelOptInfo>);
 
 pub struct Planning<'a> {
     values: pg_sys::ParamListInfo,
     scenario: Scenario<'a>,
     tables: RefCell<Vec<PlannedTable>>,
+    /// Grows with the indexes and the pairs of paths that the planner considers.
+    pub work: Cell<u64>,
 }
 
 struct PreviousHooks {
@@ -28,6 +33,7 @@ struct PreviousHooks {
     statistics: pg_sys::get_index_stats_hook_type,
     name: pg_sys::explain_get_index_name_hook_type,
     upper_paths: pg_sys::create_upper_paths_hook_type,
+    join_paths: pg_sys::set_join_pathlist_hook_type,
 }
 
 static PREVIOUS: OnceLock<PreviousHooks> = OnceLock::new();
@@ -44,13 +50,14 @@ pub fn install() {
             statistics: (&raw mut pg_sys::get_index_stats_hook).replace(Some(index_statistics)),
             name: (&raw mut pg_sys::explain_get_index_name_hook).replace(Some(index_name)),
             upper_paths: (&raw mut pg_sys::create_upper_paths_hook).replace(Some(upper_paths)),
+            join_paths: (&raw mut pg_sys::set_join_pathlist_hook).replace(Some(join_paths)),
         }
     });
 }
 
 impl<'a> Planning<'a> {
     pub fn new(values: pg_sys::ParamListInfo, scenario: Scenario<'a>) -> Self {
-        Self { values, scenario, tables: RefCell::default() }
+        Self { values, scenario, tables: RefCell::default(), work: Cell::new(0) }
     }
 
     /// In force during `work`, and not after it, however it ends.
@@ -73,6 +80,7 @@ impl<'a> Planning<'a> {
         let added = self.scenario.indexes.iter().rev().filter_map(|index| index.for_planner(table, info));
         // SAFETY: changing this list is what the hook is for.
         unsafe { (*info.raw()).indexlist = make_list(added.chain(kept)) };
+        self.work.update(|work| work + WORK_PER_TABLE + WORK_PER_INDEX * info.list(|it| it.indexlist).count() as u64);
     }
 }
 
@@ -157,6 +165,26 @@ unsafe extern "C-unwind" fn upper_paths(
             && root.parent_root.is_null()
         {
             pgrx_extern_c_guard(|| inspect(&planning.tables.take()));
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn join_paths(
+    root: *mut pg_sys::PlannerInfo,
+    join: *mut pg_sys::RelOptInfo,
+    outer: *mut pg_sys::RelOptInfo,
+    inner: *mut pg_sys::RelOptInfo,
+    kind: pg_sys::JoinType::Type,
+    extra: *mut pg_sys::JoinPathExtraData,
+) {
+    // SAFETY: the server's own arguments.
+    unsafe {
+        if let Some(previous) = PREVIOUS.get().and_then(|hooks| hooks.join_paths) {
+            previous(root, join, outer, inner, kind, extra);
+        }
+        if let Some((planning, _)) = asking(root) {
+            let paths = |side: *mut pg_sys::RelOptInfo| (*side).pathlist.as_ref().map_or(0, |list| list.length as u64);
+            planning.work.update(|work| work + 1 + (paths(outer) + paths(inner)) / 3);
         }
     }
 }

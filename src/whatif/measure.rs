@@ -187,17 +187,20 @@ impl Workshop {
             };
             cells.filter(|(_, cell)| passes(cell.row as usize)).map(entry).collect_vec()
         } else {
-            let alignments = definition.columns.iter().map(alignment).collect_vec();
-            let tuple = |row: usize| {
-                let cells = columns.iter().map(|column| column.cells[row]);
-                let hash = cells.clone().fold(0, |hash, cell| FxBuildHasher.hash_one((hash, cell.hash, cell.bytes)));
-                Occurrence {
-                    page: pages.cells[row].hash,
-                    hash,
-                    bytes: tuple_bytes(cells.map(|cell| cell.bytes).zip(alignments.iter().copied())),
-                }
+            let mut tuples = vec![Tuple::default(); covered];
+            for (column, cells) in definition.columns.iter().zip(&columns) {
+                let alignment = alignment(column);
+                tuples
+                    .iter_mut()
+                    .zip(&cells.cells)
+                    .for_each(|(tuple, cell)| tuple.push(cell.hash, cell.bytes, alignment));
+            }
+            let occurrence = |row: usize| Occurrence {
+                page: pages.cells[row].hash,
+                hash: tuples[row].hash,
+                bytes: tuples[row].bytes(),
             };
-            (0..covered).filter(|&row| passes(row)).map(tuple).collect_vec()
+            (0..covered).filter(|&row| passes(row)).map(occurrence).collect_vec()
         };
         let read = (covered as f64 / rows.max(1.0)).clamp(1e-12, 1.0);
         let counts_copies = definition.options.deduplicates || matches!(definition.method, Method::Hash | Method::Gin);
@@ -289,14 +292,26 @@ fn alignment(column: &Column) -> Option<u32> {
     }
 }
 
-fn tuple_bytes(values: impl Iterator<Item = (u32, Option<u32>)>) -> u32 {
-    let (mut data, mut has_null) = (0_u32, false);
-    for (bytes, alignment) in values {
-        has_null |= bytes == 0;
+/// An index tuple, as its values are added.
+#[derive(Clone, Copy, Default)]
+struct Tuple {
+    hash: u64,
+    data_bytes: u32,
+    has_null: bool,
+}
+
+impl Tuple {
+    fn push(&mut self, hash: u32, bytes: u32, alignment: Option<u32>) {
         let alignment = if bytes == 0 { 1 } else { alignment.unwrap_or(if bytes > 127 { 4 } else { 1 }) };
-        data = data.next_multiple_of(alignment) + bytes;
+        self.hash = (self.hash.rotate_left(26) ^ (u64::from(bytes) << 32 | u64::from(hash)))
+            .wrapping_mul(0xf135_7aea_2e62_a9c5);
+        self.data_bytes = ((self.data_bytes + alignment - 1) & !(alignment - 1)) + bytes;
+        self.has_null |= bytes == 0;
     }
-    (TUPLE_HEADER * (1 + u32::from(has_null)) + data).next_multiple_of(8)
+
+    fn bytes(self) -> u32 {
+        (TUPLE_HEADER * (1 + u32::from(self.has_null)) + self.data_bytes).next_multiple_of(8)
+    }
 }
 
 /// From average widths alone, with every row in it and every key distinct. It errs on the large side.
@@ -310,7 +325,9 @@ fn unsampled(definition: &Definition, member: &Member) -> Profile {
         };
         (if let Encoding::Fixed(bytes) = Encoding::of(column) { bytes } else { plain() }, alignment(column))
     };
-    let bytes = tuple_bytes(definition.columns.iter().map(width));
+    let mut tuple = Tuple::default();
+    definition.columns.iter().map(width).for_each(|(bytes, alignment)| tuple.push(0, bytes, alignment));
+    let bytes = tuple.bytes();
     Profile {
         keys: vec![Group { keys: member.rows, copies: 1.0, bytes: bytes.into() }],
         share: 1.0,

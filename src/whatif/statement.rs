@@ -52,6 +52,8 @@ pub struct Planned<'a> {
     /// More than one where a rule adds statements.
     pub plans: Vec<Ptr<pg_sys::PlannedStmt>>,
 
+    /// See `advisor::search::Answer`.
+    pub work: u64,
     text: &'a CStr,
     values: pg_sys::ParamListInfo,
 }
@@ -146,7 +148,7 @@ impl Statement {
                 unsafe { Ptr::new(pg_sys::planner(query.raw(), text.as_ptr(), options as i32, values)) }
             });
             let plans = plans.inspect(|&plan| version::require_table_rights(plan)).collect();
-            read(&Planned { plans, text: &text, values })
+            read(&Planned { plans, work: planning.work.get(), text: &text, values })
         })
     }
 }

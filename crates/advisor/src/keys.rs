@@ -1,5 +1,7 @@
 //! From the keys on a sample of a table's pages to the keys of the whole table.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashMap;
 
 /// A key on this many sampled pages is common enough to be counted by itself.
@@ -48,18 +50,17 @@ pub fn groups(sample: impl Iterator<Item = Occurrence>, share: f64) -> Vec<Group
         *key = Seen { rows: key.rows + 1, pages: key.pages, last_page: occurrence.page, bytes: occurrence.bytes };
     }
     let mut groups = Vec::new();
-    // Whether a key has a copy at all decides how a btree stores it, so those without are kept apart.
-    let (mut lone, mut repeated) = (Tally::default(), Tally::default());
+    // Keys of one size are estimated together. That keeps apart those with a NULL in them, which repeat far more than
+    // the rest; and, where it is known, those with no copy at all, which a btree stores differently.
+    let mut tallies = BTreeMap::<_, Tally>::new();
     for key in seen.values() {
-        match key.rows {
-            _ if key.pages >= COMMON_PAGES => {
-                groups.push(Group { keys: 1.0, copies: f64::from(key.rows) / share, bytes: key.bytes.into() });
-            }
-            1 if share >= 1.0 => lone.add(key),
-            _ => repeated.add(key),
+        if key.pages >= COMMON_PAGES {
+            groups.push(Group { keys: 1.0, copies: f64::from(key.rows) / share, bytes: key.bytes.into() });
+        } else {
+            tallies.entry((key.bytes, key.rows == 1 && share >= 1.0)).or_default().add(key);
         }
     }
-    groups.extend([lone, repeated].iter().filter_map(|tally| tally.group(share)));
+    groups.extend(tallies.values().filter_map(|tally| tally.group(share)));
     groups
 }
 

@@ -4,7 +4,7 @@ mod common;
 
 use common::{btree, seeded};
 use proptest::prelude::*;
-use stis_advisor::search::{Advice, CandidateId, Measurement, Plan, Planner, Request, search};
+use stis_advisor::search::{Advice, Answer, CandidateId, Measurement, Plan, Planner, Request, search};
 use stis_advisor::workload::{Price, Statement};
 use stis_advisor::{Condition, Index, Method, Scan, Test};
 
@@ -24,13 +24,13 @@ impl Planner for Model {
         Some(Measurement { bytes: self.sizes[index.table as usize], table_bytes: 1000, entries_per_row: 1.0 })
     }
 
-    fn plan(&mut self, statement: usize, offered: &[CandidateId]) -> Option<Plan> {
+    fn plan(&mut self, statement: usize, offered: &[CandidateId]) -> Option<Answer> {
         self.calls_left -= 1;
         let on = |&table: &u32| offered.iter().copied().find(|&id| self.admitted[id].table == table);
         let mut uses: Vec<_> = self.reads[statement].0.iter().map(on).collect::<Option<_>>().unwrap_or_default();
         uses.sort_unstable();
         let cost = if uses.is_empty() { SCAN_COST } else { 10.0 };
-        Some(Plan { price: Price { cost, effort: cost }, uses })
+        Some(Answer { plan: Plan { price: Price { cost, effort: cost }, uses }, work: 100 })
     }
 
     fn out_of_time(&mut self) -> bool {
@@ -42,8 +42,15 @@ fn advise(sizes: &[u64], reads: &[(Vec<u32>, f64)], budget_bytes: u64, calls_lef
     let scan = |&table: &u32| {
         let key = btree(table, "a").keys.remove(0);
         let (operand, ways) = (key.operand.clone(), vec![(Method::Btree, key)]);
-        let condition =
-            Condition { operand, test: Test::Equal, joins: false, selectivity: 0.001, ways, follows_storage: false, is_time: false };
+        let condition = Condition {
+            operand,
+            test: Test::Equal,
+            joins: false,
+            selectivity: 0.001,
+            ways,
+            follows_storage: false,
+            is_time: false,
+        };
         Scan { table, conditions: vec![condition], ..Scan::default() }
     };
     let statement = |(tables, calls): &(Vec<u32>, f64)| Statement {

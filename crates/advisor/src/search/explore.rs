@@ -1,5 +1,7 @@
 //! Decides which questions to put to the planner.
 
+use std::cmp::Reverse;
+
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
@@ -17,6 +19,21 @@ const MOST_RUNGS: usize = 6;
 /// Planner calls in a round, for each statement, to learn whom else the near misses would serve.
 const SHARING_CALLS: usize = 8;
 
+/// The planner's work that one statement may take in a round, so that a few large joins do not take most of the time.
+const WORK_PER_ROUND: u64 = 40_000;
+const WORK_FOR_SURVEY: u64 = 150_000;
+/// However large the join.
+const LEAST_CALLS: usize = 5;
+/// A statement this near its best known plan is not offered more.
+const NEAR_BEST: f64 = 1.05;
+
+/// What is left for one statement in this round.
+#[derive(Clone, Copy)]
+struct Allowance {
+    calls: usize,
+    work: u64,
+}
+
 pub struct Explorer<'a> {
     pub problem: Problem<'a>,
     pub plans: Vec<KnownPlans>,
@@ -28,6 +45,7 @@ pub struct Explorer<'a> {
     /// For each statement, its own candidates.
     proposed: Vec<Vec<CandidateId>>,
     unplannable: Vec<bool>,
+    allowances: Vec<Allowance>,
     learned: bool,
 }
 
@@ -42,6 +60,7 @@ impl<'a> Explorer<'a> {
             ids: FxHashMap::default(),
             proposed: vec![Vec::new(); request.statements.len()],
             unplannable: vec![false; request.statements.len()],
+            allowances: Vec::new(),
             learned: false,
         }
     }
@@ -49,6 +68,7 @@ impl<'a> Explorer<'a> {
     /// Finds each statement's best plans, from the fastest to the leanest.
     pub fn survey(&mut self) {
         let statements = self.problem.request.statements;
+        self.allow(2 * LEAST_CALLS, WORK_FOR_SURVEY);
         for number in self.heaviest_tables_first() {
             let indexes = statements[number].scans.iter().flat_map(candidates::for_scan).unique().collect_vec();
             let own = indexes.into_iter().filter_map(|index| self.admit(index, number)).collect_vec();
@@ -59,7 +79,10 @@ impl<'a> Explorer<'a> {
             let plain = matching(|index| index.include.is_empty() && index.predicate.is_empty());
             let single = matching(|index| index.stored().count() == 1 && index.predicate.is_empty());
             for offered in [&own, &plain, &single] {
-                self.climb_down(number, &[], offered.clone());
+                self.ask(number, offered.clone());
+            }
+            for offered in [single, plain, own.clone()] {
+                self.climb_down(number, &[], offered);
             }
             self.proposed[number] = own;
         }
@@ -69,28 +92,53 @@ impl<'a> Explorer<'a> {
     pub fn probe_around(&mut self, chosen: &[CandidateId]) -> bool {
         self.learned = false;
         let bases = self.usable_by_each(chosen);
+        self.allow(LEAST_CALLS, WORK_PER_ROUND);
         for (number, base) in bases.iter().enumerate() {
-            for used in self.ask(number, base.clone()).map(|plan| plan.uses).unwrap_or_default() {
+            let Some(plan) = self.ask(number, base.clone()) else { continue };
+            if self.has_more_to_gain(number, base) {
+                self.climb_down(number, base, self.proposed[number].clone());
+            }
+            for used in plan.uses {
                 self.ask(number, base.iter().copied().filter(|&id| id != used).collect());
             }
-            self.climb_down(number, base, self.proposed[number].clone());
         }
+        let near_misses = self.near_misses(chosen);
+        let merges = self.merges(chosen, &near_misses[..near_misses.len().min(chosen.len() / 2)]);
+        self.share(&bases, merges.into_iter().interleave(near_misses));
+        self.learned
+    }
+
+    /// Asks only whether one index could stand in for two of `chosen`. Returns whether any answer was new.
+    pub fn probe_merges(&mut self, chosen: &[CandidateId]) -> bool {
+        self.learned = false;
+        self.allow(LEAST_CALLS, WORK_PER_ROUND);
+        let merges = self.merges(chosen, &[]);
+        self.share(&self.usable_by_each(chosen), merges.into_iter());
+        self.learned
+    }
+
+    /// Offers each of `indexes` to all the statements that it could serve, until the calls for that are spent.
+    fn share(&mut self, bases: &[Vec<CandidateId>], indexes: impl Iterator<Item = CandidateId>) {
         let last_call = self.calls + SHARING_CALLS * bases.len();
-        for id in self.merges(chosen).into_iter().interleave(self.near_misses(chosen)) {
+        for id in indexes {
             if self.calls >= last_call {
-                break;
+                return;
             }
             for number in self.possible_users(id) {
-                self.ask(number, self.extended(&bases[number], id));
+                let extended = self.extended(&bases[number], id);
+                let replaces = extended.len() <= bases[number].len();
+                if replaces || self.has_more_to_gain(number, &bases[number]) {
+                    self.ask(number, extended);
+                }
             }
         }
-        self.learned
     }
 
     /// Drops from `chosen` what the planner's own plans for it do not use or repay, and returns those plans.
     pub fn settle(&mut self, chosen: &mut Vec<CandidateId>) -> Vec<Plan> {
         loop {
             let bases = self.usable_by_each(chosen);
+            self.allow(1, 0);
             let plan = |(number, base): (usize, Vec<CandidateId>)| {
                 self.ask(number, base.clone()).unwrap_or_else(|| self.plans[number].best_within(&base).clone())
             };
@@ -114,6 +162,15 @@ impl<'a> Explorer<'a> {
         let tables = tables.sorted_by(|a, b| b.0.total_cmp(&a.0));
         let readers = tables.flat_map(|(_, readers)| readers.iter().sorted_by(|a, b| time(b).total_cmp(&time(a))));
         readers.copied().unique().collect()
+    }
+
+    fn has_more_to_gain(&self, statement: usize, base: &[CandidateId]) -> bool {
+        let known = &self.plans[statement];
+        known.best_within(base).price.effort > known.by_cost[0].price.effort * NEAR_BEST
+    }
+
+    fn allow(&mut self, calls: usize, work: u64) {
+        self.allowances = vec![Allowance { calls, work }; self.plans.len()];
     }
 
     fn admit(&mut self, index: Index, proposer: usize) -> Option<CandidateId> {
@@ -148,13 +205,17 @@ impl<'a> Explorer<'a> {
         if let Some(plan) = self.plans[statement].recall(&offered) {
             return Some(plan.clone());
         }
-        if self.unplannable[statement] || self.planner.out_of_time() {
+        let Allowance { calls, work } = self.allowances[statement];
+        if self.unplannable[statement] || (calls, work) == (0, 0) || self.planner.out_of_time() {
             return None;
         }
         self.calls += 1;
         let answer = self.planner.plan(statement, &offered);
         self.unplannable[statement] = answer.is_none();
-        let (plan, new) = self.plans[statement].record(offered, answer?);
+        let answer = answer?;
+        self.allowances[statement] =
+            Allowance { calls: calls.saturating_sub(1), work: work.saturating_sub(answer.work) };
+        let (plan, new) = self.plans[statement].record(offered, answer.plan);
         self.learned |= new;
         Some(plan)
     }
@@ -200,6 +261,8 @@ impl<'a> Explorer<'a> {
     /// The candidates outside `chosen` that promise the most for their size.
     fn near_misses(&self, chosen: &[CandidateId]) -> Vec<CandidateId> {
         let candidates = &self.problem.candidates;
+        // Size does not keep a tiny index out, so being tinier still is no promise.
+        let floor = 1 + chosen.iter().map(|&id| candidates[id].bytes).sum::<u64>() / 20;
         let mut best = FxHashMap::<CandidateId, f64>::default();
         for (statement, known) in self.plans.iter().enumerate() {
             let now = known.best_within(chosen).price.effort;
@@ -207,7 +270,8 @@ impl<'a> Explorer<'a> {
             for plan in known.by_cost.iter().filter(|plan| plan.price.effort < now) {
                 let missing = plan.uses.iter().filter(|id| chosen.binary_search(id).is_err()).collect_vec();
                 let bytes: u64 = missing.iter().map(|&&id| candidates[id].bytes).sum();
-                let density = self.problem.weights[statement].value * (now - plan.price.effort) / bytes.max(1) as f64;
+                let density =
+                    self.problem.weights[statement].value * (now - plan.price.effort) / (bytes + floor) as f64;
                 for &id in missing {
                     own.entry(id).and_modify(|most| *most = most.max(density)).or_insert(density);
                 }
@@ -218,14 +282,23 @@ impl<'a> Explorer<'a> {
         affordable.sorted_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))).map(|(id, _)| id).collect()
     }
 
-    /// Wider indexes that could each replace two members.
-    fn merges(&mut self, chosen: &[CandidateId]) -> Vec<CandidateId> {
-        let members = chosen.iter().map(|&id| &self.problem.candidates[id]).sorted_by_key(|member| member.table);
+    /// Wider indexes that could each replace a member and another member or one of `others`; the greatest saving of
+    /// space first.
+    fn merges(&mut self, chosen: &[CandidateId], others: &[CandidateId]) -> Vec<CandidateId> {
+        let candidates = &self.problem.candidates;
+        let by_table = chosen.iter().chain(others).copied().sorted_by_key(|&id| candidates[id].table);
         let mut merged = Vec::new();
-        for (_, neighbours) in &members.chunk_by(|member| member.table) {
-            let pairs = neighbours.collect_vec().into_iter().tuple_combinations();
-            merged.extend(pairs.filter_map(|(a, b)| Some((candidates::merged(&a.index, &b.index)?, a.proposer))));
+        for (_, neighbours) in &by_table.chunk_by(|&id| candidates[id].table) {
+            for (a, b) in neighbours.collect_vec().into_iter().tuple_combinations() {
+                let (first, second) = (&candidates[a], &candidates[b]);
+                let both = candidates::merged(&first.index, &second.index).filter(|_| chosen.binary_search(&a).is_ok());
+                merged.extend(both.map(|index| (index, first.proposer, first.bytes + second.bytes)));
+            }
         }
-        merged.into_iter().filter_map(|(index, proposer)| self.admit(index, proposer)).collect()
+        let saving = |(index, proposer, apart): (Index, usize, u64)| {
+            let id = self.admit(index, proposer)?;
+            Some((Reverse(apart.checked_sub(self.problem.candidates[id].bytes)?), id))
+        };
+        merged.into_iter().filter_map(saving).sorted().map(|(_, id)| id).unique().collect()
     }
 }

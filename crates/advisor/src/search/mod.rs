@@ -18,7 +18,8 @@ use crate::workload::{Clock, Price, Statement};
 use explore::Explorer;
 use selection::Selection;
 
-const MOST_ROUNDS: usize = 6;
+/// Of asking the planner about the best set so far.
+const MOST_ROUNDS: usize = 3;
 
 /// Numbers the indexes that `Planner::admit` accepted, in order.
 pub type CandidateId = usize;
@@ -29,7 +30,7 @@ pub trait Planner {
     fn admit(&mut self, index: &Index, proposer: usize) -> Option<Measurement>;
 
     /// Plans a statement as if these indexes existed, beside the real ones. `None` if it can no longer be planned.
-    fn plan(&mut self, statement: usize, offered: &[CandidateId]) -> Option<Plan>;
+    fn plan(&mut self, statement: usize, offered: &[CandidateId]) -> Option<Answer>;
 
     /// Called often, so it is also the place to act on a cancel.
     fn out_of_time(&mut self) -> bool;
@@ -48,6 +49,14 @@ pub struct Plan {
     pub price: Price,
     /// Of those offered; sorted.
     pub uses: Vec<CandidateId>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Answer {
+    pub plan: Plan,
+    /// What the planning took, in units of about a microsecond. It is counted, not timed, so that the same input gives
+    /// the same advice.
+    pub work: u64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -100,15 +109,18 @@ pub struct Advice {
 pub fn search(request: Request, planner: &mut dyn Planner) -> Advice {
     let mut explorer = Explorer::new(request, planner);
     explorer.survey();
-    let mut chosen = Vec::new();
-    for round in 1..=MOST_ROUNDS {
-        let next =
-            optimize::best_set(&explorer.problem, &explorer.plans, &chosen, &mut || explorer.planner.out_of_time());
-        let settled = round > 1 && next == chosen;
-        chosen = next;
-        if settled || round == MOST_ROUNDS || !explorer.probe_around(&chosen) {
+    let best_set = |explorer: &mut Explorer, start: &[CandidateId]| {
+        optimize::best_set(&explorer.problem, &explorer.plans, start, &mut || explorer.planner.out_of_time())
+    };
+    let mut chosen = best_set(&mut explorer, &[]);
+    for _ in 0..MOST_ROUNDS {
+        if !explorer.probe_around(&chosen) {
             break;
         }
+        chosen = best_set(&mut explorer, &chosen);
+    }
+    if explorer.probe_merges(&chosen) {
+        chosen = best_set(&mut explorer, &chosen);
     }
     let plans = explorer.settle(&mut chosen);
     let selection = Selection::of(&explorer.problem, &explorer.plans, &chosen);

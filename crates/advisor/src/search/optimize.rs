@@ -10,7 +10,7 @@ use super::plans::KnownPlans;
 use super::problem::Problem;
 use super::selection::{Score, Selection};
 
-const SHAKES: usize = 60;
+const SHAKES: usize = 20;
 
 /// Indexes that are added in one step, because a plan needs them all.
 pub type Bundle = Vec<CandidateId>;
@@ -19,6 +19,7 @@ pub fn best_set(
     problem: &Problem,
     plans: &[KnownPlans],
     start: &[CandidateId],
+
     out_of_time: &mut dyn FnMut() -> bool,
 ) -> Vec<CandidateId> {
     let starts = [start, &[]].into_iter().dedup();

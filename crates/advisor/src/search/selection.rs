@@ -7,6 +7,8 @@ use crate::workload::OVERHEAD_EFFORT;
 
 /// A saving of a page or so earns no rent, however many statements have it.
 const UNFELT_EFFORT: f64 = 6.0;
+/// Time lost by a statement counts for more than time gained.
+const SLOWDOWN_WEIGHT: f64 = 3.0;
 
 /// A set's merits against building nothing.
 #[derive(Clone, Copy, Debug, Default)]
@@ -196,10 +198,12 @@ impl<'a> Selection<'a> {
 
     fn replan(&mut self, statement: usize, place: usize) {
         let from = self.current[statement];
-        let [before, after] = [from, place].map(|place| self.plans[statement].by_cost[place].price.effort);
-        let weight = self.problem.weights[statement];
         let statement_now = &self.problem.request.statements[statement];
-        let felt = |effort: f64| OVERHEAD_EFFORT + effort.max((effort + UNFELT_EFFORT).min(statement_now.price.effort));
+        let present = statement_now.price.effort;
+        let efforts = [from, place].map(|place| self.plans[statement].by_cost[place].price.effort);
+        let [before, after] = efforts.map(|effort| effort + (SLOWDOWN_WEIGHT - 1.0) * (effort - present).max(0.0));
+        let weight = self.problem.weights[statement];
+        let felt = |effort: f64| OVERHEAD_EFFORT + effort.max((effort + UNFELT_EFFORT).min(present));
         let speed_up = felt(before) / felt(after);
         self.score.value += weight.value * (before - after);
         self.score.milliseconds += weight.milliseconds * (before - after);
