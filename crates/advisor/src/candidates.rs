@@ -56,7 +56,9 @@ fn singles(scan: &Scan, conditions: &[&Condition]) -> Vec<Index> {
         let suits = |method| match method {
             Method::Btree => true,
             Method::Hash => !has(Method::Btree),
-            Method::Gist | Method::Gin => !has(Method::Btree) && !has(Method::Hash),
+            Method::Gin => !has(Method::Btree) && !has(Method::Hash),
+            // Where both serve, GiST holds lossy signatures, whose false matches the planner does not price.
+            Method::Gist => !has(Method::Btree) && !has(Method::Hash) && !has(Method::Gin),
             Method::SpGist => !has(Method::Btree) && !has(Method::Hash) && !has(Method::Gist),
             Method::Brin => has(Method::Btree) && condition.test == Test::Range && condition.follows_storage,
         };
@@ -94,7 +96,13 @@ fn btrees(conditions: &[&Condition], order: &[Key]) -> Vec<Vec<Key>> {
 fn gist_pairs(conditions: &[&Condition]) -> Vec<Vec<Key>> {
     let keys = |searches: bool| {
         let chosen = conditions.iter().filter(|it| matches!(it.test, Test::Search | Test::Nearest) == searches);
-        chosen.filter(|it| narrows(it)).filter_map(|it| it.key(Method::Gist)).unique().take(2).cloned().collect_vec()
+        chosen
+            .filter(|it| narrows(it) && !(searches && it.key(Method::Gin).is_some()))
+            .filter_map(|it| it.key(Method::Gist))
+            .unique()
+            .take(2)
+            .cloned()
+            .collect_vec()
     };
     let (searches, scalars) = (keys(true), keys(false));
     let pairs = searches.iter().cartesian_product(&scalars).chain(searches.iter().tuple_combinations());

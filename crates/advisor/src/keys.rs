@@ -40,7 +40,8 @@ struct Seen {
 /// `share` is the part of the table that the sample is.
 ///
 /// Copies on one page count once, or clustered keys would look rarer than they are. The number of rare keys then
-/// comes from the Duj1 estimator of Haas and Stokes, which ANALYZE uses too.
+/// comes from Chao's estimator for a sample without replacement. It goes by the keys seen once and twice, so skew
+/// misleads it less than it does the estimator of ANALYZE.
 pub fn groups(sample: impl Iterator<Item = Occurrence>, share: f64) -> Vec<Group> {
     let mut seen = FxHashMap::<u64, Seen>::default();
     seen.reserve(sample.size_hint().1.unwrap_or(0));
@@ -74,8 +75,8 @@ pub fn ungrouped(sample: impl Iterator<Item = Occurrence>, share: f64) -> Vec<Gr
 struct Tally {
     keys: f64,
     rows: f64,
-    pages: f64,
     on_one_page: f64,
+    on_two_pages: f64,
     bytes: f64,
 }
 
@@ -83,13 +84,15 @@ impl Tally {
     fn add(&mut self, key: &Seen) {
         self.keys += 1.0;
         self.rows += f64::from(key.rows);
-        self.pages += f64::from(key.pages);
+        self.on_two_pages += f64::from(key.pages == 2);
         self.on_one_page += f64::from(key.pages == 1);
         self.bytes += f64::from(key.bytes);
     }
 
     fn group(&self, share: f64) -> Option<Group> {
-        let keys = self.pages * self.keys / (self.pages - self.on_one_page * (1.0 - share));
+        let (once, twice) = (self.on_one_page, self.on_two_pages);
+        let unseen = once * once * (1.0 - share) / (2.0 * twice * (1.0 - share) + once * share).max(1e-12);
+        let keys = self.keys + unseen;
         (self.keys > 0.0).then(|| Group { keys, copies: self.rows / share / keys, bytes: self.bytes / self.keys })
     }
 }

@@ -45,8 +45,8 @@ pub fn estimate(build: &Build, keys: &[Group]) -> Size {
     let pages = match build.method {
         Method::Btree => return btree(keys, tuple, build.deduplicates, fill(90)),
         Method::Hash => hash(keys, rows, fill(75)),
-        // Pages split in two as they fill, which leaves them about two thirds full.
-        Method::Gist if !build.presorted => rows * tuple / (USABLE * fill(90) * 0.68),
+        // Pages split in two as they fill, which leaves them half full if keys come in order and two thirds if not.
+        Method::Gist if !build.presorted => rows * tuple / (USABLE * fill(90) * 0.61),
         Method::Gist => rows * tuple / (USABLE * fill(90) * 0.76),
         Method::SpGist => 3.0 + rows * (tuple + 8.0) / (USABLE * fill(80) * 0.95),
         Method::Gin => gin(keys, build.table_pages),
