@@ -16,9 +16,9 @@ const LEAST_DESCENT_COST: f64 = 0.5;
 const LEAST_FETCH_COST: f64 = 0.1;
 /// Estimates for a join assume independent columns, and are mostly too low. A loop over one is charged for so many
 /// times the rows, for each of its first joins.
-const JOIN_DOUBT: f64 = 2.0;
+const JOIN_DOUBT: f64 = 1.5;
 const MOST_DOUBTED_JOINS: usize = 2;
-const MOST_IMPLIED: f64 = 100.0;
+
 /// A LIMIT over a filtered scan assumes that the rows that pass are spread evenly. It is charged for so many times
 /// the reading.
 const LIMIT_DOUBT: f64 = 10.0;
@@ -34,18 +34,9 @@ struct Assessment {
     correction: f64,
     /// In the node and below it.
     joins: usize,
-    /// How many times the estimated rows the plan's own figures imply.
-    implied: f64,
+
     /// Whether it drops rows as they stream through it.
     filters: bool,
-}
-
-impl Assessment {
-    /// How many times its estimated rows a loop over it is charged for. Of two figures that disagree, neither is
-    /// believed outright.
-    fn row_factor(self) -> f64 {
-        self.implied.sqrt().max(JOIN_DOUBT.powi(self.joins.min(MOST_DOUBTED_JOINS) as i32))
-    }
 }
 
 fn assess(node: Ptr<Plan>) -> Assessment {
@@ -60,7 +51,8 @@ fn assess(node: Ptr<Plan>) -> Assessment {
         own_cost -= runs * child.total_cost;
         let effort = child.total_cost + assessed.correction;
         let charged = if is_looped {
-            runs * outer_assessed.row_factor() * effort.max(least_cost_in_loop(child))
+            let doubt = JOIN_DOUBT.powi(outer_assessed.joins.min(MOST_DOUBTED_JOINS) as i32);
+            runs * doubt * effort.max(least_cost_in_loop(child))
         } else if node.type_ == NodeTag::T_Limit && assessed.filters {
             (runs * LIMIT_DOUBT).min(1.0) * effort
         } else {
@@ -72,25 +64,8 @@ fn assess(node: Ptr<Plan>) -> Assessment {
     Assessment {
         correction: correction + own_cost.max(0.0) * (filter_discount(node) - 1.0),
         joins: usize::from(is_join) + children.iter().map(|child| child.1.joins).sum::<usize>(),
-        implied: implied_row_factor(node, &children),
-        filters: streams && (is_join || !node.qual.is_null() || children.iter().any(|child| child.1.filters)),
-    }
-}
 
-/// A join to a wider domain, such as sales to a calendar of two centuries, is estimated as if most keys had no match.
-/// Then the rows that the planner expects from each turn of a loop add up to more than it expects of the join.
-fn implied_row_factor(node: Ptr<Plan>, children: &[(Ptr<Plan>, Assessment)]) -> f64 {
-    let inherited = children.iter().map(|child| child.1.implied).fold(1.0, f64::max);
-    let is_plain = |join: Ptr<pg_sys::Join>| join.jointype == pg_sys::JoinType::JOIN_INNER && join.joinqual.is_null();
-    match children {
-        // No estimate is below one row, so an estimate of one says nothing.
-        [(outer, _), (inner, _)]
-            if node.type_ == NodeTag::T_NestLoop && inner.plan_rows > 1.0 && node.cast().is_some_and(is_plain) =>
-        {
-            (inherited * (outer.plan_rows * inner.plan_rows / node.plan_rows).max(1.0)).min(MOST_IMPLIED)
-        }
-        _ if matches!(node.type_, NodeTag::T_Agg | NodeTag::T_Limit | NodeTag::T_Unique) => 1.0,
-        _ => inherited,
+        filters: streams && (is_join || !node.qual.is_null() || children.iter().any(|child| child.1.filters)),
     }
 }
 

@@ -104,8 +104,9 @@ fn gin(keys: &[Group], table_pages: f64) -> f64 {
         let gap = table_pages * 2048.0 / group.copies;
         let per_row =
             if gap < 2048.0 { 1.0 + gap / 2048.0 } else { 2.0 + (-16_384.0 / gap).exp() + (-2e6 / gap).exp() };
-        let list = 8.0 + (group.copies - 1.0) * per_row;
-        let entry = |list: f64| (group.bytes + list + LINE_POINTER) / (USABLE * 0.5);
+        let list = 11.0 + (group.copies - 1.0) * per_row;
+        // Keys come in order, so a page keeps what a split leaves it: half, and most of one more tuple.
+        let entry = |list: f64| (group.bytes + list + LINE_POINTER) / (USABLE * 0.48 + 0.8 * (group.bytes + list));
         group.keys * if list < LONGEST_INLINE_LIST { entry(list) } else { entry(0.0) + posting_tree(list) }
     };
     2.0 + keys.iter().map(pages).sum::<f64>()

@@ -12,16 +12,20 @@ use super::{CandidateId, Plan, Planner, Request, optimize};
 use crate::candidates;
 use crate::index::{Index, Method};
 use crate::trie::IndexSet;
+use crate::workload::Price;
 
 /// Each rung of a ladder offers only indexes of at most this share of the largest that the last plan used.
-const RUNG: f64 = 0.75;
+const RUNG: f64 = 0.6;
 const MOST_RUNGS: usize = 6;
-/// Planner calls in a round, for each statement, to learn whom else the near misses would serve.
-const SHARING_CALLS: usize = 8;
+/// Planner calls in a round, for each statement, to try wider indexes in the place of members.
+const REPLACING_CALLS: usize = 2;
+/// What a plan is guessed to cost on a wider index.
+const WIDER: f64 = 1.02;
+const LEAST_NEAR_MISSES: usize = 10;
 
 /// The planner's work that one statement may take in a round, so that a few large joins do not take most of the time.
-const WORK_PER_ROUND: u64 = 40_000;
-const WORK_FOR_SURVEY: u64 = 150_000;
+const WORK_PER_ROUND: u64 = 30_000;
+const WORK_FOR_SURVEY: u64 = 80_000;
 /// However large the join.
 const LEAST_CALLS: usize = 5;
 /// A statement this near its best known plan is not offered more.
@@ -94,17 +98,22 @@ impl<'a> Explorer<'a> {
         let bases = self.usable_by_each(chosen);
         self.allow(LEAST_CALLS, WORK_PER_ROUND);
         for (number, base) in bases.iter().enumerate() {
-            let Some(plan) = self.ask(number, base.clone()) else { continue };
+            self.ask(number, base.clone());
+        }
+        let mut near_misses = self.near_misses(chosen);
+        near_misses.truncate(2 * chosen.len().max(LEAST_NEAR_MISSES));
+        for (number, (base, mut others)) in bases.iter().zip(self.usable_by_each(&near_misses)).enumerate() {
             if self.has_more_to_gain(number, base) {
+                others.retain(|id| !self.proposed[number].contains(id));
                 self.climb_down(number, base, self.proposed[number].clone());
+                self.climb_down(number, base, others);
             }
-            for used in plan.uses {
+            for used in self.ask(number, base.clone()).into_iter().flat_map(|plan| plan.uses) {
                 self.ask(number, base.iter().copied().filter(|&id| id != used).collect());
             }
         }
-        let near_misses = self.near_misses(chosen);
-        let merges = self.merges(chosen, &near_misses[..near_misses.len().min(chosen.len() / 2)]);
-        self.share(&bases, merges.into_iter().interleave(near_misses));
+        let merges = self.merges(chosen, &near_misses[..near_misses.len() / 4]);
+        self.try_as_replacements(&bases, merges.into_iter().interleave(near_misses));
         self.learned
     }
 
@@ -113,22 +122,27 @@ impl<'a> Explorer<'a> {
         self.learned = false;
         self.allow(LEAST_CALLS, WORK_PER_ROUND);
         let merges = self.merges(chosen, &[]);
-        self.share(&self.usable_by_each(chosen), merges.into_iter());
+        self.try_as_replacements(&self.usable_by_each(chosen), merges.into_iter());
         self.learned
     }
 
-    /// Offers each of `indexes` to all the statements that it could serve, until the calls for that are spent.
-    fn share(&mut self, bases: &[Vec<CandidateId>], indexes: impl Iterator<Item = CandidateId>) {
-        let last_call = self.calls + SHARING_CALLS * bases.len();
+    /// Tries each of `indexes` in place of the members that it covers. Once the calls for that are spent, it guesses
+    /// that a statement keeps its plan on the wider index; otherwise one statement left unasked would rule that out.
+    fn try_as_replacements(&mut self, bases: &[Vec<CandidateId>], indexes: impl Iterator<Item = CandidateId>) {
+        let last_call = self.calls + REPLACING_CALLS * bases.len();
         for id in indexes {
-            if self.calls >= last_call {
-                return;
-            }
             for number in self.possible_users(id) {
-                let extended = self.extended(&bases[number], id);
-                let replaces = extended.len() <= bases[number].len();
-                if replaces || self.has_more_to_gain(number, &bases[number]) {
-                    self.ask(number, extended);
+                let Plan { price, uses } = self.plans[number].best_within(&bases[number]).clone();
+                let moved = self.extended(&uses, id);
+                if moved.len() > uses.len() {
+                    continue;
+                }
+                let extended = self.extended(&bases[number], id).into_iter().sorted().collect_vec();
+                let is_known = self.plans[number].recall(&extended).is_some();
+                if !is_known && (self.calls >= last_call || self.ask(number, extended).is_none()) {
+                    let price = Price { cost: price.cost * WIDER, effort: price.effort * WIDER };
+                    self.learned |=
+                        self.plans[number].guess(Plan { price, uses: moved.into_iter().sorted().collect() });
                 }
             }
         }

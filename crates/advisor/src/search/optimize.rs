@@ -10,7 +10,7 @@ use super::plans::KnownPlans;
 use super::problem::Problem;
 use super::selection::{Score, Selection};
 
-const SHAKES: usize = 20;
+const SHAKES: usize = 24;
 
 /// Indexes that are added in one step, because a plan needs them all.
 pub type Bundle = Vec<CandidateId>;
@@ -33,11 +33,11 @@ pub fn best_set(
         .unwrap_or_else(|| Selection::of(problem, plans, &[]));
 
     let mut random = fastrand::Rng::with_seed(selection.members().len() as u64);
-    let mut wanted = by_value(&mut selection);
+    let mut wanted = left_out(&mut selection);
     for shake in (0..SHAKES).take_while(|_| !out_of_time()) {
         let (before, mark, members) = (selection.score, selection.mark(), selection.members());
         // Greedy choice misses a large index that is worth several small ones, and the other way round.
-        let barred = if let Some(bundle) = wanted.pop_if(|_| shake % 2 == 0) {
+        let barred = if let Some(bundle) = wanted.pop_if(|_| shake % 4 != 3) {
             selection.add(&bundle);
             shrink(&mut selection, &bundle);
             Vec::new()
@@ -99,11 +99,20 @@ fn bundles(selection: &Selection) -> Vec<Bundle> {
     bundles
 }
 
-/// The bundles that pay and would fit the budget alone, the most valuable last.
-fn by_value(selection: &mut Selection) -> Vec<Bundle> {
-    let budget = selection.problem.request.budget_bytes;
-    let paying = gains(selection).into_iter().filter(|(_, gain)| gain.pays() && gain.bytes.max(0) as u64 <= budget);
-    paying.sorted_by(|a, b| a.1.value.total_cmp(&b.1.value)).map(|(bundle, _)| bundle).collect()
+/// The bundles that pay and would fit the budget alone: by turns the best for their size and the best outright, from
+/// the end. Of those that share their largest index, only the first is kept.
+fn left_out(selection: &mut Selection) -> Vec<Bundle> {
+    let problem = selection.problem;
+    let mut paying = gains(selection);
+    paying.retain(|(_, gain)| gain.pays() && gain.bytes.max(0) as u64 <= problem.request.budget_bytes);
+    let ranked = |merit: fn(Score) -> f64| {
+        let sorted = paying.iter().sorted_by(|a, b| merit(b.1).total_cmp(&merit(a.1))).map(|(bundle, _)| bundle);
+        sorted.unique_by(|bundle| bundle.iter().copied().max_by_key(|&id| problem.candidates[id].bytes))
+    };
+    let mut wanted =
+        ranked(Score::density).interleave(ranked(|gain| gain.value)).unique().take(SHAKES).cloned().collect_vec();
+    wanted.reverse();
+    wanted
 }
 
 fn improve(selection: &mut Selection, barred: &[CandidateId]) {

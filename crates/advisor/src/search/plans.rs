@@ -8,18 +8,21 @@ pub struct KnownPlans {
     pub by_cost: Vec<Plan>,
     /// What was offered, and the plan that came back.
     answers: Vec<(Vec<CandidateId>, Plan)>,
+    /// The `uses` of those in `by_cost` that the planner has not confirmed.
+    guessed: Vec<Vec<CandidateId>>,
 }
 
 impl KnownPlans {
     pub fn new(present: Price) -> Self {
         let plan = Plan { price: present, uses: Vec::new() };
-        Self { by_cost: vec![plan.clone()], answers: vec![(Vec::new(), plan)] }
+        Self { by_cost: vec![plan.clone()], answers: vec![(Vec::new(), plan)], guessed: Vec::new() }
     }
 
     /// Taking away indexes that a plan does not use leaves it the best. `offered` is sorted.
     pub fn recall(&self, offered: &[CandidateId]) -> Option<&Plan> {
         let applies = |(then, plan): &&(Vec<_>, Plan)| is_subset(&plan.uses, offered) && is_subset(offered, then);
-        self.answers.iter().rev().find(applies).map(|answer| &answer.1)
+        let is_open = self.guessed.iter().any(|uses| is_subset(uses, offered));
+        self.answers.iter().rev().find(applies).filter(|_| !is_open).map(|answer| &answer.1)
     }
 
     /// The cheapest known plan that the sorted `offered` allows.
@@ -29,20 +32,34 @@ impl KnownPlans {
 
     /// Returns the plan as kept, and whether it was new.
     pub fn record(&mut self, offered: Vec<CandidateId>, mut plan: Plan) -> (Plan, bool) {
-        let present = self.present();
         if plan.uses.is_empty() {
             // Statistics on an offered expression can move the estimates, but the time stays.
-            plan = present.clone();
+            plan = self.present().clone();
         }
-        // They can also raise the cost of a plan that the planner really prefers.
-        let rank = |plan: &Plan| plan.price.cost.min(present.price.cost.next_down());
+        let settled: Vec<_> = self.guessed.extract_if(.., |uses| is_subset(uses, &offered)).collect();
+        self.by_cost.retain(|known| !settled.contains(&known.uses));
+        let new = self.insert(plan.clone());
+        self.answers.push((offered, plan.clone()));
+        (plan, new)
+    }
+
+    /// Keeps a plan that the planner has not given, until it is asked about a set that allows it. Returns whether it
+    /// was new.
+    pub fn guess(&mut self, plan: Plan) -> bool {
+        let new = self.insert(plan.clone());
+        self.guessed.extend(new.then_some(plan.uses));
+        new
+    }
+
+    fn insert(&mut self, plan: Plan) -> bool {
+        // Statistics on an expression can raise the cost of a plan that the planner really prefers.
+        let rank = |plan: &Plan| plan.price.cost.min(self.present().price.cost.next_down());
         let place = self.by_cost[..self.by_cost.len() - 1].partition_point(|known| rank(known) <= rank(&plan));
         let new = !self.by_cost.iter().any(|known| known.uses == plan.uses);
         if new {
-            self.by_cost.insert(place, plan.clone());
+            self.by_cost.insert(place, plan);
         }
-        self.answers.push((offered, plan.clone()));
-        (plan, new)
+        new
     }
 
     fn present(&self) -> &Plan {

@@ -8,15 +8,16 @@ use crate::workload::OVERHEAD_EFFORT;
 /// A saving of a page or so earns no rent, however many statements have it.
 const UNFELT_EFFORT: f64 = 6.0;
 /// Time lost by a statement counts for more than time gained.
-const SLOWDOWN_WEIGHT: f64 = 3.0;
+const SLOWDOWN_WEIGHT: f64 = 2.0;
 
 /// A set's merits against building nothing.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Score {
     /// Weighted time saved, less upkeep: what the search maximises.
     pub value: f64,
-    /// Plain time saved, less upkeep.
+    /// Plain time saved.
     pub milliseconds: f64,
+    pub upkeep: f64,
     /// Speed-ups, less rent.
     pub surplus: f64,
     pub bytes: i64,
@@ -27,14 +28,15 @@ impl Score {
         Self {
             value: self.value - earlier.value,
             milliseconds: self.milliseconds - earlier.milliseconds,
+            upkeep: self.upkeep - earlier.upkeep,
             surplus: self.surplus - earlier.surplus,
             bytes: self.bytes - earlier.bytes,
         }
     }
 
-    /// Of a difference: whether the change saves real time and repays its rent.
+    /// Of a difference: whether the change is a gain that repays its rent and, without any bonus, its upkeep.
     pub fn pays(self) -> bool {
-        self.value > 0.0 && self.milliseconds > 0.0 && self.surplus > 0.0
+        self.value > 0.0 && self.surplus > 0.0 && self.upkeep <= self.milliseconds.max(0.0)
     }
 
     pub fn density(self) -> f64 {
@@ -45,6 +47,14 @@ impl Score {
 enum Edit {
     Toggled(CandidateId),
     Replanned { statement: usize, from: usize },
+}
+
+#[derive(Clone, Copy)]
+struct Appearance {
+    statement: u32,
+    place: u32,
+    /// The plan's largest other index. It is seldom a member, which spares a look at the rest.
+    partner: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -62,8 +72,8 @@ pub struct Selection<'a> {
     pub current: Vec<usize>,
     is_member: Vec<bool>,
     by_table: Vec<Vec<CandidateId>>,
-    /// For each candidate, the statements and places of the plans that use it.
-    appearances: Vec<Vec<(usize, usize)>>,
+    /// For each candidate, the plans that use it.
+    appearances: Vec<Vec<Appearance>>,
     user_counts: Vec<u32>,
     maybe_unused: Vec<CandidateId>,
     journal: Vec<Edit>,
@@ -75,7 +85,11 @@ impl<'a> Selection<'a> {
         let mut appearances = vec![Vec::new(); count];
         for (statement, known) in plans.iter().enumerate() {
             for (place, plan) in known.by_cost.iter().enumerate() {
-                plan.uses.iter().for_each(|&id| appearances[id].push((statement, place)));
+                for &id in &plan.uses {
+                    let others = plan.uses.iter().copied().filter(|&other| other != id);
+                    let partner = others.max_by_key(|&other| problem.candidates[other].bytes).unwrap_or(id) as u32;
+                    appearances[id].push(Appearance { statement: statement as u32, place: place as u32, partner });
+                }
             }
         }
         let mut selection = Self {
@@ -171,13 +185,18 @@ impl<'a> Selection<'a> {
         let joined = self.is_member[id];
         let sign = if joined { 1 } else { -1 };
         self.score.value -= upkeep;
-        self.score.milliseconds -= upkeep;
+        self.score.upkeep += upkeep;
         self.score.surplus -= candidate.rent * sign as f64;
         self.score.bytes += candidate.bytes as i64 * sign;
 
         for appearance in 0..self.appearances[id].len() {
-            let (statement, place) = self.appearances[id][appearance];
-            if joined && place < self.current[statement] && self.allows(statement, place) {
+            let Appearance { statement, place, partner } = self.appearances[id][appearance];
+            let (statement, place) = (statement as usize, place as usize);
+            if joined
+                && self.is_member[partner as usize]
+                && place < self.current[statement]
+                && self.allows(statement, place)
+            {
                 self.replan(statement, place);
             } else if !joined && place == self.current[statement] {
                 let last = self.plans[statement].by_cost.len() - 1;
