@@ -239,3 +239,24 @@ def test_without_preloading_pg_stat_statements_stands_in(own_cluster):
             WHERE owner_no = 7 AND now() > timestamp '2024-01-01' - interval '1 day' AND price > 2 * 3 LIMIT 100""")
         assert [row.skipped for row in rows(db, "SELECT * FROM stis_what_if() WHERE query LIKE '%items%'")] == [None]
         assert created(db)[0].startswith("public.items USING btree (owner_no")
+
+
+def test_bounded_columns_that_overflow_together_are_a_named_risk(db):
+    columns = ", ".join(f"md5((n % {m})::text)::varchar(255) AS c{m}" for m in (11, 13, 17, 19))
+    db.execute(f"CREATE TABLE wide AS SELECT {columns} FROM generate_series(1, 60000) n")
+    db.execute("VACUUM ANALYZE wide")
+    (step,) = advice(db, ["SELECT c19 FROM wide WHERE c11 = $1 AND c13 = $2 AND c17 = $3"])
+    assert step.ddl.endswith("(c17, c13, c11);")
+    assert "Risk" in step.reason
+
+
+def test_an_index_that_a_parent_adopts_is_not_dropped(db):
+    db.execute("""
+        CREATE TABLE parent (LIKE items) PARTITION BY HASH (id);
+        CREATE TABLE a PARTITION OF parent FOR VALUES WITH (MODULUS 2, REMAINDER 0);
+        CREATE TABLE b PARTITION OF parent FOR VALUES WITH (MODULUS 2, REMAINDER 1);
+        INSERT INTO parent TABLE items;
+        CREATE INDEX ON a (owner_no, id); CREATE INDEX ON a (owner_no); ANALYZE parent""")
+    steps = advice(db, ["SELECT * FROM parent WHERE owner_no = 7"])
+    assert [(step.action, step.table_name) for step in steps] == [("create", "public.b"), ("create", "public.parent")]
+    follow(db, steps)

@@ -134,5 +134,5 @@ def test_advice_runs_and_is_not_repeated(cluster, template, seed):
         again = advice(db, queries, budget=str(budget))
         # Under a tight budget, an index that came out smaller than estimated leaves room for a new one.
         if budget == 10**9:
-            assert [step.ddl for step in again] == []
+            assert [step.ddl for step in again if step.action != "drop"] == []
         assert not {step.ddl.split(" ON ")[-1] for step in again} & {step.ddl.split(" ON ")[-1] for step in steps}

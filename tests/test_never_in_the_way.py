@@ -148,3 +148,23 @@ def test_capture_starts_afresh_after_a_crash(own_cluster):
         assert workload(db) == []
         db.execute(BY_OWNER)
         assert len(created(db)) == 1
+
+
+def test_a_column_swapped_during_sampling_is_not_misread(cluster, database, db):
+    db.execute("""
+        CREATE TABLE tagged AS SELECT 1 AS id, ARRAY[1] AS tags, 8 AS other;
+        CREATE FUNCTION held(int) RETURNS int[] IMMUTABLE LANGUAGE plpgsql
+        AS 'BEGIN PERFORM set_config(''lock_timeout'', ''0'', true), pg_advisory_xact_lock(1); RETURN ARRAY[1]; END'""")
+    swap = "ALTER TABLE tagged RENAME tags TO old; ALTER TABLE tagged RENAME other TO tags"
+    with cluster.connect(database) as gate, cluster.connect(database) as migration, ThreadPoolExecutor() as pool:
+        gate.execute("SELECT pg_advisory_lock(1)")
+        waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
+        asked = pool.submit(
+            db.execute, "SELECT stis_explain('SELECT', ARRAY['CREATE INDEX ON tagged USING gin (held(id), tags)'])"
+        )
+        wait_for(lambda: value(gate, waiting) == 1)
+        pool.submit(migration.execute, swap)
+        wait_for(lambda: value(gate, waiting) == 2)
+        gate.execute("SELECT pg_advisory_unlock(1)")
+        with pytest.raises(psycopg.errors.ObjectInUse):
+            asked.result()

@@ -143,3 +143,59 @@ def test_only_an_owner_is_told_to_drop_an_index(db, log_in):
     bob = log_in("bob")
     db.execute("GRANT SELECT ON items TO bob; CREATE INDEX ON items (owner_no); CREATE INDEX ON items (owner_no)")
     assert (advice(bob, [BY_OWNER]), [step.action for step in advice(db, [BY_OWNER])]) == ([], ["drop"])
+
+
+@pytest.mark.parametrize(
+    "swap",
+    [
+        "CREATE OR REPLACE VIEW mine AS SELECT * FROM own WHERE owner_no = spy(7)",
+        "ALTER FUNCTION spy SET work_mem = 999; CREATE OR REPLACE VIEW mine AS SELECT * FROM own WHERE id > spy(7)",
+        "ALTER TABLE own ALTER stock SET DEFAULT spy(7)",
+        """CREATE FUNCTION same(int, int) RETURNS boolean STRICT LANGUAGE sql AS 'SELECT 1; SELECT spy(7) = $1';
+           CREATE OPERATOR === (FUNCTION = same, LEFTARG = int, RIGHTARG = int, RESTRICT = eqsel);
+           CREATE OR REPLACE VIEW mine AS SELECT * FROM own WHERE stock === 5""",
+    ],
+)
+def test_a_function_slipped_into_a_superusers_statement_runs_as_its_owner(db, log_in, swap):
+    bob = log_in("bob")
+    db.execute("ALTER TABLE items RENAME TO own; ALTER TABLE own OWNER TO bob")
+    bob.execute(f"{SPY}; CREATE VIEW mine AS TABLE own")
+    db.execute("SELECT * FROM mine WHERE price = 1")
+    with db.cursor().copy("COPY own (id) FROM STDIN") as load:
+        load.write("0\n")
+    bob.execute(swap)
+    assert created(db)
+    assert runners(db) == {"run as bob"}
+
+
+def test_an_atomic_body_is_not_read_under_its_callers_search_path(db, log_in):
+    bob = log_in("bob")
+    db.execute("""
+        CREATE FUNCTION find() RETURNS bigint SECURITY DEFINER
+        BEGIN ATOMIC SELECT count(*) FROM items WHERE code = lower('A'); END""")
+    bob.execute("SET search_path = public, pg_catalog; SELECT find()")
+    bob.execute(f"{SPY}; CREATE FUNCTION public.lower(text) RETURNS text IMMUTABLE RETURN spy(7)::text")
+    assert len(created(db)) == 1
+    assert runners(db) == set()
+
+
+@pytest.mark.parametrize("path", ["", "pg_temp, public"])
+def test_the_callers_temporary_types_do_not_stand_in(db, log_in, path):
+    ann, watcher = log_in("ann"), log_in("watcher")
+    db.execute("GRANT SELECT ON items TO ann; GRANT pg_read_all_stats TO watcher")
+    ann.execute("SELECT set_config('search_path', %s, false)", [path])
+    ann.execute("SELECT * FROM public.items WHERE code = 'a'::text")
+    watcher.execute("CREATE DOMAIN pg_temp.text AS int")
+    assert value(watcher, "SELECT skipped FROM stis_what_if()") is None
+
+
+def test_what_a_trigger_reads_is_not_shown_to_the_role_that_fired_it(db, log_in):
+    bob = log_in("bob")
+    db.execute("""
+        CREATE TABLE audit (code text); GRANT INSERT ON audit TO bob;
+        GRANT SELECT (id), UPDATE (stock) ON items TO bob;
+        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN INSERT INTO audit VALUES (old.code); RETURN new; END';
+        CREATE TRIGGER noted AFTER UPDATE ON items FOR EACH ROW EXECUTE FUNCTION note()""")
+    bob.execute("UPDATE items SET stock = 0 WHERE id = 1")
+    assert ("c4ca4238" in str(workload(bob)), "c4ca4238" in str(workload(db))) == (False, True)

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::existing::{Inventory, RealIndex};
 use super::workload::Workload;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, spi};
+use crate::pg::{self, catalog, spi};
 use crate::settings;
 use crate::whatif::{Hypothetical, Scenario};
 
@@ -42,8 +42,17 @@ pub fn advise<'a>(
     let mut drops: Vec<Drop> = Vec::new();
     for (&table, indexes) in inventory.by_table.iter().sorted_by_key(|(table, _)| table.to_u32()) {
         let mut gone: Vec<Oid> = Vec::new();
+        let is_adopted = |real: &RealIndex| {
+            let is_same = |new: &&Hypothetical| {
+                real.index.as_ref().is_some_and(|it| it.same_but_for_table(&new.definition.index))
+            };
+            real.valid
+                && built
+                    .iter()
+                    .any(|new| is_same(new) && catalog::with_descendants(new.definition.table).contains(&table))
+        };
         // Of two alike, the older stays.
-        for real in indexes.iter().rev().filter(|real| real.droppable) {
+        for real in indexes.iter().rev().filter(|real| real.droppable && !is_adopted(real)) {
             let hidden = [&gone[..], &[real.oid]].concat();
             let others = indexes.iter().filter(|other| other.valid && !hidden.contains(&other.oid));
             let is_missed = |&number: &usize| {
@@ -53,7 +62,7 @@ pub fn advise<'a>(
             };
             let reason = if !real.valid {
                 Some("It is invalid, as a failed build leaves it: no query can use it.".into())
-            } else if let Some(reason) = real.index.as_ref().and_then(|index| covered(index, others, &built, table)) {
+            } else if let Some(reason) = real.index.as_ref().and_then(|index| covered(index, others)) {
                 Some(reason).filter(|_| !users.get(&real.oid).into_iter().flatten().any(is_missed))
             } else {
                 // One that an earlier drop relies on is about to be used.
@@ -74,28 +83,11 @@ pub fn advise<'a>(
     Ok(drops)
 }
 
-fn covered<'a>(
-    index: &Index,
-    mut others: impl Iterator<Item = &'a RealIndex>,
-    built: &[&Hypothetical],
-    table: Oid,
-) -> Option<String> {
-    let by_real = others.find_map(|other| {
-        let wider = other.index.as_ref().filter(|wider| wider.covers(index))?;
-        Some(if wider == index {
-            format!("It duplicates {}.", other.name)
-        } else {
-            format!("{} starts with the same columns and serves its queries.", other.name)
-        })
-    });
-    let is_replacement = |new: &&Hypothetical| {
-        new.extents.contains_key(&table) && Index { table: index.table, ..new.definition.index.clone() }.covers(index)
-    };
-    by_real.or_else(|| {
-        built
-            .iter()
-            .any(is_replacement)
-            .then(|| "A new index above starts with the same columns and serves its queries.".into())
+/// Only by an index that exists: a script may go on after a failed build, and must not then drop the old index.
+fn covered<'a>(index: &Index, mut others: impl Iterator<Item = &'a RealIndex>) -> Option<String> {
+    others.find_map(|other| match other.index.as_ref().filter(|wider| wider.covers(index))? {
+        same if same == index => Some(format!("It duplicates {}.", other.name)),
+        _ => Some(format!("{} starts with the same columns and serves its queries.", other.name)),
     })
 }
 

@@ -99,11 +99,8 @@ impl Inventory {
 
     /// Whether a member has this very index, free to become part of its parent's.
     pub fn has_attachable(&self, member: Oid, index: &Index) -> bool {
-        let same = |real: &Index| {
-            (real.method, &real.keys, &real.include, &real.predicate)
-                == (index.method, &index.keys, &index.include, &index.predicate)
-        };
-        self.valid_on(member).any(|real| !real.attached && real.droppable && real.index.as_ref().is_some_and(same))
+        let is_same = |real: &RealIndex| real.index.as_ref().is_some_and(|it| it.same_but_for_table(index));
+        self.valid_on(member).any(|real| !real.attached && real.droppable && is_same(real))
     }
 
     fn valid_on(&self, table: Oid) -> impl Iterator<Item = &RealIndex> {

@@ -39,13 +39,8 @@ pub fn observed() -> Outcome<Vec<Source>> {
 
 /// A text may hold several statements, or none.
 pub fn given(texts: impl Iterator<Item = (String, f64)>) -> Vec<Source> {
-    let role = pg::current_role();
-    let source = |text: String, calls| Source {
-        variants: vec![(Statement::given(role, &text), 1)],
-        text,
-        calls,
-        observed: None,
-    };
+    let source =
+        |text: String, calls| Source { variants: vec![(Statement::given(&text), 1)], text, calls, observed: None };
     texts.flat_map(|(text, calls)| split(&text).into_iter().map(move |text| source(text, calls))).collect()
 }
 
@@ -131,7 +126,7 @@ fn from_statistics() -> Outcome<Vec<Source>> {
         let text = split(&text).pop().filter(|_| catalog::may_see_statements_of(role))?;
         let has_plan = sandbox::attempt(|| Ok(statements_in(&text).all(|(_, has_plan)| has_plan))).unwrap_or(true);
         let observed = Some(Observed { milliseconds, cost: None, rows_written });
-        has_plan.then(|| Source { variants: vec![(Statement::given(role, &text), 1)], text, calls, observed })
+        has_plan.then(|| Source { variants: vec![(Statement::from_statistics(role, &text), 1)], text, calls, observed })
     };
     Ok(rows.into_iter().filter_map(source).collect())
 }

@@ -24,7 +24,7 @@ pub struct Step {
     pub reason: String,
 }
 
-/// Invalid indexes go first, or a parent's new index could adopt one. The rest go last, once their work is taken over.
+/// Invalid indexes go first, or a parent's new index could adopt one. The rest go last.
 pub fn in_order(workload: &Workload, choices: &[Choice], built: &[Hypothetical], drops: Vec<Drop>) -> Vec<Step> {
     let (invalid, superseded): (Vec<_>, Vec<_>) = drops.into_iter().partition(|drop| !drop.index.valid);
     let mut names = Names::default();
@@ -75,6 +75,10 @@ fn create(workload: &Workload, choice: &Choice, built: &Hypothetical, names: &mu
     if is_partitioned(built.definition.table) {
         let reason = "Builds nothing: it adopts the partitions' indexes, under a brief lock, so that new partitions get one too.";
         steps.extend(step(built.definition.table, "", 0, reason.into()));
+        // That covers the parents in between; a second index on one of them would have nothing left to adopt.
+        names
+            .created
+            .extend(catalog::with_descendants(built.definition.table).into_iter().map(|it| (it, definition.clone())));
     }
     steps
 }
@@ -105,8 +109,8 @@ fn reason(choice: &Choice, statements: usize, definition: &Definition) -> String
     if let Some(column) = definition.columns.iter().find(|column| column.operand.may_raise) {
         reason += &format!(" Risk: a write fails if {} raises an error for its row.", column.operand.sql);
     }
-    if let Some(column) = definition.columns.iter().find(|column| !column.bounded) {
-        reason += &format!(" Risk: a write fails if its key from {} is over 2.7 kB compressed.", column.operand.sql);
+    if !definition.is_bounded() {
+        reason += " Risk: a write fails if its key is over 2.7 kB compressed.";
     }
     reason
 }

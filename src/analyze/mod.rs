@@ -97,7 +97,7 @@ fn columns(relation: &Relation) -> Option<Vec<Operand>> {
     let output = relation.info.at(|it| it.reltarget)?.list(|it| it.exprs);
     let variables = output.chain(relation.restrictions()).flat_map(|node| node.variables());
     let own = variables.filter(|variable| variable.varno as u32 == relation.info.relid).unique_by(|it| it.varattno);
-    own.map(|it| relation.operand(it.node()).filter(|_| operand::is_bounded(it.node()))).collect()
+    own.map(|it| relation.operand(it.node()).filter(|_| operand::largest_size(it.node()).is_some())).collect()
 }
 
 fn writes(plan: Ptr<pg_sys::PlannedStmt>) -> Vec<Write> {

@@ -8,9 +8,6 @@ use crate::pg::classes::Fit;
 use crate::pg::node::Node;
 use crate::pg::{self, catalog, text, version};
 
-/// Several values of this size still fit one index tuple.
-const LARGEST_BOUNDED: i32 = 1100;
-
 /// Common in index expressions, not marked leakproof, and yet defined for every input.
 const TOTAL_FUNCTIONS: [u32; 9] = [
     pg_sys::F_LOWER_TEXT,
@@ -61,13 +58,14 @@ pub fn key(operand: Operand, expression: Node, fit: &Fit, collation: Oid) -> Key
     }
 }
 
-pub fn is_bounded(expression: Node) -> bool {
+/// In bytes, by its type or length limit.
+pub fn largest_size(expression: Node) -> Option<u32> {
     let type_oid = expression.type_oid();
     let domain = catalog::type_row(type_oid).filter(|row| row.typtype as u8 == pg_sys::TYPTYPE_DOMAIN);
     let modifier = domain.map_or(expression.type_modifier(), |row| row.typtypmod);
     let base = catalog::base_type(type_oid);
-    let fixed = pg::datum::Layout::of(base).length > 0;
-    fixed || (1..=LARGEST_BOUNDED).contains(&catalog::largest_size(base, modifier))
+    let length = pg::datum::Layout::of(base).length;
+    u32::try_from(if length > 0 { length.into() } else { catalog::largest_size(base, modifier) }).ok()
 }
 
 /// Whether the current role's statement may put this expression into advice.

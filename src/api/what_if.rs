@@ -66,7 +66,7 @@ pub fn explain(call: &Call) -> Outcome<()> {
         (arguments::indexes(call.argument(1), &mut workshop)?, arguments::hidden(call.argument(2))?);
     let indexes = indexes.iter().collect_vec();
     let scenario = Scenario::new(&indexes, &hidden);
-    let plan = Statement::given(pg::current_role(), sql).plan(scenario, |planned| Ok(planned.explain()));
+    let plan = Statement::given(sql).plan(scenario, |planned| Ok(planned.explain()));
     plan.map_err(|fault| fault.in_argument("query"))?.lines().for_each(|line| call.emit(&[&line]));
     Ok(())
 }

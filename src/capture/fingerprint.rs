@@ -30,7 +30,7 @@ pub fn of(query: Ptr<pg_sys::Query>, on_parameter: &mut dyn FnMut(Ptr<pg_sys::Pa
     walk.touches_table.then_some(hash)
 }
 
-/// Of a COPY FROM that has just run, and so has its table locked.
+/// Of a COPY FROM that is about to run. This raises only where the COPY itself would, over the table's schema.
 pub fn of_load(table: Ptr<pg_sys::RangeVar>) -> Option<u64> {
     let (lock, flags) = (pg_sys::NoLock as _, pg_sys::RVROption::RVR_MISSING_OK);
     // SAFETY: a catalog look-up.

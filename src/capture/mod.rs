@@ -73,6 +73,10 @@ pub fn visible_entries(store: Store) -> Vec<Entry> {
     let database = pg::current_database().to_u32();
     let visible = |it: Identity| it.database == database && pg::catalog::may_see_statements_of(it.role.into());
     let mut entries = store.entries(now(), settings::half_life(), visible);
+    if !pg::catalog::may_see_all_statements() {
+        entries.iter_mut().for_each(|entry| entry.samples.retain(|sample| !sample.in_trigger));
+        entries.retain(|entry| !entry.samples.is_empty());
+    }
     entries.sort_by(|a, b| b.recent.milliseconds.total_cmp(&a.recent.milliseconds));
     entries
 }
@@ -168,9 +172,10 @@ unsafe extern "C-unwind" fn utility(
             Some((plan, copy.at(|it| it.relation)?, Ptr::new(completion)?))
         };
         let Some((plan, table, _)) = Ptr::new(plan).and_then(load) else { return execute() };
+        let fingerprint = pgrx::pgrx_extern_c_guard(|| fingerprint::of_load(table));
         let execution =
             Execution { time: own_time(execute), rows_written: (*completion).nprocessed, plan_cost: Some(INSERT_COST) };
-        let fingerprint = pgrx::pgrx_extern_c_guard(|| fingerprint::of_load(table));
+
         if let Some((store, ticket)) = fingerprint.and_then(|it| begin(it, plan, || Some(CStr::from_ptr(text)), None)) {
             store.finish(ticket, execution);
         }

@@ -36,11 +36,16 @@ pub fn take(
         version::updated_columns(table).into_iter().map(move |column| (table.relid.to_u32(), column))
     };
     let mut room = MOST_VALUE_BYTES;
-    let settings =
-        sandbox::session_settings().into_iter().filter(|(_, value)| take_room(&mut room, value.count_bytes()));
+    let neutral = if recalled.is_some() { sandbox::neutral_settings() } else { Vec::new() };
+    let settings = sandbox::session_settings()
+        .into_iter()
+        .chain(neutral)
+        .filter(|(_, value)| take_room(&mut room, value.count_bytes()));
     Sample {
         text: if cut { text::clip(statement, EXCERPT) } else { statement }.to_vec().into(),
         cut,
+        // SAFETY: reads a variable, and ignores its argument.
+        in_trigger: unsafe { pg_sys::pg_trigger_depth(std::ptr::null_mut()) }.value() > 0,
         uses_temporary_table: named.clone().any(|table| catalog::is_temporary(table.relid)),
         parameters: values.filter(|_| !cut).map(parameters).unwrap_or_default(),
         variables: tag::variables(plan).filter(|_| !cut).map(variable).collect(),

@@ -133,8 +133,17 @@ pub fn may_read_every_row(table: Oid, role: Oid) -> bool {
 
 /// Safety rule 2: statements are visible to their own role and to `pg_read_all_stats`.
 pub fn may_see_statements_of(role: Oid) -> bool {
-    let caller = super::current_role();
-    caller == role || has_rights_of(caller, Oid::from(pg_sys::ROLE_PG_READ_ALL_STATS))
+    super::current_role() == role || may_see_all_statements()
+}
+
+pub fn may_see_all_statements() -> bool {
+    has_rights_of(super::current_role(), Oid::from(pg_sys::ROLE_PG_READ_ALL_STATS))
+}
+
+/// Until the sandbox ends.
+pub fn lock(table: Oid) {
+    // SAFETY: takes the lock or raises.
+    unsafe { pg_sys::LockRelationOid(table, pg_sys::AccessShareLock as _) };
 }
 
 pub fn size_pretty(bytes: u64) -> String {

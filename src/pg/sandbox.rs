@@ -19,12 +19,11 @@ pub type Outcome<T> = Result<T, Message>;
 const LOCK_TIMEOUT: &CStr = c"250ms";
 
 /// Under these, names come out in full and constants in a form that any session reads the same way.
-const NEUTRAL_SETTINGS: [(&CStr, &CStr); 5] = [
+const NEUTRAL_SETTINGS: [(&CStr, &CStr); 4] = [
     (c"search_path", c"pg_catalog, pg_temp"),
     (c"DateStyle", c"ISO"),
     (c"IntervalStyle", c"postgres"),
     (c"extra_float_digits", c"3"),
-    (c"row_security", c"off"),
 ];
 
 /// Besides the planner's own settings and those that applications define.
@@ -87,6 +86,10 @@ pub fn neutral<T>(role: Oid, work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
     })
 }
 
+pub fn neutral_settings() -> Vec<(CString, CString)> {
+    NEUTRAL_SETTINGS.iter().map(|&(name, value)| (name.into(), value.into())).collect()
+}
+
 /// For the rest of the sandbox.
 pub fn use_neutral_settings() {
     NEUTRAL_SETTINGS.iter().for_each(|(name, value)| set(name, Some(value)));
@@ -113,12 +116,20 @@ pub fn adopt_settings<'a>(settings: impl Iterator<Item = (&'a [u8], &'a [u8])>) 
     let own: Vec<CString> = own.filter_map(|setting| setting.string(|it| it.name).map(CString::from)).collect();
     own.iter().for_each(|name| set(name, None));
     for (name, value) in settings {
+        let value = if name == b"search_path" { with_temporary_schema_last(value) } else { value.into() };
         if let (Ok(name), Ok(value)) = (CString::new(name), CString::new(value)) {
-            // The caller's temporary tables must not stand in for the statement's own.
-            let path = (name == *c"search_path").then(|| CString::new([value.as_bytes(), b", pg_temp"].concat()).ok());
-            set(&name, Some(&path.flatten().filter(|_| !value.is_empty()).unwrap_or(value)));
+            set(&name, Some(&value));
         }
     }
+}
+
+/// Otherwise the caller's temporary tables and types would stand in for the statement's own.
+fn with_temporary_schema_last(path: &[u8]) -> Vec<u8> {
+    let is_lasting = |schema: &&[u8]| {
+        let name = schema.trim_ascii().to_ascii_lowercase();
+        !name.is_empty() && !name.strip_prefix(b"\"").unwrap_or(&name).starts_with(b"pg_temp")
+    };
+    path.split(|&byte| byte == b',').filter(is_lasting).chain([&b"pg_temp"[..]]).collect::<Vec<_>>().join(&b',')
 }
 
 fn planning_settings() -> impl Iterator<Item = Ptr<pg_sys::config_generic>> {

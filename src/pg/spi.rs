@@ -51,6 +51,10 @@ impl Rows {
         (0..self.0.numvals as usize).map(|number| Row { rows: self, number })
     }
 
+    pub fn type_oid(&self, column: usize) -> pg_sys::Oid {
+        self.attribute(column).atttypid
+    }
+
     fn attribute(&self, column: usize) -> &pg_sys::FormData_pg_attribute {
         // SAFETY: a descriptor has `natts` attributes.
         unsafe { &(*self.0.tupdesc).attrs.as_slice((*self.0.tupdesc).natts as usize)[column] }

@@ -44,8 +44,8 @@ pub struct Column {
     pub descending: bool,
     pub nulls_first: bool,
     pub can_return: bool,
-    /// Whether no value can be too large for the index.
-    pub bounded: bool,
+    /// The most that the index stores for a value; `None` if nothing limits it.
+    pub largest_bytes: Option<u32>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -89,6 +89,14 @@ impl Definition {
         Ok(Self { table, name, method, routine, unique: statement.unique, columns, predicate, options, index })
     }
 
+    /// Whether no row can be too large for it.
+    pub fn is_bounded(&self) -> bool {
+        const HEADER_OR_PADDING: u64 = 8;
+        let total: Option<u64> =
+            self.columns.iter().map(|column| Some(u64::from(column.largest_bytes?) + HEADER_OR_PADDING)).sum();
+        total.is_some_and(|total| total + HEADER_OR_PADDING <= advisor::size::LARGEST_BTREE_TUPLE.into())
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = (&Column, &Class)> {
         self.columns.iter().filter_map(|column| Some((column, column.class.as_ref()?)))
     }
@@ -106,13 +114,11 @@ impl Column {
 }
 
 fn lock_table(statement: Ptr<pg_sys::IndexStmt>, known: Option<Oid>) -> Outcome<Oid> {
-    let lock = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
-    // SAFETY: both take the lock, or raise.
-    let table = unsafe {
-        known
-            .inspect(|&table| pg_sys::LockRelationOid(table, lock))
-            .unwrap_or_else(|| pg_sys::RangeVarGetRelidExtended(statement.relation, lock, 0, None, null_mut()))
+    // SAFETY: finds and locks the table, or raises.
+    let named = || unsafe {
+        pg_sys::RangeVarGetRelidExtended(statement.relation, pg_sys::AccessShareLock as _, 0, None, null_mut())
     };
+    let table = known.inspect(|&table| catalog::lock(table)).unwrap_or_else(named);
     let row =
         catalog::relation(table).ok_or_else(|| Message::new(ERRCODE_UNDEFINED_TABLE, "its table has been dropped"))?;
     if !catalog::is_indexable(table, row.relkind) {
@@ -202,14 +208,16 @@ struct Resolver<'a> {
 
 impl Resolver<'_> {
     fn column(&self, element: Ptr<pg_sys::IndexElem>, is_key: bool) -> Outcome<Column> {
+        let is_ordered = element.ordering != SortByDir::SORTBY_DEFAULT
+            || element.nulls_ordering != SortByNulls::SORTBY_NULLS_DEFAULT;
+        if !is_key
+            && (is_ordered || !element.expr.is_null() || !element.opclass.is_null() || !element.collation.is_null())
+        {
+            return Err(Message::unsupported("INCLUDE takes only plain columns"));
+        }
         let written = element.at(|it| it.expr).map_or_else(|| self.variable(element), Ok)?;
         let (type_oid, simplified) = (written.type_oid(), checked(written)?);
         let is_column = simplified.bare().cast::<pg_sys::Var>().is_some();
-        let is_ordered = element.ordering != SortByDir::SORTBY_DEFAULT
-            || element.nulls_ordering != SortByNulls::SORTBY_NULLS_DEFAULT;
-        if !is_key && (!is_column || is_ordered || !element.opclass.is_null() || !element.collation.is_null()) {
-            return Err(Message::unsupported("INCLUDE takes only plain columns"));
-        }
         if is_ordered && !self.routine.amcanorder {
             return Err(unsupported_by(self.method, "ASC, DESC or NULLS"));
         }
@@ -232,7 +240,10 @@ impl Resolver<'_> {
             collation,
             class_options: class.as_ref().map_or(Ok(null_mut()), |class| self.class_options(element, class))?,
             can_return: class.as_ref().is_none_or(|class| stored::can_return(class, type_oid)),
-            bounded: operand::is_bounded(simplified.bare()) || class.as_ref().is_some_and(stored::is_summary),
+            largest_bytes: class
+                .as_ref()
+                .and_then(stored::summary_size)
+                .or_else(|| operand::largest_size(simplified.bare())),
             class,
             descending,
             nulls_first,

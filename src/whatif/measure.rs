@@ -162,9 +162,7 @@ impl Workshop {
         let predicate = predicate_sql(definition);
         let pages = self.samples.pages(source)?;
         let passing = predicate.as_ref().map(|predicate| self.samples.passing(source, predicate)).transpose()?;
-        let stored = |column: &Column| {
-            self.samples.stored(source, &values_sql(column, predicate.as_deref()), column, Encoding::of(column))
-        };
+        let stored = |column: &Column| self.samples.stored(source, &values_sql(column, predicate.as_deref()), column);
         let columns: Vec<Rc<Cells>> = definition.columns.iter().map(stored).try_collect()?;
 
         let member = source.member;
@@ -223,26 +221,32 @@ impl Workshop {
     ) -> Outcome<()> {
         let refuse = |why: &str| Err(Message::new(PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED, why));
         let predicate = predicate_sql(definition);
-        let unbounded = definition.columns.iter().any(|column| !column.bounded);
+        let unbounded = !definition.is_bounded();
+        if !definition.index.include.is_empty() && unbounded {
+            return refuse("including columns would let a write fail");
+        }
         let readable = source.filter(|source| source.is_whole() || member.pages <= MOST_CHECKED_PAGES);
         let limit = if readable.is_none() && member.has_toasted_values { HARMLESS_BYTES } else { LARGEST_BTREE_TUPLE };
         if unbounded && profile.largest_tuple > limit {
             return refuse("some values are too large for it");
         }
-        for column in &definition.columns {
-            let is_stored_whole = !column.bounded && Encoding::of(column) == Encoding::Plain;
-            let may_be_large = is_stored_whole && (member.has_toasted_values || !column.operand.is_column());
-            if let Some(source) =
-                readable.filter(|source| !source.is_whole() && (may_be_large || column.operand.may_raise))
-            {
-                let sql = format!(
-                    "SELECT max(pg_column_size({}))::float8 FROM ONLY {}",
+        let columns = &definition.columns;
+        let may_be_large =
+            unbounded && (member.has_toasted_values || columns.iter().any(|column| !column.operand.is_column()));
+        let may_raise = columns.iter().any(|column| column.operand.may_raise);
+        if let Some(source) = readable.filter(|source| !source.is_whole() && (may_be_large || may_raise)) {
+            // Every key is evaluated, so that it can raise; only those that are stored whole add to the size.
+            let size = |column: &Column| {
+                let is_whole = Encoding::of(column) == Encoding::Plain && definition.method != Method::Hash;
+                format!(
+                    "coalesce(pg_column_size({}), 0) * {}",
                     values_sql(column, predicate.as_deref()),
-                    member.name
-                );
-                if self.check(source, sql)? > f64::from(LARGEST_BTREE_TUPLE - 2 * TUPLE_HEADER) && is_stored_whole {
-                    return refuse("some values are too large for it");
-                }
+                    u8::from(is_whole)
+                )
+            };
+            let sql = format!("SELECT max({})::float8 FROM ONLY {}", columns.iter().map(size).join(" + "), member.name);
+            if self.check(source, sql)? > f64::from(LARGEST_BTREE_TUPLE - 4 * TUPLE_HEADER) {
+                return refuse("some values are too large for it");
             }
         }
         if let (Method::Brin, Some(source)) = (definition.method, source) {
@@ -263,7 +267,7 @@ impl Workshop {
     }
 
     fn check(&mut self, source: Source, sql: String) -> Outcome<f64> {
-        let run = |sql: &String| source.query(sql, |rows| rows.iter().next().map_or(0.0, |row| row.get(0)));
+        let run = |sql: &String| source.query(sql, None, |rows| rows.iter().next().map_or(0.0, |row| row.get(0)));
         self.checks.entry(sql).or_insert_with_key(run).clone()
     }
 }

@@ -1,6 +1,7 @@
 //! Hypothetical indexes: their definitions, sizes and statistics, and planning with them.
 
 mod definition;
+mod demotion;
 mod effort;
 mod family;
 mod hooks;

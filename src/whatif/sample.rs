@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
@@ -10,6 +11,7 @@ use super::family::Member;
 use super::stored::{Encoder, Encoding};
 use crate::pg::datum::{Layout, Value};
 use crate::pg::node::Memory;
+use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, catalog, spi};
 
@@ -72,11 +74,23 @@ impl<'a> Source<'a> {
         format!("ONLY {} TABLESAMPLE SYSTEM ({}) REPEATABLE (0)", self.member.name, self.percent)
     }
 
-    pub fn query<T>(&self, sql: &str, read: impl FnOnce(&spi::Rows) -> T) -> Outcome<T> {
+    /// `column` is the one whose values `sql` yields, if `read` takes them apart.
+    pub fn query<T>(&self, sql: &str, column: Option<&Column>, read: impl FnOnce(&spi::Rows) -> T) -> Outcome<T> {
+        // No lock is held between queries, so the names in `sql` may have come to mean something else.
+        let changed = || {
+            Message::new(PgSqlErrorCode::ERRCODE_OBJECT_IN_USE, "its table was altered meanwhile").hint("Try again.")
+        };
         sandbox::neutral(self.role, || {
+            catalog::lock(self.member.oid);
+            catalog::relation_name(self.member.oid).filter(|name| *name == self.member.name).ok_or_else(changed)?;
             sandbox::exempt_owner_from_policies();
+            sandbox::set(c"row_security", Some(c"off"));
             sandbox::set(c"jit", Some(c"off"));
-            Ok(spi::query(sql, &[], read))
+            spi::query(sql, &[], |rows| {
+                let expected = column.map(|column| catalog::base_type(column.expression.bare().type_oid()));
+                let is_expected = expected.is_none_or(|expected| expected == catalog::base_type(rows.type_oid(0)));
+                is_expected.then(|| read(rows)).ok_or_else(changed)
+            })
         })
     }
 }
@@ -90,7 +104,7 @@ pub struct Samples {
 impl Samples {
     /// Each row's page number, as its hash.
     pub fn pages(&mut self, source: Source) -> Outcome<Rc<Cells>> {
-        self.fetch(source, "ctid", Encoding::Plain, |rows| {
+        self.fetch(source, "ctid", None, |rows| {
             // A row's address starts with the two halves of its page number.
             each_row(rows, |address| (u32::from_ne_bytes(*address.bytes().first_chunk().unwrap_or(&[0; 4])), 0))
         })
@@ -98,15 +112,13 @@ impl Samples {
 
     /// NULL where the condition does not hold.
     pub fn passing(&mut self, source: Source, condition: &str) -> Outcome<Rc<Cells>> {
-        self.fetch(source, &format!("CASE WHEN {condition} THEN true END"), Encoding::Plain, |rows| {
-            each_row(rows, |_| (0, 1))
-        })
+        self.fetch(source, &format!("CASE WHEN {condition} THEN true END"), None, |rows| each_row(rows, |_| (0, 1)))
     }
 
     /// `sql` yields the column's values.
-    pub fn stored(&mut self, source: Source, sql: &str, column: &Column, encoding: Encoding) -> Outcome<Rc<Cells>> {
+    pub fn stored(&mut self, source: Source, sql: &str, column: &Column) -> Outcome<Rc<Cells>> {
         let plain = |value: Value| (value.hash(), value.stored_size() as u32);
-        self.fetch(source, sql, encoding, |rows| match encoding {
+        self.fetch(source, sql, Some(column), |rows| match Encoding::of(column) {
             Encoding::Plain => each_row(rows, plain),
             Encoding::Fixed(bytes) => each_row(rows, |_| (0, bytes)),
             Encoding::Compressed(function) => {
@@ -126,15 +138,15 @@ impl Samples {
         &mut self,
         source: Source,
         sql: &str,
-        encoding: Encoding,
+        column: Option<&Column>,
         read: impl FnOnce(&spi::Rows) -> Cells,
     ) -> Outcome<Rc<Cells>> {
         let query = format!("SELECT {sql} FROM {}", source.sampled());
-        let key = (source.member.oid, query, encoding);
+        let key = (source.member.oid, query, column.map_or(Encoding::Plain, Encoding::of));
         if let Some(cells) = self.cached.get(&key) {
             return Ok(cells.clone());
         }
-        let cells = Rc::new(source.query(&key.1, read)?);
+        let cells = Rc::new(source.query(&key.1, column, read)?);
         if self.cached_cells > MOST_CACHED_CELLS {
             *self = Self::default();
         }

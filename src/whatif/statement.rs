@@ -14,11 +14,11 @@ use pgrx::pg_sys::{self, CmdType, Oid, RawParseMode};
 use traffic::Sample;
 
 use super::hooks::{PlannedTable, Planning};
-use super::{Hypothetical, effort, parameters};
+use super::{Hypothetical, demotion, effort, parameters};
 use crate::pg::node::{Items, Node, Ptr};
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{catalog, text, version};
+use crate::pg::{self, catalog, text, version};
 
 /// PL/pgSQL also sends bare expressions and assignments, which the parser takes in modes of their own.
 const PARSE_MODES: [RawParseMode::Type; 5] = [
@@ -30,11 +30,21 @@ const PARSE_MODES: [RawParseMode::Type; 5] = [
 ];
 
 pub struct Statement {
-    role: Oid,
+    /// The one that ran it, unless `demotion` has called for a lesser one.
+    role: Cell<Oid>,
     sample: Sample,
-    /// A captured statement brings its settings; any other takes the caller's.
-    captured: bool,
+    origin: Origin,
     parse_mode: Cell<Option<RawParseMode::Type>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    /// With its settings.
+    Captured,
+    /// Without them, so it takes the caller's.
+    Statistics,
+    /// The caller's own, planned as EXPLAIN would.
+    Given,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -70,21 +80,45 @@ impl<'a> Scenario<'a> {
 
 impl Statement {
     pub fn captured(role: Oid, sample: Sample) -> Self {
-        Self { role, sample, captured: true, parse_mode: Cell::new(None) }
+        Self { role: Cell::new(role), sample, origin: Origin::Captured, parse_mode: Cell::new(None) }
     }
 
-    pub fn given(role: Oid, sql: &str) -> Self {
+    pub fn given(sql: &str) -> Self {
         let sample = Sample { text: text::encode(sql).into_bytes().into(), ..Sample::default() };
-        Self { role, sample, captured: false, parse_mode: Cell::new(Some(RawParseMode::RAW_PARSE_DEFAULT)) }
+        let parse_mode = Cell::new(Some(RawParseMode::RAW_PARSE_DEFAULT));
+        Self { role: Cell::new(pg::current_role()), sample, origin: Origin::Given, parse_mode }
+    }
+
+    pub fn from_statistics(role: Oid, sql: &str) -> Self {
+        let mut statement = Self { role: Cell::new(role), origin: Origin::Statistics, ..Self::given(sql) };
+        // With a search path of their choosing, the caller could choose what runs as that role.
+        if !catalog::has_rights_of(pg::current_role(), role) {
+            statement.origin = Origin::Captured;
+            statement.sample.settings = vec![(b"search_path".to_vec().into(), b"\"$user\", public".to_vec().into())];
+        }
+        statement
     }
 
     pub fn role(&self) -> Oid {
-        self.role
+        self.role.get()
     }
 
     pub fn plan<T>(&self, scenario: Scenario, read: impl Fn(&Planned) -> Outcome<T>) -> Outcome<T> {
         self.require_plannable()?;
-        let in_mode = |mode| sandbox::as_role(self.role, || self.plan_here(mode, scenario, &read));
+        if self.origin == Origin::Given {
+            return self.plan_in_any_mode(scenario, &read);
+        }
+        loop {
+            match demotion::watching(|| self.plan_in_any_mode(scenario, &read)) {
+                // Each turn has fewer rights than the last, so this ends.
+                (Err(_), Some(owner)) if demotion::is_lesser(owner, self.role()) => self.role.set(owner),
+                (outcome, _) => return outcome,
+            }
+        }
+    }
+
+    fn plan_in_any_mode<T>(&self, scenario: Scenario, read: impl Fn(&Planned) -> Outcome<T>) -> Outcome<T> {
+        let in_mode = |mode| sandbox::as_role(self.role(), || self.plan_here(mode, scenario, &read));
         if let Some(mode) = self.parse_mode.get() {
             return in_mode(mode);
         }
@@ -111,7 +145,7 @@ impl Statement {
             ))
         } else if self.sample.uses_temporary_table {
             Err(uses_temporary_table())
-        } else if !catalog::role_exists(self.role) {
+        } else if !catalog::role_exists(self.role()) {
             Err(Message::new(PgSqlErrorCode::ERRCODE_UNDEFINED_OBJECT, "the role that ran it has been dropped"))
         } else {
             Ok(())
@@ -124,7 +158,7 @@ impl Statement {
         scenario: Scenario,
         read: impl Fn(&Planned) -> Outcome<T>,
     ) -> Outcome<T> {
-        if self.captured {
+        if self.origin == Origin::Captured {
             sandbox::adopt_settings(self.sample.settings.iter().map(|(name, value)| (&name[..], &value[..])));
         }
         let text = CString::new(self.sample.text.to_vec()).unwrap_or_default();

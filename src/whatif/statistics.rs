@@ -17,7 +17,7 @@ use crate::pg::{catalog, version};
 pub type Statistics = Ptr<pg_sys::HeapTupleData>;
 
 pub fn of(source: Source, column: &Column, memory: &Memory) -> Outcome<Option<Statistics>> {
-    source.query(&format!("SELECT {} FROM {}", column.operand.sql, source.sampled()), |rows| {
+    source.query(&format!("SELECT {} FROM {}", column.operand.sql, source.sampled()), Some(column), |rows| {
         let values = || rows.iter().map(|row| row.value(0));
         let count = values().len();
         let type_row = catalog::type_row(column.expression.bare().type_oid()).filter(|_| count > 0)?;

@@ -50,9 +50,9 @@ pub fn can_return(class: &Class, type_oid: Oid) -> bool {
     }
 }
 
-/// Whether the index holds only a hash, a bounding box or the like, however large the value.
-pub fn is_summary(class: &Class) -> bool {
-    class.method == Method::Hash || fixed_size(class).is_some()
+/// The size of the hash, bounding box or the like that is all the index holds, however large the value.
+pub fn summary_size(class: &Class) -> Option<u32> {
+    if class.method == Method::Hash { Some(4) } else { fixed_size(class) }
 }
 
 /// How the values of a column turn into what is stored.

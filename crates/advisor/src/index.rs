@@ -147,6 +147,11 @@ impl Index {
         self.stored().chain(&self.predicate).flat_map(|operand| operand.columns.iter())
     }
 
+    pub fn same_but_for_table(&self, other: &Self) -> bool {
+        (self.method, &self.keys, &self.include, &self.predicate)
+            == (other.method, &other.keys, &other.include, &other.predicate)
+    }
+
     /// Whether every scan of `other` can run on this index instead. Only a btree serves its prefixes.
     pub fn covers(&self, other: &Self) -> bool {
         let keys_serve = match self.method {

@@ -55,6 +55,8 @@ pub struct Sample {
     pub text: ByteBuf,
     /// `text` is only the start of a statement too long to keep.
     pub cut: bool,
+    /// Then it may hold values from columns that its role may not read.
+    pub in_trigger: bool,
     pub uses_temporary_table: bool,
     pub parameters: Vec<Parameter>,
     pub variables: Vec<Variable>,

@@ -90,6 +90,7 @@ fn entry_with_every_field() -> Entry {
     let sample = Sample {
         text: b"UPDATE t SET a = v".to_vec().into(),
         cut: false,
+        in_trigger: true,
         uses_temporary_table: true,
         parameters: (1..).zip(values).map(|(number, value)| Parameter { number, type_oid: 23, value }).collect(),
         variables: vec![Variable { offset: 17, parameter: 2 }],
