@@ -94,7 +94,8 @@ def test_a_rare_value_among_common_ones_gets_its_index(db):
 def test_brin_only_where_the_rows_really_lie_in_order(db):
     db.execute("""
         CREATE TABLE tidy AS SELECT n AS seen, md5(n::text) FROM generate_series(1, 300000) n;
-        CREATE TABLE strays AS SELECT CASE WHEN seen % 400 = 0 THEN seen * 7919::int8 % 300000 ELSE seen END AS seen, md5 FROM tidy;
+        CREATE TABLE strays AS
+        SELECT CASE WHEN seen % 400 = 0 THEN seen * 7919::int8 % 300000 ELSE seen END AS seen, md5 FROM tidy;
         ANALYZE tidy, strays""")
     query = "SELECT max(md5) FROM {} WHERE seen BETWEEN 100000 AND 105000"
     assert "brin" in created(db, [query.format("tidy")], budget="1MB")[0]
@@ -103,7 +104,8 @@ def test_brin_only_where_the_rows_really_lie_in_order(db):
 
 def test_an_expression_that_fails_on_one_row_is_not_advised(db):
     db.execute("""
-        CREATE TABLE notes AS SELECT n AS id, CASE WHEN n = 123457 THEN 'x' ELSE n::text END AS ref FROM generate_series(1, 400000) n;
+        CREATE TABLE notes AS SELECT n AS id, CASE WHEN n = 123457 THEN 'x' ELSE n::text END AS ref
+        FROM generate_series(1, 400000) n;
         ANALYZE notes""")
     query = "SELECT * FROM notes WHERE ref::int = 5"
     assert created(db, [query]) == []
@@ -123,7 +125,8 @@ def test_an_expression_that_fails_on_one_row_is_not_advised(db):
 )
 def test_a_missing_extension_is_named(db, extension, query):
     db.execute("""
-        CREATE TABLE visits AS SELECT int4range(n % 10007, n % 10007 + 9) AS span, date '2024-01-01' + n * 7919 % 60 AS seen
+        CREATE TABLE visits AS
+        SELECT int4range(n % 10007, n % 10007 + 9) AS span, date '2024-01-01' + n * 7919 % 60 AS seen
         FROM generate_series(1, 100000) n; ANALYZE visits""")
     advice(db, [query])
     assert f"the extension {extension} would allow a better index" in db.notices
@@ -164,8 +167,10 @@ def test_needless_indexes_are_dropped_and_needed_ones_are_not(db):
     db.execute("""
         CREATE INDEX wide ON items (owner_no, stock); CREATE INDEX prefix ON items (owner_no);
         CREATE INDEX twin ON items (owner_no DESC, stock DESC); CREATE INDEX like_key ON items (id);
-        CREATE INDEX other_order ON items (owner_no, stock DESC); CREATE INDEX partial ON items (owner_no) WHERE stock > 9;
-        CREATE UNIQUE INDEX enforcing ON items (id); CREATE INDEX clustering ON items (id); ALTER TABLE items CLUSTER ON clustering""")
+        CREATE INDEX other_order ON items (owner_no, stock DESC);
+        CREATE INDEX partial ON items (owner_no) WHERE stock > 9;
+        CREATE UNIQUE INDEX enforcing ON items (id); CREATE INDEX clustering ON items (id);
+        ALTER TABLE items CLUSTER ON clustering""")
     with pytest.raises(psycopg.errors.UniqueViolation):
         db.execute("CREATE UNIQUE INDEX CONCURRENTLY failed ON items (stock)")
     steps = advice(db, [BY_OWNER])

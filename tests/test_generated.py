@@ -103,8 +103,10 @@ def make_query(dice, tables):
             f"SELECT * FROM {table} t ORDER BY {order}, id LIMIT 20",
             f"SELECT t.id, u.link FROM {table} t JOIN {other} u ON u.id = t.link WHERE {where}",
             f"SELECT t.id FROM {table} t LEFT JOIN {other} u ON u.link = t.id AND ({other_where}) WHERE {where}",
-            f"SELECT id FROM {table} t WHERE ({where}) AND EXISTS (SELECT FROM {other} u WHERE u.link = t.id AND ({other_where}))",
-            f"WITH w AS MATERIALIZED (SELECT id FROM {table} t WHERE {where}) SELECT id FROM w UNION ALL SELECT id FROM {other} u WHERE {other_where}",
+            f"SELECT id FROM {table} t WHERE ({where}) AND EXISTS (SELECT FROM {other} u "
+            f"WHERE u.link = t.id AND ({other_where}))",
+            f"WITH w AS MATERIALIZED (SELECT id FROM {table} t WHERE {where}) SELECT id FROM w "
+            f"UNION ALL SELECT id FROM {other} u WHERE {other_where}",
             f"UPDATE {table} t SET link = link WHERE {where}",
             f"DELETE FROM {table} t WHERE {where}",
         ]

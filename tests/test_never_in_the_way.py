@@ -40,7 +40,7 @@ def test_nothing_is_left_after_a_cancel(cluster, database, db, call):
         DURING_PLANNING.format(
             "IF pg_advisory_unlock(2) THEN PERFORM pg_sleep(600); END IF; PERFORM pg_advisory_lock(2)"
         )
-    )  # noqa: E501
+    )
     with cluster.connect(database) as other, ThreadPoolExecutor() as pool:
         running = pool.submit(db.execute, f"SELECT * FROM {call}", {"indexes": INDEX, "queries": FOLDING})
         wait_for(lambda: value(other, "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'"))

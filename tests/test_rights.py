@@ -52,7 +52,8 @@ def test_rights_are_those_of_today(db, log_in):
     "grant",
     [
         "GRANT SELECT (id) ON items TO bob",
-        "GRANT SELECT ON items TO bob; ALTER TABLE items ENABLE ROW LEVEL SECURITY; CREATE POLICY p ON items USING (id < 5)",
+        "GRANT SELECT ON items TO bob; ALTER TABLE items ENABLE ROW LEVEL SECURITY; "
+        "CREATE POLICY p ON items USING (id < 5)",
     ],
 )
 def test_hidden_rows_are_not_sampled(db, log_in, grant):

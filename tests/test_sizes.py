@@ -13,7 +13,8 @@ EVENTS = """
            timestamptz '2024-01-01' + random() * interval '30 days' AS seen,
            ARRAY[(random() * 5000)::int, (random() * 300000)::int, n % 20] AS tags,
            jsonb_build_object('user', (random() * 60000)::int, 'kind', n % 5) AS doc,
-           to_tsvector('simple', concat_ws(' ', 'a' || n % 9000, 'b' || n % 70, 'c' || (random() ^ 4 * 50000)::int)) AS words,
+           to_tsvector('simple',
+               concat_ws(' ', 'a' || n % 9000, 'b' || n % 70, 'c' || (random() ^ 4 * 50000)::int)) AS words,
            int4range(n * 7 % 100003, n * 7 % 100003 + 5) AS span, (n % 90000)::text::xid AS txn,
            point(random(), random()) AS spot,
            ST_Point(random() * 10, random() * 10, 4326) AS geom, ST_Point(random(), random(), 4326)::geography AS geog

@@ -14,7 +14,8 @@ PLACES = """
            jsonb_build_object('k', n % 3000, 'v', n % 3) AS doc, int4range(n * 7 % 100000, n * 7 % 100000 + 5) AS span,
            point(random(), random()) AS spot, ST_Point(random() * 10, random() * 10, 4326) AS geom
     FROM generate_series(1, 120000) n;
-    CREATE TABLE zones AS SELECT n AS id, ST_Expand(ST_Point(n / 10.0, 5, 4326), 0.02) AS area FROM generate_series(1, 90) n;
+    CREATE TABLE zones AS SELECT n AS id, ST_Expand(ST_Point(n / 10.0, 5, 4326), 0.02) AS area
+    FROM generate_series(1, 90) n;
     CREATE TABLE parts (day int, owner_no int, code text) PARTITION BY RANGE (day);
     CREATE TABLE parts_a PARTITION OF parts FOR VALUES FROM (0) TO (5);
     CREATE TABLE parts_b (code text, dropped int, owner_no int, day int);
