@@ -3,6 +3,7 @@
 
 PG_CONFIG ?= $(firstword $(wildcard /usr/lib/postgresql/15/bin/pg_config) pg_config)
 CARGO ?= cargo
+export CARGO_TARGET_DIR := target
 
 LIBRARY := target/release/libstis.so
 SOURCES := Cargo.toml Cargo.lock $(shell find src crates/*/src crates/*/Cargo.toml -type f)

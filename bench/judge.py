@@ -89,5 +89,5 @@ def judge(
     for name, answer in answers.items():
         trials[name] = try_answer(cluster, database, workload, answer, timeout_s)
         row = score(workload, trials["none"], trials[name])
-        print(f"  {name:20}", "  ".join(f"{key} {value:<6.3g}" for key, value in row.items()), flush=True)
+        print(f"  {name:20}", "  ".join(f"{key} {value:<6.4g}" for key, value in row.items()), flush=True)
     return trials

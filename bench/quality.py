@@ -17,7 +17,7 @@ def from_traffic(
     cluster: Cluster, database: str, workload: list[Statement], budget: str | None, share: float
 ) -> Advice:
     with cluster.database(database) as copy, cluster.connect(copy) as connection:
-        connection.execute("CREATE EXTENSION stis")
+        connection.execute("CREATE EXTENSION IF NOT EXISTS stis")
         send(connection, workload, share)
         return advise(connection, workload, budget, captured=True)
 

@@ -18,6 +18,10 @@ def test_a_statement_that_cannot_be_planned_spoils_nothing(db):
     assert sorted(db.notices) == [f"skipped a statement: {reason}" for reason in reasons]
 
 
+def test_without_traffic_it_says_so(db):
+    assert (advice(db), db.notices) == ([], ["no index to create: there is no traffic yet"])
+
+
 def test_the_budget_covers_earlier_advice(db):
     queries = [BY_OWNER, "SELECT * FROM items WHERE price = 7"]
     both = advice(db, queries)

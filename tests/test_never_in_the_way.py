@@ -1,4 +1,4 @@
-"""Safety rule 1: a user's statement never fails, waits or changes its result because of stis."""
+"""A user's statement never fails, waits or changes its result because of stis."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Safety rule 2: no one gains rights."""
+"""No one gains rights."""
 
 import psycopg
 import pytest

@@ -17,6 +17,7 @@ EVENTS = """
                concat_ws(' ', 'a' || n % 9000, 'b' || n % 70, 'c' || (random() ^ 4 * 50000)::int)) AS words,
            int4range(n * 7 % 100003, n * 7 % 100003 + 5) AS span, (n % 90000)::text::xid AS txn,
            point(random(), random()) AS spot,
+           tsrange('2024-01-01'::date + n * interval '1 s', '2024-01-01'::date + (n + 9) * interval '1 s') AS stay,
            ST_Point(random() * 10, random() * 10, 4326) AS geom, ST_Point(random(), random(), 4326)::geography AS geog
     FROM generate_series(1, 250000) n;
     VACUUM ANALYZE;"""
@@ -35,6 +36,7 @@ CASES = [
     ("gist (geom, seen)", f"geom && ST_Expand({HERE}, 1) AND seen BETWEEN '2024-01-02' AND '2024-01-03'"),
     ("gist (geog)", f"ST_DWithin(geog, {HERE}::geography, 50)"),
     ("gist (span)", "span @> 7"),
+    ("gist (stay)", "stay @> timestamp '2024-01-01 00:01'"),
     ("gist (spot)", "spot <@ box '(0,0),(0.01,0.01)'"),
     ("gin (tags)", "tags @> '{290007}'"),
     ("gin (doc jsonb_path_ops)", """doc @> '{"user": 7}'"""),

@@ -22,7 +22,7 @@ pub struct RealIndex {
     pub advised: bool,
     /// Part of a partitioned index.
     pub attached: bool,
-    /// Whether safety rule 4 lets stis even suggest that the caller drop it.
+    /// Whether it is the caller's, and no constraint, replica identity, CLUSTER or running build relies on it.
     pub droppable: bool,
 }
 

@@ -1,5 +1,5 @@
-//! Conditions that may stand in an index's predicate. Safety rule 3 allows only NULL tests, booleans, the constants
-//! of low-cardinality columns and fixed thresholds, so that no private value ends up in the catalog.
+//! Conditions that may stand in an index's predicate. They are only NULL tests, booleans, the constants of
+//! low-cardinality columns and fixed thresholds, so that no private value ends up in the catalog.
 
 use advisor::Filter;
 use itertools::Itertools;

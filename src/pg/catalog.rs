@@ -131,7 +131,7 @@ pub fn may_read_every_row(table: Oid, role: Oid) -> bool {
     }
 }
 
-/// Safety rule 2: statements are visible to their own role and to `pg_read_all_stats`.
+/// Statements are visible to their own role and to `pg_read_all_stats`.
 pub fn may_see_statements_of(role: Oid) -> bool {
     super::current_role() == role || may_see_all_statements()
 }

@@ -3,11 +3,10 @@
 use std::hash::BuildHasher;
 use std::rc::Rc;
 
+use advisor::Method;
 use advisor::keys::{self, Group, Occurrence};
-use advisor::size::{self, Build, LARGEST_BTREE_TUPLE, Size};
-use advisor::{BRIN_RANGE_PAGES, Method};
+use advisor::size::{self, Build};
 use itertools::Itertools;
-use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, Oid};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -20,16 +19,8 @@ use super::stored::Encoding;
 use crate::pg::classes::Classes;
 use crate::pg::datum::Layout;
 use crate::pg::node::Memory;
-use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, catalog, text};
-
-/// A table up to this size (128 MB) is read in full where one odd row could fail the build.
-const MOST_CHECKED_PAGES: u32 = 16_384;
-/// In a larger table with values stored out of line, a column whose sample stays under this is not the one with them.
-const HARMLESS_BYTES: u32 = 256;
-/// The share of all values that one BRIN range may span.
-const WIDEST_RANGE: f64 = 0.15;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -57,6 +48,8 @@ struct Profile {
     share: f64,
     rows: f64,
     largest_tuple: u32,
+    /// See `Build::order`.
+    order: f64,
 }
 
 impl Workshop {
@@ -104,7 +97,7 @@ impl Workshop {
             let profile = source
                 .map_or_else(|| Ok(unsampled(&definition, member)), |source| self.profile(&definition, source))?;
             if purpose == Purpose::Advice {
-                self.vet(&definition, &profile, *source, member)?;
+                self.vet(&definition, profile.largest_tuple, *source, member)?;
             }
             profiles.push((*member, profile));
         }
@@ -208,79 +201,44 @@ impl Workshop {
             share: (0..covered).filter(|&row| passes(row)).count() as f64 / covered.max(1) as f64,
             rows,
             largest_tuple: occurrences.iter().map(|it| it.bytes).max().unwrap_or(0),
+            order: self.order(definition, source),
         })
     }
 
-    /// Refuses an index that could not be built on the rows that are there, or that the planner would overrate.
-    fn vet(
-        &mut self,
-        definition: &Definition,
-        profile: &Profile,
-        source: Option<Source>,
-        member: &Member,
-    ) -> Outcome<()> {
-        let refuse = |why: &str| Err(Message::new(PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED, why));
-        let predicate = predicate_sql(definition);
-        let unbounded = !definition.is_bounded();
-        if !definition.index.include.is_empty() && unbounded {
-            return refuse("including columns would let a write fail");
+    /// By how often a key is above the one before it. A type that cannot be compared counts as random.
+    fn order(&mut self, definition: &Definition, source: Source) -> f64 {
+        if definition.method != Method::Gist || is_presorted(definition) {
+            return 0.0;
         }
-        let readable = source.filter(|source| source.is_whole() || member.pages <= MOST_CHECKED_PAGES);
-        let limit = if readable.is_none() && member.has_toasted_values { HARMLESS_BYTES } else { LARGEST_BTREE_TUPLE };
-        if unbounded && profile.largest_tuple > limit {
-            return refuse("some values are too large for it");
-        }
-        let columns = &definition.columns;
-        let may_be_large =
-            unbounded && (member.has_toasted_values || columns.iter().any(|column| !column.operand.is_column()));
-        let may_raise = columns.iter().any(|column| column.operand.may_raise);
-        if let Some(source) = readable.filter(|source| !source.is_whole() && (may_be_large || may_raise)) {
-            // Every key is evaluated, so that it can raise; only those that are stored whole add to the size.
-            let size = |column: &Column| {
-                let is_whole = Encoding::of(column) == Encoding::Plain && definition.method != Method::Hash;
-                format!(
-                    "coalesce(pg_column_size({}), 0) * {}",
-                    values_sql(column, predicate.as_deref()),
-                    u8::from(is_whole)
-                )
-            };
-            let sql = format!("SELECT max({})::float8 FROM ONLY {}", columns.iter().map(size).join(" + "), member.name);
-            if self.check(source, sql)? > f64::from(LARGEST_BTREE_TUPLE - 4 * TUPLE_HEADER) {
-                return refuse("some values are too large for it");
-            }
-        }
-        if let (Method::Brin, Some(source)) = (definition.method, source) {
-            // The planner goes by correlation, which stays high when every range holds one stray row.
-            let key = &definition.columns[0].operand.sql;
-            let sql = format!(
-                "SELECT greatest(avg(span) - 1.0 / greatest(count(*), 1), 0)::float8 FROM (
-                     SELECT max(place) - min(place) AS span FROM (
-                         SELECT (ctid::text::point)[0] AS page, percent_rank() OVER (ORDER BY {key}) AS place
-                         FROM {} WHERE {key} IS NOT NULL) ranked GROUP BY page) pages",
-                source.sampled()
-            );
-            if 1.0 - (1.0 - self.check(source, sql)?).powi(BRIN_RANGE_PAGES as i32) > WIDEST_RANGE {
-                return refuse("the rows are not stored in its order");
-            }
-        }
-        Ok(())
+        let key = values_sql(&definition.columns[0], predicate_sql(definition).as_deref());
+        let steps = format!(
+            "SELECT ({key} > lag({key}) OVER ())::int - ({key} < lag({key}) OVER ())::int FROM {}",
+            source.sampled()
+        );
+        self.check(source, format!("SELECT abs(avg(step))::float8 FROM ({steps}) steps (step)")).unwrap_or(0.0)
     }
 
-    fn check(&mut self, source: Source, sql: String) -> Outcome<f64> {
+    /// The one number that `sql` gives, remembered.
+    pub(super) fn check(&mut self, source: Source, sql: String) -> Outcome<f64> {
         let run = |sql: &String| source.query(sql, None, |rows| rows.iter().next().map_or(0.0, |row| row.get(0)));
         self.checks.entry(sql).or_insert_with_key(run).clone()
     }
 }
 
-const TUPLE_HEADER: u32 = 8;
+pub(super) const TUPLE_HEADER: u32 = 8;
 
-fn predicate_sql(definition: &Definition) -> Option<String> {
+fn is_presorted(definition: &Definition) -> bool {
+    definition.method == Method::Gist
+        && definition.keys().all(|(_, class)| class.function(pg_sys::GIST_SORTSUPPORT_PROC).is_some())
+}
+
+pub(super) fn predicate_sql(definition: &Definition) -> Option<String> {
     let conditions = &definition.index.predicate;
     (!conditions.is_empty()).then(|| conditions.iter().map(|condition| &condition.sql).join(" AND "))
 }
 
 /// An expression that can raise is evaluated only where the index would evaluate it.
-fn values_sql(column: &Column, predicate: Option<&str>) -> String {
+pub(super) fn values_sql(column: &Column, predicate: Option<&str>) -> String {
     let sql = &column.operand.sql;
     predicate
         .filter(|_| column.operand.may_raise)
@@ -337,6 +295,7 @@ fn unsampled(definition: &Definition, member: &Member) -> Profile {
         share: 1.0,
         rows: member.rows,
         largest_tuple: bytes,
+        order: 0.0,
     }
 }
 
@@ -347,13 +306,11 @@ fn extent(definition: &Definition, member: &Member, sampled: &Member, profile: &
         method: definition.method,
         table_pages: member.pages.into(),
         deduplicates: definition.options.deduplicates,
-        presorted: definition
-            .keys()
-            .all(|(_, class)| class.method == Method::Gist && class.function(pg_sys::GIST_SORTSUPPORT_PROC).is_some()),
+        presorted: is_presorted(definition),
+        order: profile.order,
         fill_percent: definition.options.fill_percent,
         range_pages: definition.options.range_pages.unwrap_or(DEFAULT_RANGE_PAGES),
     };
     let keys = profile.keys.iter().map(|group| Group { keys: group.keys * scale, ..*group }).collect_vec();
-    let size: Size = size::estimate(&build, &keys);
-    Extent { size, share: profile.share }
+    Extent { size: size::estimate(&build, &keys), share: profile.share }
 }

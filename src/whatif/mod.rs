@@ -12,6 +12,7 @@ mod sample;
 pub mod statement;
 mod statistics;
 mod stored;
+mod vetting;
 
 pub use definition::Definition;
 pub use hooks::{PlannedTable, install as install_hooks, is_own_planning};

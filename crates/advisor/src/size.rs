@@ -21,6 +21,8 @@ pub struct Build {
     pub deduplicates: bool,
     /// A GiST index whose classes can all sort, which packs its pages.
     pub presorted: bool,
+    /// For any other: from 0 if its first key comes at random, to 1 if it comes in order.
+    pub order: f64,
     pub fill_percent: Option<u32>,
     pub range_pages: u32,
 }
@@ -46,7 +48,7 @@ pub fn estimate(build: &Build, keys: &[Group]) -> Size {
         Method::Btree => return btree(keys, tuple, build.deduplicates, fill(90)),
         Method::Hash => hash(keys, rows, fill(75)),
         // Pages split in two as they fill, which leaves them half full if keys come in order and two thirds if not.
-        Method::Gist if !build.presorted => rows * tuple / (USABLE * fill(90) * 0.61),
+        Method::Gist if !build.presorted => rows * tuple / (USABLE * fill(90) * (0.665 - 0.165 * build.order)),
         Method::Gist => rows * tuple / (USABLE * fill(90) * 0.76),
         Method::SpGist => 3.0 + rows * (tuple + 8.0) / (USABLE * fill(80) * 0.95),
         Method::Gin => gin(keys, build.table_pages),

@@ -1,4 +1,5 @@
-//! A set of indexes in which none is a prefix of another.
+//! A set of indexes in which none is a prefix of another, after the index-set encoding of Xu, Qiao, Chen et al.,
+//! Radio Communications Technology 49(4), 2023.
 
 use std::collections::BTreeMap;
 
