@@ -32,8 +32,9 @@ pub fn in_order(workload: &Workload, choices: &[Choice], built: &[Hypothetical],
         choices.iter().zip(built).flat_map(|(choice, index)| create(workload, choice, index, &mut names)).collect_vec();
     let with_expressions =
         built.iter().filter(|it| it.definition.columns.iter().any(|column| !column.operand.is_column()));
-    let to_analyze = with_expressions
-        .flat_map(|it| if is_partitioned(it.definition.table) { vec![it.definition.table] } else { members(it) });
+    let to_analyze = with_expressions.flat_map(|it| {
+        if catalog::is_partitioned(it.definition.table) { vec![it.definition.table] } else { members(it) }
+    });
     let analyzes = to_analyze.unique().filter_map(catalog::relation_name).map(|table_name| Step {
         action: "analyze",
         ddl: format!("ANALYZE {table_name};"),
@@ -72,7 +73,7 @@ fn create(workload: &Workload, choice: &Choice, built: &Hypothetical, names: &mu
     };
     let on_member = |member: Oid| step(member, "CONCURRENTLY ", built.extents[&member].size.bytes(), reason.clone());
     let mut steps = members(built).into_iter().filter_map(on_member).collect_vec();
-    if is_partitioned(built.definition.table) {
+    if catalog::is_partitioned(built.definition.table) {
         let reason = "Builds nothing: it adopts the partitions' indexes, under a brief lock, so that new partitions get one too.";
         steps.extend(step(built.definition.table, "", 0, reason.into()));
         // That covers the parents in between; a second index on one of them would have nothing left to adopt.
@@ -85,10 +86,6 @@ fn create(workload: &Workload, choice: &Choice, built: &Hypothetical, names: &mu
 
 fn members(index: &Hypothetical) -> Vec<Oid> {
     index.extents.keys().copied().sorted_by_key(|oid| oid.to_u32()).collect()
-}
-
-fn is_partitioned(table: Oid) -> bool {
-    catalog::relation(table).is_some_and(|row| row.relkind as u8 == pg_sys::RELKIND_PARTITIONED_TABLE)
 }
 
 fn reason(choice: &Choice, statements: usize, definition: &Definition) -> String {

@@ -116,8 +116,7 @@ fn by_call(relation: &Relation, call: &Call, find: fn(&Relation, &Call, usize) -
 
 fn build(relation: &Relation, expression: Node, ways: Ways, collation: Oid, joins: bool) -> Option<Condition> {
     let operand = relation.operand(expression)?;
-    let is_time = catalog::type_row(expression.type_oid())
-        .is_some_and(|row| row.typcategory as u8 == pg_sys::TYPCATEGORY_DATETIME);
+    let is_time = catalog::is_date_or_time(expression.type_oid());
     let ordered = ways.test == Test::Range && relation.statistics(expression).correlation >= STORAGE_CORRELATION;
     Some(Condition {
         ways: ways

@@ -65,7 +65,7 @@ fn classify(relation: &Relation, clause: Node, restrictions: &[Node]) -> Option<
     let unequal = btree_strategy(relation, catalog::negator(call.operator), column.type_oid()) == BTEqualStrategyNumber;
     let statistics = relation.statistics(column);
 
-    let is_time = catalog::type_row(column.type_oid())?.typcategory as u8 == pg_sys::TYPCATEGORY_DATETIME;
+    let is_time = catalog::is_date_or_time(column.type_oid());
     let few = |distinct| distinct <= MOST_CATEGORIES && distinct * LEAST_ROWS_PER_CATEGORY <= relation.info.tuples;
     if (strategy == BTEqualStrategyNumber || unequal) && !is_time && statistics.distinct.is_some_and(few) {
         return Some((column, !unequal && !call.over_array));

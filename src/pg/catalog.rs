@@ -104,6 +104,14 @@ pub fn collation_name(collation: Oid) -> String {
     unsafe { text::read(pg_sys::generate_collation_name(collation)) }.unwrap_or_default()
 }
 
+pub fn is_partitioned(table: Oid) -> bool {
+    relation(table).is_some_and(|row| row.relkind as u8 == pg_sys::RELKIND_PARTITIONED_TABLE)
+}
+
+pub fn is_date_or_time(type_oid: Oid) -> bool {
+    type_row(type_oid).is_some_and(|row| row.typcategory as u8 == pg_sys::TYPCATEGORY_DATETIME)
+}
+
 pub fn is_temporary(table: Oid) -> bool {
     relation(table).is_some_and(|row| row.relpersistence as u8 == pg_sys::RELPERSISTENCE_TEMP)
 }

@@ -83,8 +83,7 @@ impl Workshop {
         purpose: Purpose,
     ) -> Outcome<Hypothetical> {
         let family = self.family(definition.table)?;
-        let is_partitioned = catalog::relation(definition.table)
-            .is_some_and(|row| row.relkind as u8 == pg_sys::RELKIND_PARTITIONED_TABLE);
+        let is_partitioned = catalog::is_partitioned(definition.table);
         let gets_it = |member: &&Member| is_partitioned || purpose == Purpose::Advice || member.oid == definition.table;
         let mut sampled = family.sampled.iter().map(|&place| &family.members[place]).filter(gets_it).collect_vec();
         if sampled.is_empty() {

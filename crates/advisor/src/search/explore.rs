@@ -42,7 +42,7 @@ pub struct Explorer<'a> {
     pub problem: Problem<'a>,
     pub plans: Vec<KnownPlans>,
     pub planner: &'a mut dyn Planner,
-    pub calls: usize,
+    calls: usize,
     existing: IndexSet,
     /// `None` for an index that was turned down.
     ids: FxHashMap<Index, Option<CandidateId>>,

@@ -102,7 +102,6 @@ pub struct Advice {
     pub prices: Vec<Price>,
     /// The size of the smallest index that was worth building but did not fit.
     pub smallest_left_out: Option<u64>,
-    pub planner_calls: usize,
     pub timed_out: bool,
 }
 
@@ -128,7 +127,6 @@ pub fn search(request: Request, planner: &mut dyn Planner) -> Advice {
         choices: describe(request, &explorer, &chosen, &plans),
         prices: plans.iter().map(|plan| plan.price).collect(),
         smallest_left_out: optimize::smallest_left_out(selection),
-        planner_calls: explorer.calls,
         timed_out: explorer.planner.out_of_time(),
     }
 }

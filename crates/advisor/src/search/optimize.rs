@@ -19,7 +19,6 @@ pub fn best_set(
     problem: &Problem,
     plans: &[KnownPlans],
     start: &[CandidateId],
-
     out_of_time: &mut dyn FnMut() -> bool,
 ) -> Vec<CandidateId> {
     let starts = [start, &[]].into_iter().dedup();
@@ -62,7 +61,7 @@ pub fn smallest_left_out(mut selection: Selection) -> Option<u64> {
 }
 
 /// What each bundle would add to the selection, whether or not it fits.
-pub fn gains(selection: &mut Selection) -> Vec<(Bundle, Score)> {
+fn gains(selection: &mut Selection) -> Vec<(Bundle, Score)> {
     let priced = bundles(selection).into_iter().map(|bundle| (selection.trial(|it| it.add(&bundle)), bundle));
     priced.map(|(gain, bundle)| (bundle, gain)).collect()
 }
