@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench import quality
+from bench import drift, quality
 from bench.overhead import overhead
 from bench.scale import scale
 from bench.workload import SERVER_SETTINGS
@@ -13,7 +13,7 @@ from harness.cluster import Cluster, private_cluster
 
 
 def main() -> None:
-    parts: dict[str, Callable[[Cluster], None]] = {"taxi": quality.taxi, "overhead": overhead, "scale": scale}
+    parts: dict[str, Callable[[Cluster], None]] = {"taxi": quality.taxi, "overhead": overhead, "scale": scale, "drift": drift.taxi, "reaction": drift.reaction}
     parser = argparse.ArgumentParser(prog="make bench BENCH=", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all of them if nothing is given")
     parser.add_argument("--tpcds", type=Path, metavar="FOLDER", help="with schema.sql, queries/ and answers/")

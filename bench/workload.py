@@ -11,6 +11,7 @@ from harness.cluster import ROOT, Cluster, Connection
 TAXI = ROOT / "bench" / "taxi"
 HEADED_STATEMENT = re.compile(r"^-- (\w+) (\w+) (\d+)\n(.+?;)$", re.MULTILINE | re.DOTALL)
 SERVER_SETTINGS = {
+    "stis.naptime": "1d",
     "shared_buffers": "2GB",
     "work_mem": "32MB",
     "maintenance_work_mem": "512MB",

@@ -42,11 +42,111 @@ CREATE VIEW stis_workload AS SELECT * FROM stis_workload();
 COMMENT ON VIEW stis_workload IS 'Captured statements: the caller''s own, or all for pg_read_all_stats.';
 
 CREATE FUNCTION stis_status()
-RETURNS TABLE (capturing boolean, statements bigint, samples_dropped bigint, statements_evicted bigint)
+RETURNS TABLE (
+    mode text, worker text, worker_pid int, waiting_for text, drift float8, last_look timestamptz,
+    last_review timestamptz, budget_bytes bigint, used_bytes bigint, capturing boolean, statements bigint,
+    statements_expected bigint, statements_skipped bigint, samples_dropped bigint, statements_evicted bigint)
 LANGUAGE c AS 'MODULE_PATHNAME', 'stis_status';
-COMMENT ON FUNCTION stis_status IS 'The row of the view stis_status.';
+COMMENT ON FUNCTION stis_status IS 'The row of the view stis_status, less the progress of a build.';
 
-CREATE VIEW stis_status AS SELECT * FROM stis_status();
-COMMENT ON VIEW stis_status IS 'Whether traffic is captured, and what the store has had to let go.';
+CREATE VIEW stis_status AS
+SELECT status.*, pg_catalog.concat_ws(
+    ', ', build.phase, 100::bigint * build.blocks_done / nullif(build.blocks_total, 0) OPERATOR(pg_catalog.||) '%'
+) AS progress
+FROM stis_status() status LEFT JOIN pg_catalog.pg_stat_progress_create_index build ON build.pid = status.worker_pid;
+COMMENT ON VIEW stis_status IS 'What the worker is doing or waiting for, the drift, the budget, and what capture has lost.';
 
-GRANT SELECT ON stis_workload, stis_status TO PUBLIC;
+CREATE FUNCTION stis_apply() RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_apply';
+COMMENT ON FUNCTION stis_apply IS 'Has the worker act on all captured traffic now, on the caller''s tables. Does not wait.';
+REVOKE ALL ON FUNCTION stis_apply FROM PUBLIC;
+
+CREATE FUNCTION stis_revert(index regclass) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_revert';
+COMMENT ON FUNCTION stis_revert IS 'Has the worker drop one of its indexes, and not build it again soon. Does not wait.';
+
+CREATE FUNCTION stis_keep(index regclass) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_keep';
+COMMENT ON FUNCTION stis_keep IS 'Takes one of the worker''s indexes out of its hands.';
+
+-- Both tables hold names, since OIDs do not outlive a dump, and have no keys, so that a restore cannot collide with
+-- what the worker has written meanwhile.
+
+CREATE TABLE stis_ledger (
+    index_name text NOT NULL,
+    table_name text NOT NULL,
+    table_owner name NOT NULL,
+    table_shape text NOT NULL,
+    family text NOT NULL,
+    definition text NOT NULL,
+    lead text,
+    state text NOT NULL,
+    started_at timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    ended_at timestamptz,
+    predicted_speedup float8,
+    measured_speedup float8,
+    predicted_ms_per_hour float8,
+    measured_ms_per_hour float8,
+    scans bigint NOT NULL DEFAULT 0,
+    scans_by_day jsonb NOT NULL DEFAULT '{}',
+    last_used timestamptz,
+    strikes int NOT NULL DEFAULT 0,
+    barred_until timestamptz,
+    action text,
+    reason text,
+    statement_ids bigint[],
+    ms_before float8,
+    ms_after float8);
+CREATE INDEX ledger_of_stis_by_name ON stis_ledger (index_name);
+COMMENT ON TABLE stis_ledger IS 'Internal: each index that the worker has built or begun, and its last decision about it.';
+COMMENT ON COLUMN stis_ledger.table_shape IS 'A hash that tells an index lost in a migration from one that was dropped.';
+COMMENT ON COLUMN stis_ledger.family IS 'The table as statements name it: for a partition, its parent.';
+COMMENT ON COLUMN stis_ledger.lead IS 'The access method and first key, which strikes count against.';
+COMMENT ON COLUMN stis_ledger.state IS 'building, trial, active, dropping, kept or gone.';
+
+CREATE TABLE stis_log (
+    at timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    action text NOT NULL,
+    table_name text NOT NULL,
+    table_owner name NOT NULL,
+    index_name text,
+    definition text,
+    reason text NOT NULL,
+    ms_before float8,
+    ms_after float8,
+    predicted_speedup float8,
+    measured_speedup float8,
+    statement_ids bigint[]);
+CREATE INDEX log_of_stis_by_time ON stis_log (at);
+COMMENT ON TABLE stis_log IS 'Internal: the rows of stis_history.';
+
+SELECT pg_catalog.pg_extension_config_dump('stis_ledger', '');
+SELECT pg_catalog.pg_extension_config_dump('stis_log', '');
+
+CREATE FUNCTION stis_may_see(table_owner name) RETURNS boolean
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp
+AS $$ SELECT EXISTS (
+    SELECT FROM pg_roles WHERE rolname IN (table_owner, 'pg_read_all_stats') AND pg_has_role(oid, 'USAGE')) $$;
+COMMENT ON FUNCTION stis_may_see IS 'Internal: whether the caller may see what the worker did to this role''s tables.';
+
+CREATE VIEW stis_history WITH (security_barrier) AS
+SELECT at, action, table_name, index_name, definition, reason, ms_before, ms_after, predicted_speedup,
+       measured_speedup, statement_ids
+FROM stis_log
+WHERE table_owner IN (SELECT owner FROM (SELECT DISTINCT table_owner FROM stis_log OFFSET 0) it (owner) WHERE stis_may_see(owner))
+ORDER BY at;
+COMMENT ON VIEW stis_history IS 'The worker''s last 10,000 decisions, each with its reason.';
+
+CREATE VIEW stis_indexes WITH (security_barrier) AS
+SELECT index_name, table_name, definition, state,
+       pg_catalog.pg_relation_size(x.oid::pg_catalog.regclass) AS size_bytes, started_at AS created_at,
+       predicted_speedup, measured_speedup, predicted_ms_per_hour, measured_ms_per_hour, scans, last_used, scans_by_day
+FROM stis_ledger
+JOIN (pg_catalog.pg_class x JOIN pg_catalog.pg_namespace n ON n.oid = x.relnamespace)
+  ON x.relkind = 'i' AND index_name = pg_catalog.concat(
+      pg_catalog.quote_ident(n.nspname::text), '.', pg_catalog.quote_ident(x.relname::text))
+WHERE state <> 'gone' AND stis_may_see(table_owner)
+ORDER BY started_at;
+COMMENT ON VIEW stis_indexes IS 'The indexes that the worker built: size, use, and predicted against measured gain.';
+
+GRANT SELECT ON stis_workload, stis_status, stis_history, stis_indexes TO PUBLIC;

@@ -7,6 +7,7 @@ mod capture;
 mod pg;
 mod settings;
 mod whatif;
+mod worker;
 
 use pgrx::pg_guard;
 // `#[pg_guard]` on a block of declarations looks for this at the root.
@@ -21,5 +22,6 @@ pub extern "C-unwind" fn _PG_init() {
     whatif::install_hooks();
     if preloading {
         capture::install();
+        worker::install();
     }
 }

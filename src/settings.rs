@@ -1,14 +1,68 @@
 //! The `stis.*` settings.
 
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::hash::BuildHasher;
+use std::str::FromStr;
 use std::time::Duration;
 
-use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, pg_sys};
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum, pg_guard, pg_sys};
+use tuning::exclusion::Exclusion;
+use tuning::window::Window;
 
+use crate::pg::text;
+
+#[derive(Clone, Copy, PartialEq, Hash, PostgresGucEnum)]
+pub enum Mode {
+    #[name = c"auto"]
+    Auto,
+    #[name = c"advise"]
+    Advise,
+    #[name = c"off"]
+    Off,
+}
+
+impl Mode {
+    pub fn name(self) -> &'static str {
+        ["auto", "advise", "off"][self as usize]
+    }
+}
+
+type TextSetting = GucSetting<Option<CString>>;
+
+static MODE: GucSetting<Mode> = GucSetting::<Mode>::new(Mode::Auto);
+static NAPTIME_MS: GucSetting<i32> = GucSetting::<i32>::new(60_000);
+static WINDOW: TextSetting = TextSetting::new(Some(c""));
+static EXCLUDE: TextSetting = TextSetting::new(Some(c""));
 static BUDGET_KB: GucSetting<i32> = GucSetting::<i32>::new(-1);
 static HALF_LIFE_SECONDS: GucSetting<i32> = GucSetting::<i32>::new(3 * 86_400);
 static MAX_STATEMENTS: GucSetting<i32> = GucSetting::<i32>::new(10_000);
 
 pub fn define(preloading: bool) {
+    GucRegistry::define_enum_guc(
+        c"stis.mode",
+        c"What stis does by itself.",
+        c"auto builds and drops indexes, advise only says what it would do, and off also stops capture.",
+        &MODE,
+        GucContext::Suset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_int_guc(
+        c"stis.naptime",
+        c"Time between the worker's looks at a database.",
+        c"",
+        &NAPTIME_MS,
+        100,
+        86_400_000,
+        GucContext::Suset,
+        GucFlags::UNIT_MS,
+    );
+    define_text(
+        c"stis.window",
+        c"Times of the week at which the worker may build. Empty means always.",
+        &WINDOW,
+        check_window,
+    );
+    define_text(c"stis.exclude", c"Tables and schemas that the worker leaves alone.", &EXCLUDE, check_exclusion);
     GucRegistry::define_int_guc(
         c"stis.budget",
         c"Space for the indexes that stis advises, earlier ones included.",
@@ -46,12 +100,93 @@ pub fn define(preloading: bool) {
     }
 }
 
+type Check = unsafe extern "C-unwind" fn(*mut *mut c_char, *mut *mut c_void, pg_sys::GucSource::Type) -> bool;
+
+fn define_text(name: &'static CStr, description: &'static CStr, setting: &'static TextSetting, check: Check) {
+    let (context, flags) = (GucContext::Suset, GucFlags::default());
+    // SAFETY: the check is guarded.
+    unsafe {
+        GucRegistry::define_string_guc_with_hooks(
+            name,
+            description,
+            c"",
+            setting,
+            context,
+            flags,
+            Some(check),
+            None,
+            None,
+        )
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn check_window(
+    value: *mut *mut c_char,
+    _extra: *mut *mut c_void,
+    _source: pg_sys::GucSource::Type,
+) -> bool {
+    // SAFETY: this is the hook.
+    unsafe { accepts::<Window>(value, c"Write ranges such as '22:00-06:00' or 'Mon-Fri 01:00-05:00, Sat-Sun'.") }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn check_exclusion(
+    value: *mut *mut c_char,
+    _extra: *mut *mut c_void,
+    _source: pg_sys::GucSource::Type,
+) -> bool {
+    // SAFETY: this is the hook.
+    unsafe { accepts::<Exclusion>(value, c"Separate names by commas, as in 'public.events, audit.*, staging_*'.") }
+}
+
+/// # Safety
+/// For a setting's check hook, with its argument.
+unsafe fn accepts<T: FromStr<Err = String>>(value: *mut *mut c_char, hint: &CStr) -> bool {
+    // SAFETY: the hook is given a pointer to null or a C string.
+    let text = unsafe { (*value).as_ref().map(|it| CStr::from_ptr(it).to_string_lossy()) }.unwrap_or_default();
+    let Err(cause) = text.parse::<T>() else { return true };
+    let cause = CString::new(cause).unwrap_or_default();
+    // SAFETY: the server reads both before it resets the context for errors.
+    unsafe {
+        pg_sys::GUC_check_errdetail_string = pg_sys::MemoryContextStrdup(pg_sys::ErrorContext, cause.as_ptr());
+        pg_sys::GUC_check_errhint_string = pg_sys::MemoryContextStrdup(pg_sys::ErrorContext, hint.as_ptr());
+    }
+    false
+}
+
+pub fn mode() -> Mode {
+    MODE.get()
+}
+
+pub fn naptime() -> Duration {
+    Duration::from_millis(NAPTIME_MS.get() as u64)
+}
+
+pub fn window() -> Window {
+    WINDOW.get().unwrap_or_default().to_string_lossy().parse().expect("the setting was checked")
+}
+
+pub fn exclusion() -> Exclusion {
+    text::decode(EXCLUDE.get().unwrap_or_default().as_bytes()).parse().expect("the setting was checked")
+}
+
+/// Changes with any setting that bears on what the worker does.
+pub fn worker_signature() -> u64 {
+    rustc_hash::FxBuildHasher.hash_one((mode(), naptime(), WINDOW.get(), EXCLUDE.get(), budget_bytes()))
+}
+
 pub fn budget_bytes() -> Option<u64> {
     u64::try_from(BUDGET_KB.get()).ok().map(|kilobytes| kilobytes * 1024)
 }
 
 pub fn half_life() -> Duration {
     Duration::from_secs(HALF_LIFE_SECONDS.get() as u64)
+}
+
+/// How long the worker keeps an index that has no use, and stays away from one that it reverted.
+pub fn patience() -> Duration {
+    half_life() * 3
 }
 
 pub fn max_statements() -> usize {

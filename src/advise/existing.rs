@@ -6,10 +6,11 @@ use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
+use super::oracle::Policy;
 use super::steps::NAME_PREFIX;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, spi};
-use crate::whatif::{Definition, Workshop};
+use crate::whatif::{Definition, Hypothetical, Workshop};
 
 pub struct RealIndex {
     pub oid: Oid,
@@ -32,18 +33,36 @@ pub struct Inventory {
     pub advised_bytes: u64,
 }
 
+/// Of an index with its rows `i` in pg_index and `x` in pg_class.
+pub const IS_RELIED_ON: &str = "
+    (i.indisunique AND i.indisready OR i.indisexclusion OR i.indisreplident OR i.indisclustered OR x.relispartition
+     OR EXISTS (SELECT FROM pg_depend d WHERE d.refclassid = 'pg_class'::regclass AND d.refobjid = i.indexrelid)
+     OR EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass AND d.objid IN (x.oid, i.indrelid) AND d.deptype = 'e'))";
+
 /// Sizes are those that the last build or vacuum saw, which takes no locks.
-const INDEXES: &str = "
+fn indexes_sql() -> String {
+    format!("
     SELECT i.indexrelid, i.indrelid, t.relowner, i.indexrelid::regclass::text, i.indrelid::regclass::text,
            x.relpages::int8 * current_setting('block_size')::int8, i.indisvalid, starts_with(x.relname, $1), x.relispartition,
-           pg_has_role(t.relowner, 'USAGE') AND NOT (
-               i.indisunique AND i.indisready OR i.indisexclusion OR i.indisreplident OR i.indisclustered OR x.relispartition
-               OR EXISTS (SELECT FROM pg_depend d WHERE d.refclassid = 'pg_class'::regclass AND d.refobjid = i.indexrelid)
-               OR EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass AND d.objid IN (x.oid, t.oid) AND d.deptype = 'e')
-               OR i.indrelid IN (SELECT relation FROM pg_locks WHERE mode = 'ShareUpdateExclusiveLock') AND NOT i.indisvalid)
+           pg_has_role(t.relowner, 'USAGE') AND NOT {IS_RELIED_ON}
+               AND (i.indisvalid OR i.indrelid NOT IN (
+                   SELECT relation FROM pg_locks WHERE mode = 'ShareUpdateExclusiveLock' AND relation IS NOT NULL))
     FROM pg_index i JOIN pg_class x ON x.oid = i.indexrelid JOIN pg_class t ON t.oid = i.indrelid
     WHERE x.relkind = 'i' AND t.relkind IN ('r', 'm') AND t.oid >= 16384 AND t.relpersistence <> 't'
-    ORDER BY i.indexrelid";
+    ORDER BY i.indexrelid")
+}
+
+/// Manual advice may name a risk, and adopts what the partitions have already.
+impl Policy for Inventory {
+    fn allows(&self, _: &Definition) -> bool {
+        true
+    }
+
+    fn fit(&self, index: &mut Hypothetical) -> Option<u64> {
+        index.extents.retain(|&member, _| !self.has_attachable(member, &index.definition.index));
+        Some(index.bytes())
+    }
+}
 
 impl Inventory {
     /// Of the members of `tables`, or with `everywhere` of all tables.
@@ -64,20 +83,24 @@ impl Inventory {
             };
             (row.get::<Oid>(1), row.get::<Oid>(2), real)
         };
-        let rows = sandbox::neutral(pg::current_role(), || Ok(spi::map(INDEXES, &[NAME_PREFIX], read)))?;
+        let rows = sandbox::neutral(pg::current_role(), || Ok(spi::map(&indexes_sql(), &[NAME_PREFIX], read)))?;
         let advised_bytes = rows.iter().map(|row| &row.2).filter(|it| it.advised && it.valid).map(|it| it.bytes).sum();
         let mut by_table = FxHashMap::<Oid, Vec<RealIndex>>::default();
         for (table, owner, real) in rows.into_iter().filter(|row| everywhere || members.contains(&row.0)) {
             pg::check_for_interrupts();
-            // Resolving folds constants, which runs functions that the table's owner chose.
-            let resolved = sandbox::neutral(owner, || {
-                let sql: String = spi::single("SELECT pg_get_indexdef($1::oid)", &[&real.oid.to_u32().to_string()])
-                    .unwrap_or_default();
-                Definition::resolve(&sql, Some(table), &workshop.classes, &workshop.memory)
-            });
+            let resolved =
+                sandbox::neutral(owner, || Definition::of_index(real.oid, table, &workshop.classes, &workshop.memory));
             by_table.entry(table).or_default().push(RealIndex { index: resolved.ok().map(|it| it.index), ..real });
         }
         Ok(Self { by_table, advised_bytes })
+    }
+
+    /// Removes these indexes, and returns each with its table.
+    pub fn set_aside(&mut self, indexes: &[Oid]) -> Vec<(Oid, RealIndex)> {
+        let taken = self.by_table.iter_mut().flat_map(|(&table, all)| {
+            all.extract_if(.., |real| indexes.contains(&real.oid)).map(move |real| (table, real)).collect_vec()
+        });
+        taken.sorted_by_key(|(_, real)| real.oid.to_u32()).collect()
     }
 
     /// For each of `tables`, the valid indexes that all its members have.
@@ -98,12 +121,12 @@ impl Inventory {
     }
 
     /// Whether a member has this very index, free to become part of its parent's.
-    pub fn has_attachable(&self, member: Oid, index: &Index) -> bool {
+    fn has_attachable(&self, member: Oid, index: &Index) -> bool {
         let is_same = |real: &RealIndex| real.index.as_ref().is_some_and(|it| it.same_but_for_table(index));
         self.valid_on(member).any(|real| !real.attached && real.droppable && is_same(real))
     }
 
-    fn valid_on(&self, table: Oid) -> impl Iterator<Item = &RealIndex> {
+    pub fn valid_on(&self, table: Oid) -> impl Iterator<Item = &RealIndex> {
         self.by_table.get(&table).into_iter().flatten().filter(|real| real.valid)
     }
 }

@@ -17,10 +17,12 @@ use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, catalog, spi};
 use crate::settings;
 use crate::whatif::Workshop;
-use existing::Inventory;
-use oracle::Oracle;
-pub use sources::{Source, given as given_sources, observed as observed_sources, split};
-pub use steps::Step;
+pub use existing::{IS_RELIED_ON, Inventory, RealIndex};
+pub use oracle::{Oracle, Policy};
+pub use sources::{
+    Observed, Source, captured as captured_source, given as given_sources, observed as observed_sources, split,
+};
+pub use steps::{NAME_PREFIX, Step, index_name, rounded};
 pub use workload::Workload;
 
 const LEAST_DEFAULT_BUDGET: u64 = 64 << 20;
@@ -37,17 +39,19 @@ pub struct Order {
 /// Says in notices what it skipped and, if there is nothing to create, why.
 pub fn recommend(order: Order) -> Outcome<Vec<Step>> {
     let mut workshop = Workshop::new()?;
-    let mut workload = Workload::load(order.sources, &workshop, order.deadline);
+    let mut workload = Workload::load(order.sources, Vec::new(), &workshop, order.deadline);
     workload.charge_writes_to_relatives(&mut workshop);
     let tables = workload.tables();
     let inventory = Inventory::take(&mut workshop, &tables, order.is_own_traffic)?;
-    let budget = order.budget_bytes.or_else(settings::budget_bytes).map_or_else(default_budget, Ok)?;
+    let budget = order.budget_bytes.map_or_else(default_budget, Ok)?;
 
     let existing = inventory.serving(&mut workshop, &tables);
     let budget_bytes = budget.saturating_sub(inventory.advised_bytes);
     let mut oracle = Oracle::new(&mut workshop, &workload, &inventory, order.deadline);
-    let advice =
-        search::search(Request { statements: &workload.statements, existing: &existing, budget_bytes }, &mut oracle);
+    let advice = search::search(
+        Request { statements: &workload.statements, existing: &existing, incumbents: &[], budget_bytes },
+        &mut oracle,
+    );
     let (built, failures) = oracle.finish(&advice);
 
     let skipped = workload.skipped.iter().cloned().chain(failures).unique_by(|(source, _)| *source).collect_vec();
@@ -60,8 +64,11 @@ pub fn recommend(order: Order) -> Outcome<Vec<Step>> {
     })
 }
 
-/// By the sizes that the last vacuum saw, which takes no locks.
-fn default_budget() -> Outcome<u64> {
+/// `stis.budget`; without it, by the sizes that the last vacuum saw, which takes no locks.
+pub fn default_budget() -> Outcome<u64> {
+    if let Some(bytes) = settings::budget_bytes() {
+        return Ok(bytes);
+    }
     let sql = "SELECT sum(t.relpages + coalesce(toast.relpages, 0))::int8 * current_setting('block_size')::int8
                FROM pg_class t LEFT JOIN pg_class toast ON toast.oid = t.reltoastrelid
                WHERE t.relkind IN ('r', 'm') AND t.oid >= 16384 AND t.relpersistence <> 't'";

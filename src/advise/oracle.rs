@@ -7,16 +7,23 @@ use advisor::search::{Advice, Answer, CandidateId, Measurement, Plan, Planner};
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 
-use super::existing::Inventory;
 use super::workload::{Workload, is_past};
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox;
 use crate::whatif::{Definition, Hypothetical, Purpose, Scenario, Workshop};
+
+/// Which candidates may be built, and where.
+pub trait Policy {
+    fn allows(&self, definition: &Definition) -> bool;
+
+    /// Leaves in `index` the tables that would get it, and returns what it takes of the budget.
+    fn fit(&self, index: &mut Hypothetical) -> Option<u64>;
+}
 
 pub struct Oracle<'a> {
     workshop: &'a mut Workshop,
     workload: &'a Workload,
-    inventory: &'a Inventory,
+    policy: &'a dyn Policy,
     deadline: Option<Instant>,
     candidates: Vec<Hypothetical>,
     /// Places in the workload's sources, with the reason.
@@ -27,10 +34,10 @@ impl<'a> Oracle<'a> {
     pub fn new(
         workshop: &'a mut Workshop,
         workload: &'a Workload,
-        inventory: &'a Inventory,
+        policy: &'a dyn Policy,
         deadline: Option<Instant>,
     ) -> Self {
-        Self { workshop, workload, inventory, deadline, candidates: Vec::new(), failures: Vec::new() }
+        Self { workshop, workload, policy, deadline, candidates: Vec::new(), failures: Vec::new() }
     }
 
     /// The index behind each of the advice's choices, and the statements that stopped planning on the way.
@@ -40,34 +47,35 @@ impl<'a> Oracle<'a> {
     }
 
     /// Through its SQL, so that what is priced is what would be printed.
-    fn make(&mut self, index: &Index, role: Oid) -> Outcome<(Hypothetical, Measurement)> {
+    fn make(&mut self, index: &Index, role: Oid) -> Option<(Hypothetical, Measurement)> {
         let (table, workshop) = (Oid::from(index.table), &mut *self.workshop);
-        let sql = format!("CREATE INDEX ON candidate {}", index.definition());
-        let definition =
-            sandbox::neutral(role, || Definition::resolve(&sql, Some(table), &workshop.classes, &workshop.memory))?;
-        let mut made = workshop.make(definition, role, "candidate", Purpose::Advice)?;
-        made.extents.retain(|&member, _| !self.inventory.has_attachable(member, &made.definition.index));
-        let table_bytes = workshop.family(table)?.bytes();
-        let measurement = Measurement { bytes: made.bytes(), table_bytes, entries_per_row: made.entries_per_row };
-        Ok((made, measurement))
+        let resolve = || {
+            let definition = Definition::of(index, table, &workshop.classes, &workshop.memory)?;
+            Ok(Some(definition).filter(|it| self.policy.allows(it)))
+        };
+        let mut made =
+            workshop.make(sandbox::neutral(role, resolve).ok()??, role, "candidate", Purpose::Advice).ok()?;
+        let (bytes, table_bytes) = (self.policy.fit(&mut made)?, workshop.family(table).ok()?.bytes());
+        let measurement = Measurement { bytes, table_bytes, entries_per_row: made.entries_per_row };
+        Some((made, measurement))
     }
 }
 
 impl Planner for Oracle<'_> {
     fn admit(&mut self, index: &Index, proposer: usize) -> Option<Measurement> {
-        let made = self.make(index, self.workload.plannable(proposer).role());
-        let (made, measurement) = made.ok()?;
+        let (made, measurement) = self.make(index, self.workload.plannable(proposer).role())?;
         self.candidates.push(made);
         Some(measurement)
     }
 
     fn plan(&mut self, statement: usize, offered: &[CandidateId]) -> Option<Answer> {
         let indexes = offered.iter().map(|&id| &self.candidates[id]).collect_vec();
-        let outcome = self.workload.plannable(statement).plan(Scenario::new(&indexes, &[]), |planned| {
-            let used = planned.indexes();
-            let uses = offered.iter().copied().filter(|&id| used.contains(&self.candidates[id].oid)).collect();
-            Ok(Answer { plan: Plan { price: planned.price(), uses }, work: planned.work })
-        });
+        let outcome =
+            self.workload.plannable(statement).plan(Scenario::new(&indexes, &self.workload.hidden), |planned| {
+                let used = planned.indexes();
+                let uses = offered.iter().copied().filter(|&id| used.contains(&self.candidates[id].oid)).collect();
+                Ok(Answer { plan: Plan { price: planned.price(), uses }, work: planned.work })
+            });
         outcome.map_err(|cause| self.failures.push((self.workload.origins[statement].source, cause))).ok()
     }
 

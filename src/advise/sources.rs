@@ -17,6 +17,8 @@ pub struct Source {
     pub text: String,
     pub calls: f64,
     pub observed: Option<Observed>,
+    /// The same under an earlier plan, for when the indexes behind the present one are hidden.
+    pub unaided: Option<Observed>,
     /// One for each set of values, with the number of samples that had it.
     pub variants: Vec<(Statement, usize)>,
 }
@@ -30,6 +32,17 @@ pub struct Observed {
     pub rows_written: f64,
 }
 
+impl Observed {
+    pub fn of(usage: traffic::Usage) -> Option<Self> {
+        let mean = |sum: f64| sum / usage.finished;
+        (usage.finished > 0.0).then(|| Self {
+            milliseconds: mean(usage.milliseconds),
+            cost: Some(mean(usage.plan_cost)),
+            rows_written: mean(usage.rows_written),
+        })
+    }
+}
+
 pub fn observed() -> Outcome<Vec<Source>> {
     match capture::store() {
         Some(store) => Ok(capture::visible_entries(store).into_iter().map(captured).collect()),
@@ -39,8 +52,13 @@ pub fn observed() -> Outcome<Vec<Source>> {
 
 /// A text may hold several statements, or none.
 pub fn given(texts: impl Iterator<Item = (String, f64)>) -> Vec<Source> {
-    let source =
-        |text: String, calls| Source { variants: vec![(Statement::given(&text), 1)], text, calls, observed: None };
+    let source = |text: String, calls| Source {
+        variants: vec![(Statement::given(&text), 1)],
+        text,
+        calls,
+        observed: None,
+        unaided: None,
+    };
     texts.flat_map(|(text, calls)| split(&text).into_iter().map(move |text| source(text, calls))).collect()
 }
 
@@ -84,7 +102,7 @@ fn with_typed_arithmetic(sql: &str) -> String {
     if sql.contains('$') { UNTYPED.replace_all(sql, "$1::int$2").into() } else { sql.into() }
 }
 
-fn captured(entry: Entry) -> Source {
+pub fn captured(entry: Entry) -> Source {
     let (recent, role) = (entry.recent, Oid::from(entry.identity.role));
     let text = entry.samples.first().map(|sample| text::decode(sample.text.trim_ascii())).unwrap_or_default();
     let mut distinct: Vec<(traffic::Sample, usize)> = Vec::new();
@@ -94,15 +112,11 @@ fn captured(entry: Entry) -> Source {
             None => distinct.push((sample, 1)),
         }
     }
-    let mean = |sum: f64| sum / recent.finished;
     Source {
         text,
         calls: recent.calls,
-        observed: (recent.finished > 0.0).then(|| Observed {
-            milliseconds: mean(recent.milliseconds),
-            cost: Some(mean(recent.plan_cost)),
-            rows_written: mean(recent.rows_written),
-        }),
+        observed: Observed::of(recent),
+        unaided: None,
         variants: distinct.into_iter().map(|(sample, count)| (Statement::captured(role, sample), count)).collect(),
     }
 }
@@ -126,7 +140,13 @@ fn from_statistics() -> Outcome<Vec<Source>> {
         let text = split(&text).pop().filter(|_| catalog::may_see_statements_of(role))?;
         let has_plan = sandbox::attempt(|| Ok(statements_in(&text).all(|(_, has_plan)| has_plan))).unwrap_or(true);
         let observed = Some(Observed { milliseconds, cost: None, rows_written });
-        has_plan.then(|| Source { variants: vec![(Statement::from_statistics(role, &text), 1)], text, calls, observed })
+        has_plan.then(|| Source {
+            variants: vec![(Statement::from_statistics(role, &text), 1)],
+            text,
+            calls,
+            observed,
+            unaided: None,
+        })
     };
     Ok(rows.into_iter().filter_map(source).collect())
 }

@@ -113,7 +113,7 @@ fn reason(choice: &Choice, statements: usize, definition: &Definition) -> String
 }
 
 /// To two significant digits.
-fn rounded(milliseconds: f64) -> String {
+pub fn rounded(milliseconds: f64) -> String {
     let milliseconds = milliseconds.max(0.001);
     let unit = 10_f64.powf(milliseconds.log10().floor() - 1.0);
     format!("{:.*}", (-unit.log10()).round().clamp(0.0, 3.0) as usize, (milliseconds / unit).round() * unit)
@@ -129,15 +129,21 @@ impl Names {
     /// Quoted. `None` if the table is gone, or gets this index from an earlier step.
     fn choose(&mut self, table: Oid, choice: &Choice, definition: &str) -> Option<String> {
         let row = catalog::relation(table).filter(|_| self.created.insert((table, definition.into())))?;
-        let first = text::encode(&format!("{NAME_PREFIX}{}", catalog::name_of(&row.relname)));
-        let keys = choice.index.keys.iter().flat_map(|key| key.operand.columns.iter()).unique();
-        let second = text::encode(&keys.map(|column| column.replace('"', "")).join("_"));
-        let labels = (0..).map(|number| text::encode(&if number == 0 { "idx".into() } else { format!("idx{number}") }));
-        // SAFETY: both only read their arguments. The name is cut to length between characters.
-        let mut free = labels.filter_map(|label| unsafe {
-            let name = pg_sys::makeObjectName(first.as_ptr(), second.as_ptr(), label.as_ptr());
-            text::read(name).filter(|_| pg_sys::get_relname_relid(name, row.relnamespace) == Oid::INVALID)
-        });
+        let labels = (0..).map(|number| if number == 0 { "idx".into() } else { format!("idx{number}") });
+        let mut free = labels.filter_map(|label| index_name(&row, &choice.index, &label));
         free.find(|name| self.taken.insert((row.relnamespace, name.clone()))).map(|name| text::quote_identifier(&name))
+    }
+}
+
+/// Not quoted. `None` if a relation has that name.
+pub fn index_name(table: &pg_sys::FormData_pg_class, index: &advisor::Index, label: &str) -> Option<String> {
+    let first = format!("{NAME_PREFIX}{}", catalog::name_of(&table.relname));
+    let keys = index.keys.iter().flat_map(|key| key.operand.columns.iter()).unique();
+    let second = keys.map(|column| column.replace('"', "")).join("_");
+    let [first, second, label] = [&first, &second, label].map(text::encode);
+    // SAFETY: both only read their arguments. The name is cut to length between characters.
+    unsafe {
+        let name = pg_sys::makeObjectName(first.as_ptr(), second.as_ptr(), label.as_ptr());
+        text::read(name).filter(|_| pg_sys::get_relname_relid(name, table.relnamespace) == Oid::INVALID)
     }
 }

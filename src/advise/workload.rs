@@ -22,6 +22,8 @@ pub struct Workload {
     pub origins: Vec<Origin>,
     /// Places in `sources`, with the reason.
     pub skipped: Vec<(usize, Message)>,
+    /// Existing indexes that it is planned without.
+    pub hidden: Vec<Oid>,
 }
 
 pub struct Origin {
@@ -32,16 +34,16 @@ pub struct Origin {
 }
 
 impl Workload {
-    pub fn load(sources: Vec<Source>, workshop: &Workshop, deadline: Option<Instant>) -> Self {
+    pub fn load(sources: Vec<Source>, hidden: Vec<Oid>, workshop: &Workshop, deadline: Option<Instant>) -> Self {
         let (mut all, mut skipped) = (Vec::new(), Vec::new());
         for (number, source) in sources.iter().enumerate().take_while(|_| !is_past(deadline)) {
-            match describe(number, source, workshop) {
+            match describe(number, source, &hidden, workshop) {
                 Ok(described) => all.extend(described),
                 Err(cause) => skipped.push((number, cause)),
             }
         }
         let (statements, origins) = all.into_iter().unzip();
-        Self { sources, statements, origins, skipped }
+        Self { sources, statements, origins, skipped, hidden }
     }
 
     pub fn source_of(&self, statement: usize) -> &Source {
@@ -92,9 +94,14 @@ pub fn is_past(deadline: Option<Instant>) -> bool {
     deadline.is_some_and(|deadline| Instant::now() >= deadline)
 }
 
-fn describe(number: usize, source: &Source, workshop: &Workshop) -> Outcome<Vec<(workload::Statement, Origin)>> {
+fn describe(
+    number: usize,
+    source: &Source,
+    hidden: &[Oid],
+    workshop: &Workshop,
+) -> Outcome<Vec<(workload::Statement, Origin)>> {
     let one = |(variant, (statement, samples)): (usize, &(Statement, usize))| {
-        let analyze::Shape { price, indexes, scans, writes } = analyze::shape(statement, &workshop.classes)?;
+        let analyze::Shape { price, indexes, scans, writes } = analyze::shape(statement, hidden, &workshop.classes)?;
         let statement =
             workload::Statement { calls: 0.0, share: *samples as f64, price, milliseconds: None, scans, writes };
         Ok((statement, Origin { source: number, variant, indexes }))
@@ -114,7 +121,7 @@ fn describe(number: usize, source: &Source, workshop: &Workshop) -> Outcome<Vec<
     }
     let samples: f64 = distinct.iter().map(|(statement, _)| statement.share).sum();
     let costs = distinct.iter().map(|(statement, _)| statement.price.cost).collect_vec();
-    let times = source.observed.and_then(|observed| {
+    let times = [source.observed, source.unaided].into_iter().flatten().find_map(|observed| {
         Observation { milliseconds: observed.milliseconds, cost: observed.cost.unwrap_or(costs[0]) }.spread_over(&costs)
     });
     for (place, (statement, _)) in distinct.iter_mut().enumerate() {

@@ -4,6 +4,7 @@
 mod condition;
 mod filter;
 pub mod operand;
+pub mod postgis;
 mod relation;
 mod ways;
 
@@ -32,12 +33,12 @@ pub struct Shape {
     pub writes: Vec<Write>,
 }
 
-pub fn shape(statement: &Statement, classes: &Classes) -> Outcome<Shape> {
+pub fn shape(statement: &Statement, hidden: &[Oid], classes: &Classes) -> Outcome<Shape> {
     let found = RefCell::new(Vec::new());
     let inspect = |tables: &[PlannedTable]| {
         found.borrow_mut().push(sandbox::neutral(statement.role(), || Ok(scans(tables, classes))));
     };
-    statement.plan(Scenario { inspect: Some(&inspect), ..Scenario::default() }, |planned| {
+    statement.plan(Scenario { hidden, inspect: Some(&inspect), ..Scenario::default() }, |planned| {
         planned.refuse_temporary_tables()?;
         Ok(Shape {
             price: planned.price(),

@@ -39,12 +39,19 @@ pub fn describe(expression: Node, table: Oid) -> Operand {
             | NodeTag::T_NullTest
             | NodeTag::T_BooleanTest
     );
-    let is_total = |function: Oid| catalog::is_leakproof(function) || TOTAL_FUNCTIONS.contains(&function.to_u32());
     Operand {
         sql: if is_call || has_parentheses { sql.into() } else { format!("({sql})").into() },
         columns: columns.into_iter().map(Into::into).collect(),
-        may_raise: !expression.functions().all(is_total),
+        may_raise: !expression.descendants().into_iter().all(is_total),
     }
+}
+
+/// Whether this one node has a result for every row.
+fn is_total(node: Node) -> bool {
+    let is_always = |function: Oid| catalog::is_leakproof(function) || TOTAL_FUNCTIONS.contains(&function.to_u32());
+    // The arrays inside must agree in length.
+    let is_nested_array = node.cast::<pg_sys::ArrayExpr>().is_some_and(|it| it.multidims);
+    !is_nested_array && node.own_functions().into_iter().all(is_always) || super::postgis::is_total(node)
 }
 
 /// An ascending key that compares under `collation`.
@@ -60,12 +67,20 @@ pub fn key(operand: Operand, expression: Node, fit: &Fit, collation: Oid) -> Key
 
 /// In bytes, by its type or length limit.
 pub fn largest_size(expression: Node) -> Option<u32> {
-    let type_oid = expression.type_oid();
+    largest_size_of(expression.type_oid(), expression.type_modifier())
+}
+
+pub fn largest_size_of(type_oid: Oid, modifier: i32) -> Option<u32> {
+    /// Its length, its type, its flags and padding.
+    const RANGE_OVERHEAD: u32 = 24;
     let domain = catalog::type_row(type_oid).filter(|row| row.typtype as u8 == pg_sys::TYPTYPE_DOMAIN);
-    let modifier = domain.map_or(expression.type_modifier(), |row| row.typtypmod);
-    let base = catalog::base_type(type_oid);
-    let length = pg::datum::Layout::of(base).length;
-    u32::try_from(if length > 0 { length.into() } else { catalog::largest_size(base, modifier) }).ok()
+    let (base, modifier) = (catalog::base_type(type_oid), domain.map_or(modifier, |row| row.typtypmod));
+    match (catalog::range_subtype(base), pg::datum::Layout::of(base).length) {
+        (Oid::INVALID, length) => {
+            u32::try_from(if length > 0 { length.into() } else { catalog::largest_size(base, modifier) }).ok()
+        }
+        (bound, _) => Some(RANGE_OVERHEAD + 2 * largest_size_of(bound, -1)?),
+    }
 }
 
 /// Whether the current role's statement may put this expression into advice.

@@ -4,6 +4,7 @@ mod arguments;
 mod recommend;
 mod traffic;
 mod what_if;
+mod worker;
 
 use crate::pg::call::sql_function;
 
@@ -11,5 +12,8 @@ sql_function!(stis_recommend, pg_finfo_stis_recommend, recommend::recommend);
 sql_function!(stis_what_if, pg_finfo_stis_what_if, what_if::what_if);
 sql_function!(stis_explain, pg_finfo_stis_explain, what_if::explain);
 sql_function!(stis_workload, pg_finfo_stis_workload, traffic::workload);
-sql_function!(stis_status, pg_finfo_stis_status, traffic::status);
+sql_function!(stis_status, pg_finfo_stis_status, worker::status);
+sql_function!(stis_apply, pg_finfo_stis_apply, worker::apply);
+sql_function!(stis_revert, pg_finfo_stis_revert, worker::revert);
+sql_function!(stis_keep, pg_finfo_stis_keep, worker::keep);
 sql_function!(stis_reset, pg_finfo_stis_reset, traffic::reset);

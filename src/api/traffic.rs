@@ -1,4 +1,4 @@
-//! `stis_workload`, `stis_status` and `stis_reset`.
+//! `stis_workload` and `stis_reset`.
 
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;
@@ -36,19 +36,6 @@ pub fn workload(call: &Call) -> Outcome<()> {
             &values,
         ]);
     }
-    Ok(())
-}
-
-pub fn status(call: &Call) -> Outcome<()> {
-    let store = capture::store();
-    let statements = store.map(|store| capture::visible_entries(store).len() as i64);
-    let losses = store.map(|store| store.losses());
-    call.emit(&[
-        &store.is_some(),
-        &statements,
-        &losses.map(|it| it.dropped as i64),
-        &losses.map(|it| it.evicted as i64),
-    ]);
     Ok(())
 }
 

@@ -19,7 +19,7 @@ pub fn what_if(call: &Call) -> Outcome<()> {
         (arguments::indexes(call.argument(0), &mut workshop)?, arguments::hidden(call.argument(2))?);
     let indexes = indexes.iter().collect_vec();
     let scenario = Scenario::new(&indexes, &hidden);
-    let workload = Workload::load(arguments::sources(call.argument(1), None)?, &workshop, None);
+    let workload = Workload::load(arguments::sources(call.argument(1), None)?, Vec::new(), &workshop, None);
     let clock = Clock::calibrated_on(workload.statements.iter());
     let name = |oid| {
         scenario.find(oid).map(|index| text::decode(index.name.as_bytes())).or_else(|| catalog::relation_name(oid))

@@ -11,6 +11,9 @@ use crate::pg::ffi::unguarded;
 use crate::pg::node::{Node, Ptr};
 use crate::pg::version::{expression_tree_walker, query_tree_walker};
 
+/// Looking at the worker's views is not traffic.
+const OWN_TABLES: [&std::ffi::CStr; 2] = [c"stis_log", c"stis_ledger"];
+
 const CONSTANT: u64 = 1;
 /// What lies deeper is left out, so that the walk never needs more stack than the planner will.
 const DEEPEST: u32 = 100;
@@ -185,7 +188,11 @@ impl Walk<'_> {
     fn table(&mut self, entry: Ptr<pg_sys::RangeTblEntry>) -> u64 {
         let content = match entry.rtekind {
             pg_sys::RTEKind::RTE_RELATION => {
-                self.touches_table |= catalog::is_indexable(entry.relid, entry.relkind);
+                let is_own = |name: Ptr<pg_sys::Alias>| {
+                    name.string(|it| it.aliasname).is_some_and(|it| OWN_TABLES.contains(&it))
+                };
+                self.touches_table |=
+                    catalog::is_indexable(entry.relid, entry.relkind) && !entry.at(|it| it.eref).is_some_and(is_own);
                 let sample = entry.at(|it| it.tablesample.cast::<pg_sys::Expr>());
                 mix(mix(table_identity(entry), entry.inh), self.optional(sample))
             }

@@ -21,7 +21,7 @@ use traffic::{Entry, Execution, Identity, Store, Ticket};
 use crate::pg::ffi::unguarded;
 use crate::pg::node::Ptr;
 use crate::pg::report::Message;
-use crate::{pg, settings, whatif};
+use crate::{pg, settings, whatif, worker};
 pub use sample::LONGEST_TEXT;
 pub use shared::store;
 
@@ -149,7 +149,7 @@ unsafe extern "C-unwind" fn run(
     );
 }
 
-/// COPY FROM has no plan, but its rows enter every index as those of an INSERT do.
+/// COPY FROM has no plan, but its rows enter every index as those of an INSERT do. The worker sees DDL here too.
 #[allow(clippy::too_many_arguments)]
 unsafe extern "C-unwind" fn utility(
     plan: *mut pg_sys::PlannedStmt,
@@ -166,6 +166,7 @@ unsafe extern "C-unwind" fn utility(
     let process = PREVIOUS.get().and_then(|hooks| hooks.utility).unwrap_or(unguarded::standard_ProcessUtility);
     // SAFETY: the server's own arguments. Unlike a COMMIT, a COPY leaves them in place.
     unsafe {
+        Ptr::new((*plan).utilityStmt).into_iter().for_each(worker::make_way_for);
         let execute = || process(plan, text, read_only, context, values, environment, receiver, completion);
         let load = |plan: Ptr<pg_sys::PlannedStmt>| {
             let copy = plan.at(|it| it.utilityStmt)?.cast::<pg_sys::CopyStmt>().filter(|copy| copy.is_from)?;
@@ -214,7 +215,11 @@ fn begin<'a>(
 fn identity(fingerprint: u64) -> Option<Identity> {
     // SAFETY: reads variables.
     let (role, installing) = unsafe { (unguarded::GetUserId().to_u32(), pg_sys::creating_extension) };
-    (!PAUSED.get() && !installing).then(|| Identity { fingerprint, database: pg::current_database().to_u32(), role })
+    (!PAUSED.get() && !installing && settings::mode() != settings::Mode::Off).then(|| Identity {
+        fingerprint,
+        database: pg::current_database().to_u32(),
+        role,
+    })
 }
 
 pub fn not_preloaded() -> Message {

@@ -93,8 +93,7 @@ fn has_fixed_format(type_oid: Oid) -> bool {
     catalog::type_row(type_oid).is_some_and(|row| match row.typtype as u8 {
         pg_sys::TYPTYPE_BASE => row.typelem == Oid::INVALID || has_fixed_format(row.typelem),
         pg_sys::TYPTYPE_DOMAIN => has_fixed_format(row.typbasetype),
-        // SAFETY: a catalog look-up.
-        pg_sys::TYPTYPE_RANGE => has_fixed_format(unsafe { pg_sys::get_range_subtype(type_oid) }),
+        pg_sys::TYPTYPE_RANGE => has_fixed_format(catalog::range_subtype(type_oid)),
         // SAFETY: a catalog look-up.
         pg_sys::TYPTYPE_MULTIRANGE => has_fixed_format(unsafe { pg_sys::get_multirange_range(type_oid) }),
         kind => kind == pg_sys::TYPTYPE_ENUM,

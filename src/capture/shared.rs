@@ -4,22 +4,21 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::fs;
 use std::io::{ErrorKind, Write};
-use std::sync::OnceLock;
+
 use std::sync::atomic::AtomicU64;
 
 use pgrx::pg_guard;
-use pgrx::pg_sys::{self, ffi::pg_guard_ffi_boundary};
+use pgrx::pg_sys;
 use traffic::Store;
 
 use crate::pg::report::Message;
-use crate::settings;
+use crate::pg::shared::{self, Segment};
+use crate::{pg, settings};
 
 /// In the data directory, which only the server's user can read.
 const FILE: &str = "pg_stat/stis.stat";
 const UNFINISHED_FILE: &str = "pg_stat/stis.stat.tmp";
 const UNREADABLE_FILE: &str = "pg_stat/stis.stat.unreadable";
-
-static PREVIOUS: OnceLock<(pg_sys::shmem_request_hook_type, pg_sys::shmem_startup_hook_type)> = OnceLock::new();
 
 thread_local! {
     /// Set in the postmaster, anew after each crash, and inherited by its children.
@@ -27,13 +26,7 @@ thread_local! {
 }
 
 pub fn install() {
-    // SAFETY: the postmaster is loading libraries, so nothing else uses the hooks.
-    PREVIOUS.get_or_init(|| unsafe {
-        (
-            (&raw mut pg_sys::shmem_request_hook).replace(Some(request)),
-            (&raw mut pg_sys::shmem_startup_hook).replace(Some(start)),
-        )
-    });
+    shared::reserve(Segment { name: c"stis traffic", words: Store::words_for(settings::max_statements()), on_start });
 }
 
 /// `None` without preloading.
@@ -41,30 +34,9 @@ pub fn store() -> Option<Store<'static>> {
     STORE.get()
 }
 
-fn words() -> usize {
-    Store::words_for(settings::max_statements())
-}
-
-#[pg_guard]
-unsafe extern "C-unwind" fn request() {
-    // SAFETY: this is the hook for the request.
-    unsafe {
-        PREVIOUS.get().and_then(|hooks| hooks.0).inspect(|previous| pg_guard_ffi_boundary(|| previous()));
-        pg_sys::RequestAddinShmemSpace(words() * size_of::<AtomicU64>());
-    }
-}
-
-#[pg_guard]
-unsafe extern "C-unwind" fn start() {
-    let mut found = false;
-    // SAFETY: no other process runs yet. The memory is aligned, and stays until this hook runs again.
-    let memory = unsafe {
-        PREVIOUS.get().and_then(|hooks| hooks.1).inspect(|previous| pg_guard_ffi_boundary(|| previous()));
-        let memory = pg_sys::ShmemInitStruct(c"stis traffic".as_ptr(), words() * size_of::<AtomicU64>(), &mut found);
-        memory.cast::<AtomicU64>().write_bytes(0, words());
-        pg_sys::on_shmem_exit(Some(stop), pg_sys::Datum::null());
-        std::slice::from_raw_parts(memory.cast::<AtomicU64>(), words())
-    };
+fn on_start(memory: &'static [AtomicU64]) {
+    // SAFETY: only stores the function.
+    unsafe { pg_sys::on_shmem_exit(Some(stop), pg_sys::Datum::null()) };
     let store = Store::over(memory);
     STORE.set(Some(store));
     if let Err(cause) = load(store) {
@@ -88,17 +60,16 @@ unsafe extern "C-unwind" fn stop(exit_code: c_int, _argument: pg_sys::Datum) {
 fn load(store: Store) -> Result<(), Box<dyn std::error::Error>> {
     match fs::read(FILE) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
-        bytes => store.restore(traffic::file::decode(&bytes?)?, settings::half_life()),
+        bytes => store.restore(traffic::file::TRAFFIC.decode(&bytes?)?, settings::half_life()),
     }
     // Otherwise a base backup would carry it to another server.
     Ok(fs::remove_file(FILE)?)
 }
 
 fn save(store: Store) -> std::io::Result<()> {
-    // SAFETY: reads the clock.
-    let entries = store.entries(unsafe { pg_sys::GetCurrentTimestamp() }, settings::half_life(), |_| true);
+    let entries = store.entries(pg::clock(), settings::half_life(), |_| true);
     let mut file = fs::File::create(UNFINISHED_FILE)?;
-    file.write_all(&traffic::file::encode(&entries))?;
+    file.write_all(&traffic::file::TRAFFIC.encode(&entries))?;
     file.sync_all()?;
     fs::rename(UNFINISHED_FILE, FILE)
 }

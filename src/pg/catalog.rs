@@ -20,6 +20,8 @@ macro_rules! look_ups {
 
 look_ups! {
     has_rights_of = has_privs_of_role(member: Oid, role: Oid) -> bool;
+    owns = pg_class_ownercheck(relation: Oid, role: Oid) -> bool;
+    extension_of = getExtensionOfObject(catalog: Oid, object: Oid) -> Oid;
     is_superuser = superuser_arg(role: Oid) -> bool;
     is_leakproof = get_func_leakproof(function: Oid) -> bool;
     support_function = get_func_support(function: Oid) -> Oid;
@@ -33,6 +35,7 @@ look_ups! {
     is_binary_coercible = IsBinaryCoercible(from: Oid, to: Oid) -> bool;
     base_type = getBaseType(type_oid: Oid) -> Oid;
     element_type = get_element_type(type_oid: Oid) -> Oid;
+    range_subtype = get_range_subtype(type_oid: Oid) -> Oid;
     type_collation = get_typcollation(type_oid: Oid) -> Oid;
     largest_size = type_maximum_size(type_oid: Oid, modifier: i32) -> i32;
     usual_size = get_typavgwidth(type_oid: Oid, modifier: i32) -> i32;
@@ -67,6 +70,28 @@ pub fn function_owner(function: Oid) -> Option<Oid> {
     cached_row::<Start>(SysCacheIdentifier::PROCOID, function).map(|row| row.3)
 }
 
+pub fn extension(name: &std::ffi::CStr) -> Option<Oid> {
+    // SAFETY: only reads the string.
+    Some(unsafe { pg_sys::get_extension_oid(name.as_ptr(), true) }).filter(|&oid| oid != Oid::INVALID)
+}
+
+pub fn function_name(function: Oid) -> String {
+    // SAFETY: returns null or a new string.
+    unsafe { text::read(pg_sys::get_func_name(function)) }.unwrap_or_default()
+}
+
+/// As in a column's declaration.
+pub fn type_name(type_oid: Oid, modifier: i32) -> String {
+    // SAFETY: returns a new string.
+    unsafe { text::read(pg_sys::format_type_with_typemod(type_oid, modifier)) }.unwrap_or_default()
+}
+
+/// Not quoted.
+pub fn schema_name(schema: Oid) -> String {
+    // SAFETY: returns null or a new string.
+    unsafe { text::read(pg_sys::get_namespace_name(schema)) }.unwrap_or_default()
+}
+
 pub fn role_exists(role: Oid) -> bool {
     cached_row::<Oid>(SysCacheIdentifier::AUTHOID, role).is_some()
 }
@@ -78,9 +103,7 @@ pub fn name_of(name: &pg_sys::NameData) -> String {
 
 /// Quoted, with its schema.
 pub fn qualified(schema: Oid, name: &str) -> String {
-    // SAFETY: returns null or a new string.
-    let schema = unsafe { text::read(pg_sys::get_namespace_name(schema)) }.unwrap_or_default();
-    format!("{}.{}", quote_identifier(&schema), quote_identifier(name))
+    format!("{}.{}", quote_identifier(&schema_name(schema)), quote_identifier(name))
 }
 
 pub fn relation_name(oid: Oid) -> Option<String> {
@@ -163,6 +186,25 @@ pub fn pages(table: Oid) -> u32 {
     with_open(table, |relation| {
         // SAFETY: the relation is open.
         unsafe { pg_sys::RelationGetNumberOfBlocksInFork(relation, pg_sys::ForkNumber::MAIN_FORKNUM) }
+    })
+}
+
+/// `None` if it is gone, or finding out would mean waiting. Keeps no lock.
+pub fn pages_if_free(relation: Oid) -> Option<u32> {
+    let lock = pg_sys::AccessShareLock as _;
+    // SAFETY: takes the lock without waiting.
+    unsafe { pg_sys::ConditionalLockRelationOid(relation, lock) }.then_some(())?;
+    let pages = super::sandbox::attempt(|| Ok(pages(relation))).ok();
+    // SAFETY: taken above.
+    unsafe { pg_sys::UnlockRelationOid(relation, lock) };
+    pages
+}
+
+/// Locks the table until the transaction ends.
+pub fn indexes(table: Oid) -> Vec<Oid> {
+    with_open(table, |it| {
+        // SAFETY: the relation is open, and the result is a new list of OIDs.
+        unsafe { Ptr::new(pg_sys::RelationGetIndexList(it)) }.into_iter().flat_map(Ptr::oids).collect()
     })
 }
 

@@ -42,6 +42,9 @@ pub mod unguarded {
             receiver: *mut pg_sys::DestReceiver,
             completion: *mut pg_sys::QueryCompletion,
         );
+        pub fn AlterTableGetLockLevel(commands: *mut List) -> c_int;
+        pub fn AlterTableLookupRelation(statement: *mut pg_sys::AlterTableStmt, lock: c_int) -> Oid;
+        pub fn find_all_inheritors(parent: Oid, lock: c_int, parent_counts: *mut *mut List) -> *mut List;
         pub fn UtilityContainsQuery(statement: *mut Node) -> *mut Query;
         pub fn SearchSysCache1(cache: c_int, key: usize) -> HeapTuple;
         pub fn ReleaseSysCache(tuple: HeapTuple);

@@ -6,12 +6,16 @@ pub mod classes;
 pub mod datum;
 pub mod expr;
 pub mod ffi;
+pub mod locks;
 pub mod node;
 pub mod plan;
+pub mod process;
 pub mod report;
 pub mod sandbox;
+pub mod shared;
 pub mod spi;
 pub mod text;
+pub mod transaction;
 pub mod version;
 
 use pgrx::pg_sys;
@@ -19,6 +23,22 @@ use pgrx::pg_sys;
 pub fn is_preloading() -> bool {
     // SAFETY: a flag that only this thread writes.
     unsafe { pg_sys::process_shared_preload_libraries_in_progress }
+}
+
+/// Whether pg_upgrade runs this server.
+pub fn is_being_upgraded() -> bool {
+    // SAFETY: set once, when the server starts.
+    unsafe { pg_sys::IsBinaryUpgrade }
+}
+
+pub fn is_standby() -> bool {
+    // SAFETY: reads shared memory.
+    unsafe { pg_sys::RecoveryInProgress() }
+}
+
+pub fn clock() -> traffic::Microseconds {
+    // SAFETY: reads the clock.
+    unsafe { pg_sys::GetCurrentTimestamp() }
 }
 
 pub fn current_database() -> pg_sys::Oid {

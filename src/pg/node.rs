@@ -200,6 +200,9 @@ tagged! {
     IndexElem: T_IndexElem,
     DefElem: T_DefElem,
     TypeName: T_TypeName,
+    AlterTableStmt: T_AlterTableStmt,
+    AlterTableCmd: T_AlterTableCmd,
+    ColumnDef: T_ColumnDef,
 
     Query: T_Query,
     RangeTblEntry: T_RangeTblEntry,

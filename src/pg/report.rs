@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_int};
 use std::ptr::null;
 
 use pgrx::PgSqlErrorCode;
+use pgrx::pg_sys::panic::{CaughtError, ErrorReportWithLevel};
 use pgrx::pg_sys::{self, ffi::pg_guard_ffi_boundary};
 
 use super::text::encode;
@@ -24,6 +25,21 @@ pub struct Message {
     pub text: String,
     pub detail: Option<String>,
     pub hint: Option<String>,
+}
+
+pub fn contents(caught: &CaughtError) -> &ErrorReportWithLevel {
+    let (CaughtError::PostgresError(error)
+    | CaughtError::ErrorReport(error)
+    | CaughtError::RustPanic { ereport: error, .. }) = caught;
+    error
+}
+
+impl From<&CaughtError> for Message {
+    fn from(caught: &CaughtError) -> Self {
+        let error = contents(caught);
+        let (detail, hint) = (error.detail().map(String::from), error.hint().map(String::from));
+        Self { code: error.sql_error_code(), text: error.message().into(), detail, hint }
+    }
 }
 
 impl Message {
@@ -61,7 +77,11 @@ impl Message {
     }
 
     pub fn log(&self) {
-        self.send(pg_sys::LOG);
+        self.send(pg_sys::LOG_SERVER_ONLY);
+    }
+
+    pub fn debug(&self) {
+        self.send(pg_sys::DEBUG1);
     }
 
     pub fn raise(&self) -> ! {

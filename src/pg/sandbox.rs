@@ -5,12 +5,11 @@ use std::ffi::{CStr, CString};
 use std::panic::AssertUnwindSafe;
 use std::ptr::null;
 
-use pgrx::pg_sys::panic::CaughtError;
 use pgrx::pg_sys::{self, GucAction, GucContext, GucSource, Oid};
 use pgrx::{PgSqlErrorCode, PgTryBuilder};
 
 use super::node::{Ptr, current_memory};
-use super::report::Message;
+use super::report::{self, Message};
 use super::version;
 
 pub type Outcome<T> = Result<T, Message>;
@@ -19,11 +18,12 @@ pub type Outcome<T> = Result<T, Message>;
 const LOCK_TIMEOUT: &CStr = c"250ms";
 
 /// Under these, names come out in full and constants in a form that any session reads the same way.
-const NEUTRAL_SETTINGS: [(&CStr, &CStr); 4] = [
+pub const NEUTRAL_SETTINGS: [(&CStr, &CStr); 5] = [
     (c"search_path", c"pg_catalog, pg_temp"),
     (c"DateStyle", c"ISO"),
     (c"IntervalStyle", c"postgres"),
     (c"extra_float_digits", c"3"),
+    (c"standard_conforming_strings", c"on"),
 ];
 
 /// Besides the planner's own settings and those that applications define.
@@ -54,16 +54,13 @@ pub fn attempt<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
         pg_sys::CurrentResourceOwner = owner;
     }
     outcome.unwrap_or_else(|caught| {
-        let (CaughtError::PostgresError(error)
-        | CaughtError::ErrorReport(error)
-        | CaughtError::RustPanic { ereport: error, .. }) = &*caught;
+        let error = report::contents(&caught);
         // A function can raise any SQLSTATE, so a real interrupt is known by where it came from.
         let code = error.sql_error_code();
         if error.function_name() == Some("ProcessInterrupts") && code != PgSqlErrorCode::ERRCODE_LOCK_NOT_AVAILABLE {
             caught.rethrow();
         }
-        let (detail, hint) = (error.detail().map(String::from), error.hint().map(String::from));
-        Err(Message { code, text: error.message().into(), detail, hint })
+        Err(Message::from(&*caught))
     })
 }
 
@@ -84,6 +81,24 @@ pub fn neutral<T>(role: Oid, work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
         use_neutral_settings();
         work()
     })
+}
+
+/// Writes to stis's own tables for a caller who has no rights on them. Nothing is rolled back.
+pub fn as_owner<T>(owner: Oid, work: impl FnOnce() -> T) -> T {
+    let (mut caller, mut restrictions) = (Oid::INVALID, 0);
+    // SAFETY: the steps of a SECURITY DEFINER function with a SET clause. After an error, the abort undoes them.
+    unsafe {
+        pg_sys::GetUserIdAndSecContext(&mut caller, &mut restrictions);
+        add_restrictions(owner, pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION);
+        let level = pg_sys::NewGUCNestLevel();
+        for (name, value) in NEUTRAL_SETTINGS {
+            change(name, Some(value), GucAction::GUC_ACTION_SAVE);
+        }
+        let result = work();
+        pg_sys::AtEOXact_GUC(true, level);
+        pg_sys::SetUserIdAndSecContext(caller, restrictions);
+        result
+    }
 }
 
 pub fn neutral_settings() -> Vec<(CString, CString)> {
@@ -145,7 +160,11 @@ fn planning_settings() -> impl Iterator<Item = Ptr<pg_sys::config_generic>> {
 
 /// `None` resets. A value that the server now refuses is passed over.
 pub fn set(name: &CStr, value: Option<&CStr>) {
-    let (context, source, action) = (GucContext::PGC_USERSET, GucSource::PGC_S_SESSION, GucAction::GUC_ACTION_SET);
+    change(name, value, GucAction::GUC_ACTION_SET);
+}
+
+fn change(name: &CStr, value: Option<&CStr>, action: GucAction::Type) {
+    let (context, source) = (GucContext::PGC_USERSET, GucSource::PGC_S_SESSION);
     let value = value.map_or(null(), CStr::as_ptr);
     // SAFETY: the server copies both strings.
     unsafe {

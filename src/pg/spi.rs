@@ -1,4 +1,4 @@
-//! Read-only queries, for use inside a sandbox.
+//! SQL that stis wrote, for use under neutral settings: inside a sandbox, or in the worker.
 
 use std::ptr::{null, null_mut};
 
@@ -18,6 +18,15 @@ pub struct Row<'a> {
 
 /// Runs `sql` and hands its rows to `read`. The arguments arrive as text, and `sql` casts them.
 pub fn query<T>(sql: &str, arguments: &[&str], read: impl FnOnce(&Rows) -> T) -> T {
+    execute(sql, arguments, true, |rows| read(&rows.expect("a query returns rows")))
+}
+
+/// A statement that writes, or must see what the transaction has just written. Returns its rows, if it has any.
+pub fn change<T>(sql: &str, arguments: &[&str], read: impl FnMut(Row) -> T) -> Vec<T> {
+    execute(sql, arguments, false, |rows| rows.iter().flat_map(Rows::iter).map(read).collect())
+}
+
+fn execute<T>(sql: &str, arguments: &[&str], read_only: bool, read: impl FnOnce(Option<Rows>) -> T) -> T {
     let sql = text::encode(sql);
     let mut types = vec![pg_sys::TEXTOID; arguments.len()];
     let mut values: Vec<_> = arguments.iter().filter_map(ToSql::to_sql).collect();
@@ -26,11 +35,19 @@ pub fn query<T>(sql: &str, arguments: &[&str], read: impl FnOnce(&Rows) -> T) ->
     let table = unsafe {
         pg_sys::SPI_connect();
         pg_sys::SPI_tuptable = null_mut();
-        pg_sys::SPI_execute_with_args(sql.as_ptr(), count, types.as_mut_ptr(), values.as_mut_ptr(), null(), true, 0);
+        pg_sys::SPI_execute_with_args(
+            sql.as_ptr(),
+            count,
+            types.as_mut_ptr(),
+            values.as_mut_ptr(),
+            null(),
+            read_only,
+            0,
+        );
         pg_sys::MemoryContextSwitchTo(memory);
         Ptr::new(pg_sys::SPI_tuptable)
     };
-    let result = read(&Rows(table.expect("a query returns rows")));
+    let result = read(table.map(Rows));
     // SAFETY: `read` cannot have kept the rows.
     unsafe { pg_sys::SPI_finish() };
     result

@@ -16,7 +16,7 @@ use crate::pg::classes::{self, Class, Classes};
 use crate::pg::node::{Items, Memory, Node, Ptr};
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{catalog, ffi, text};
+use crate::pg::{catalog, ffi, spi, text};
 
 pub struct Definition {
     pub table: Oid,
@@ -87,6 +87,30 @@ impl Definition {
             .restricted_to(predicate.iter().map(|&clause| operand::describe(clause, table)));
         let name = statement.string(|it| it.idxname).map(|name| text::decode(name.to_bytes()));
         Ok(Self { table, name, method, routine, unique: statement.unique, columns, predicate, options, index })
+    }
+
+    /// That of an existing index. As for `resolve`, and the sandbox must be neutral and the table owner's: resolving
+    /// folds constants, which runs functions that the owner chose.
+    pub fn of_index(index: Oid, table: Oid, classes: &Classes, memory: &Memory) -> Outcome<Self> {
+        let sql: Option<String> = spi::single("SELECT pg_get_indexdef($1::oid)", &[&index.to_u32().to_string()]);
+        Self::resolve(&sql.unwrap_or_default(), Some(table), classes, memory)
+    }
+
+    /// As for `resolve`.
+    pub fn of(index: &Index, table: Oid, classes: &Classes, memory: &Memory) -> Outcome<Self> {
+        Self::resolve(&format!("CREATE INDEX ON candidate {}", index.definition()), Some(table), classes, memory)
+    }
+
+    /// Whether no later row can make it fail, and it calls only the server's and its extensions' functions.
+    pub fn is_safe_unattended(&self) -> bool {
+        let expressions = self.columns.iter().map(|column| column.expression).chain(self.predicate.iter().copied());
+        let is_packaged = |function: Oid| {
+            function.to_u32() < pg_sys::FirstNormalObjectId
+                || catalog::extension_of(pg_sys::ProcedureRelationId, function) != Oid::INVALID
+        };
+        self.is_bounded()
+            && !self.columns.iter().any(|column| column.operand.may_raise)
+            && expressions.flat_map(Node::functions).all(is_packaged)
     }
 
     /// Whether no row can be too large for it.
@@ -242,7 +266,7 @@ impl Resolver<'_> {
             can_return: class.as_ref().is_none_or(|class| stored::can_return(class, type_oid)),
             largest_bytes: class
                 .as_ref()
-                .and_then(stored::summary_size)
+                .and_then(|class| stored::summary_size(class, type_oid))
                 .or_else(|| operand::largest_size(simplified.bare())),
             class,
             descending,

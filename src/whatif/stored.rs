@@ -4,6 +4,7 @@ use advisor::Method;
 use pgrx::pg_sys::{self, Datum, FmgrInfo, Oid};
 
 use super::definition::Column;
+use crate::analyze::{operand, postgis};
 use crate::pg::catalog;
 use crate::pg::classes::Class;
 use crate::pg::datum::{Layout, Value};
@@ -51,8 +52,21 @@ pub fn can_return(class: &Class, type_oid: Oid) -> bool {
 }
 
 /// The size of the hash, bounding box or the like that is all the index holds, however large the value.
-pub fn summary_size(class: &Class) -> Option<u32> {
-    if class.method == Method::Hash { Some(4) } else { fixed_size(class) }
+pub fn summary_size(class: &Class, type_oid: Oid) -> Option<u32> {
+    /// A jsonb key or value that is longer than 125 bytes is stored as a hash.
+    const JSONB_ENTRY: u32 = 132;
+    /// Four dimensions, each with two bounds.
+    const POSTGIS_BOX: u32 = 36;
+    let stored = class.stored_type;
+    match class.method {
+        Method::Hash => Some(4),
+        Method::Gin if (class.input_type, &*class.name) == (pg_sys::JSONBOID, "jsonb_ops") => Some(JSONB_ENTRY),
+        Method::Gin if stored == pg_sys::ANYELEMENTOID => {
+            operand::largest_size_of(catalog::element_type(catalog::base_type(type_oid)), -1)
+        }
+        Method::Gist if postgis::is_box(stored) => Some(POSTGIS_BOX),
+        _ => fixed_size(class),
+    }
 }
 
 /// How the values of a column turn into what is stored.

@@ -38,6 +38,11 @@ pub fn insertion(method: Method, entries: f64) -> f64 {
     EVERY_INDEX + per_entry * entries
 }
 
+/// A rough time for a concurrent build, which reads the table twice.
+pub fn build_milliseconds(method: Method, entries: f64, rows: f64) -> f64 {
+    20.0 + rows * (0.0004 + 0.0015 * insertion(method, entries))
+}
+
 /// An index, and the cost of entering a row in it.
 pub type Kept<'a> = (&'a Index, f64);
 

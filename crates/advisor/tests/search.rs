@@ -63,7 +63,7 @@ fn advise(sizes: &[u64], reads: &[(Vec<u32>, f64)], budget_bytes: u64, calls_lef
     };
     let statements: Vec<_> = reads.iter().map(statement).collect();
     let mut model = Model { sizes: sizes.to_vec(), reads: reads.to_vec(), admitted: Vec::new(), calls_left };
-    search(Request { statements: &statements, existing: &[], budget_bytes }, &mut model)
+    search(Request { statements: &statements, existing: &[], incumbents: &[], budget_bytes }, &mut model)
 }
 
 fn tables(advice: &Advice) -> Vec<u32> {

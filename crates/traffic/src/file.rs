@@ -1,9 +1,16 @@
-//! The file that carries traffic over a restart: a mark, a version, a checksum, then the entries in postcard.
+//! The envelope of stis's files: a mark, a version, a checksum, then the contents in postcard.
 
-use crate::record::Entry;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-const MARK: &[u8; 8] = b"STISTRAF";
-const VERSION: u32 = 1;
+/// Carries the store's entries over a restart.
+pub const TRAFFIC: Format = Format { mark: b"STISTRAF", version: 1 };
+
+#[derive(Clone, Copy)]
+pub struct Format {
+    pub mark: &'static [u8; 8],
+    pub version: u32,
+}
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Unreadable {
@@ -13,18 +20,20 @@ pub enum Unreadable {
     UnknownVersion(u32),
 }
 
-pub fn encode(entries: &[Entry]) -> Vec<u8> {
-    let body = postcard::to_stdvec(entries).expect("entries hold only sequences of known length");
-    [MARK, &VERSION.to_le_bytes()[..], &crc32fast::hash(&body).to_le_bytes(), &body].concat()
-}
-
-pub fn decode(bytes: &[u8]) -> Result<Vec<Entry>, Unreadable> {
-    let (version, rest) = bytes.strip_prefix(MARK).and_then(split_number).ok_or(Unreadable::Damaged)?;
-    if version != VERSION {
-        return Err(Unreadable::UnknownVersion(version));
+impl Format {
+    pub fn encode(self, contents: &impl Serialize) -> Vec<u8> {
+        let body = postcard::to_stdvec(contents).expect("stored types hold only sequences of known length");
+        [self.mark, &self.version.to_le_bytes()[..], &crc32fast::hash(&body).to_le_bytes(), &body].concat()
     }
-    let intact = split_number(rest).filter(|(checksum, body)| *checksum == crc32fast::hash(body));
-    intact.and_then(|(_, body)| postcard::from_bytes(body).ok()).ok_or(Unreadable::Damaged)
+
+    pub fn decode<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, Unreadable> {
+        let (version, rest) = bytes.strip_prefix(self.mark).and_then(split_number).ok_or(Unreadable::Damaged)?;
+        if version != self.version {
+            return Err(Unreadable::UnknownVersion(version));
+        }
+        let intact = split_number(rest).filter(|(checksum, body)| *checksum == crc32fast::hash(body));
+        intact.and_then(|(_, body)| postcard::from_bytes(body).ok()).ok_or(Unreadable::Damaged)
+    }
 }
 
 fn split_number(bytes: &[u8]) -> Option<(u32, &[u8])> {

@@ -27,6 +27,11 @@ pub struct Usage {
 }
 
 impl Usage {
+    /// Field by field.
+    pub fn combine(self, other: Self, rule: impl Fn(f64, f64) -> f64) -> Self {
+        Self::from_array(std::array::from_fn(|field| rule(self.to_array()[field], other.to_array()[field])))
+    }
+
     pub(crate) fn to_array(self) -> [f64; 5] {
         [self.calls, self.finished, self.milliseconds, self.rows_written, self.plan_cost]
     }

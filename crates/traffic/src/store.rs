@@ -172,6 +172,14 @@ impl<'a> Store<'a> {
         slots.filter_map(read).filter(|entry| wanted(entry.identity)).collect()
     }
 
+    /// For each statement, its database and a count that moves when a call starts or ends. Takes no lock.
+    pub fn activity(&self) -> impl Iterator<Item = (u32, u64)> {
+        (0..self.keys.len()).filter_map(|slot| {
+            let total = self.sum(slot, TOTAL, self.pending(slot, |word| word.load(Relaxed)), 1.0);
+            Some((self.identity(slot)?.database, (total.calls + total.finished) as u64))
+        })
+    }
+
     /// Puts back what `entries` gave. A store that has shrunk keeps the heaviest statements.
     pub fn restore(&self, mut entries: Vec<Entry>, half_life: Duration) {
         entries.sort_by(|a, b| a.recent.milliseconds.total_cmp(&b.recent.milliseconds));

@@ -104,19 +104,22 @@ fn entry_with_every_field() -> Entry {
 
 #[test]
 fn a_version_1_file_opens_whole() {
-    assert_eq!(file::decode(include_bytes!("version-1.stat")), Ok(vec![entry_with_every_field()]));
+    assert_eq!(
+        file::TRAFFIC.decode::<Vec<Entry>>(include_bytes!("version-1.stat")),
+        Ok(vec![entry_with_every_field()])
+    );
 }
 
 #[test]
 fn a_damaged_or_newer_file_is_refused() {
-    let bytes = file::encode(&[entry_with_every_field()]);
+    let bytes = file::TRAFFIC.encode(&[entry_with_every_field()]);
     for position in 0..bytes.len() {
-        assert_eq!(file::decode(&bytes[..position]), Err(Unreadable::Damaged));
+        assert_eq!(file::TRAFFIC.decode::<Vec<Entry>>(&bytes[..position]), Err(Unreadable::Damaged));
         let mut flipped = bytes.clone();
         flipped[position] ^= 2;
-        assert!(file::decode(&flipped).is_err());
+        assert!(file::TRAFFIC.decode::<Vec<Entry>>(&flipped).is_err());
     }
-    assert_eq!(file::decode(b"STISTRAF\x09\0\0\0"), Err(Unreadable::UnknownVersion(9)));
+    assert_eq!(file::TRAFFIC.decode::<Vec<Entry>>(b"STISTRAF\x09\0\0\0"), Err(Unreadable::UnknownVersion(9)));
 }
 
 proptest! {
@@ -141,7 +144,7 @@ proptest! {
 
         let larger = memory(1024);
         let restored = Store::over(&larger);
-        restored.restore(file::decode(&file::encode(&entries)).unwrap(), DAY);
+        restored.restore(file::TRAFFIC.decode::<Vec<Entry>>(&file::TRAFFIC.encode(&entries)).unwrap(), DAY);
         prop_assert_eq!(all(&restored, 400 * SECOND), entries);
 
         // Only an arena that leaked nothing has room for this.

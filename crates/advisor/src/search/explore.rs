@@ -92,6 +92,17 @@ impl<'a> Explorer<'a> {
         }
     }
 
+    /// Those that some statement could use; sorted.
+    pub fn admit_incumbents(&mut self) -> Vec<CandidateId> {
+        let request = self.problem.request;
+        let admitted = request.incumbents.iter().filter_map(|index| {
+            let may_use = |&it: &usize| request.statements[it].scans.iter().any(|scan| scan.may_use(index));
+            let proposer = self.problem.readers_of(index.table).iter().copied().find(may_use)?;
+            self.admit(index.clone(), proposer)
+        });
+        admitted.sorted().dedup().collect()
+    }
+
     /// Asks about `chosen` and the sets next to it. Returns whether any answer was new.
     pub fn probe_around(&mut self, chosen: &[CandidateId]) -> bool {
         self.learned = false;

@@ -20,6 +20,8 @@ use selection::Selection;
 
 /// Of asking the planner about the best set so far.
 const MOST_ROUNDS: usize = 3;
+/// The share of the workload's time that a change must save before incumbents in use are given up for it.
+pub const WORTH_A_CHANGE: f64 = 0.1;
 
 /// Numbers the indexes that `Planner::admit` accepted, in order.
 pub type CandidateId = usize;
@@ -70,6 +72,8 @@ pub struct Existing {
 pub struct Request<'a> {
     pub statements: &'a [Statement],
     pub existing: &'a [Existing],
+    /// Built, but hidden from the planner, so that they compete for the budget as candidates.
+    pub incumbents: &'a [Index],
     pub budget_bytes: u64,
 }
 
@@ -102,16 +106,22 @@ pub struct Advice {
     pub prices: Vec<Price>,
     /// The size of the smallest index that was worth building but did not fit.
     pub smallest_left_out: Option<u64>,
+    /// Whether incumbents that would be used were given up for a better set.
+    pub displaces: bool,
     pub timed_out: bool,
 }
 
 pub fn search(request: Request, planner: &mut dyn Planner) -> Advice {
     let mut explorer = Explorer::new(request, planner);
     explorer.survey();
+    let incumbents = explorer.admit_incumbents();
+    if !incumbents.is_empty() {
+        explorer.probe_around(&incumbents);
+    }
     let best_set = |explorer: &mut Explorer, start: &[CandidateId]| {
         optimize::best_set(&explorer.problem, &explorer.plans, start, &mut || explorer.planner.out_of_time())
     };
-    let mut chosen = best_set(&mut explorer, &[]);
+    let mut chosen = best_set(&mut explorer, &incumbents);
     for _ in 0..MOST_ROUNDS {
         if !explorer.probe_around(&chosen) {
             break;
@@ -121,14 +131,37 @@ pub fn search(request: Request, planner: &mut dyn Planner) -> Advice {
     if explorer.probe_merges(&chosen) {
         chosen = best_set(&mut explorer, &chosen);
     }
+    let smallest_left_out = optimize::smallest_left_out(Selection::of(&explorer.problem, &explorer.plans, &chosen));
+    let modest = (!incumbents.is_empty()).then(|| modest_change(&mut explorer, &incumbents, &chosen));
+    let displaces = modest == Some(None);
+    chosen = modest.flatten().unwrap_or(chosen);
     let plans = explorer.settle(&mut chosen);
     let selection = Selection::of(&explorer.problem, &explorer.plans, &chosen);
     Advice {
         choices: describe(request, &explorer, &chosen, &plans),
         prices: plans.iter().map(|plan| plan.price).collect(),
-        smallest_left_out: optimize::smallest_left_out(selection),
+        smallest_left_out: optimize::smallest_left_out(selection).or(smallest_left_out),
+        displaces,
         timed_out: explorer.planner.out_of_time(),
     }
+}
+
+/// The incumbents with what fits beside them, unless `best` is so much faster that it is worth the churn.
+fn modest_change(
+    explorer: &mut Explorer,
+    incumbents: &[CandidateId],
+    best: &[CandidateId],
+) -> Option<Vec<CandidateId>> {
+    let grown = |explorer: &Explorer| optimize::grown(&explorer.problem, &explorer.plans, incumbents);
+    let mut modest = grown(explorer);
+    if modest != incumbents && explorer.probe_around(&modest) {
+        modest = grown(explorer);
+    }
+    let problem = &explorer.problem;
+    let [kept, best] = [&modest, best].map(|set| Selection::of(problem, &explorer.plans, set).score);
+    let gain = best.since(kept);
+    let unaided: f64 = problem.request.statements.iter().map(|it| it.calls * problem.clock.predict(it, it.price)).sum();
+    (gain.milliseconds - gain.upkeep <= WORTH_A_CHANGE * (unaided - kept.milliseconds).max(0.0)).then_some(modest)
 }
 
 fn describe(request: Request, explorer: &Explorer, chosen: &[CandidateId], plans: &[Plan]) -> Vec<Choice> {

@@ -25,6 +25,7 @@ pub fn best_set(
     let mut selection = starts
         .map(|members| {
             let mut selection = Selection::of(problem, plans, members);
+            shrink(&mut selection, &[]);
             improve(&mut selection, &[]);
             selection
         })
@@ -53,6 +54,14 @@ pub fn best_set(
             improve(&mut selection, &[]);
         }
     }
+    selection.members()
+}
+
+/// `start` with whatever pays and fits beside it. A member goes only if it is left unused or the budget is too small.
+pub fn grown(problem: &Problem, plans: &[KnownPlans], start: &[CandidateId]) -> Vec<CandidateId> {
+    let mut selection = Selection::of(problem, plans, start);
+    shrink(&mut selection, &[]);
+    fill(&mut selection, &[]);
     selection.members()
 }
 

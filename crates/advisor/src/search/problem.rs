@@ -90,6 +90,7 @@ impl<'a> Problem<'a> {
     pub fn add(&mut self, index: Index, proposer: usize, measured: Measurement) -> CandidateId {
         let table = self.table_numbers[&index.table];
         let rent = LEAST_RENT + RENT_PER_TABLE * (measured.bytes as f64 / measured.table_bytes.max(1) as f64).min(2.0);
+        let rent = if self.request.incumbents.contains(&index) { 0.0 } else { rent };
         self.candidates.push(Candidate {
             table,
             bytes: measured.bytes,
@@ -99,6 +100,10 @@ impl<'a> Problem<'a> {
             index,
         });
         self.candidates.len() - 1
+    }
+
+    pub fn readers_of(&self, table: TableId) -> &[usize] {
+        self.table_numbers.get(&table).map_or(&[], |&number| &self.tables[number].readers)
     }
 
     /// The milliseconds that the workload spends on a table's indexes, with `added` beside those that exist.

@@ -1,0 +1,149 @@
+//! What the worker carries from one cycle of a database to the next. Losing it costs only the time to learn it again.
+//!
+//! These types and those inside them are a stored format: changing one needs a new version.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use traffic::Microseconds;
+use traffic::file::Format;
+
+use crate::drift::Drift;
+use crate::tables::Tables;
+use crate::trial::Trial;
+use crate::watch::Watch;
+use crate::{Cycle, StatementId};
+
+pub const FORMAT: Format = Format { mark: b"STISWORK", version: 1 };
+
+/// After a review the worker rests for so many times its length, doubled for each in a row that changed nothing.
+const REST: f64 = 5.0;
+const LONGEST_REST: f64 = 100.0;
+/// New statements are worth a review once they have taken this share of the time that one takes.
+const WORTH_A_REVIEW: f64 = 0.1;
+const LONGEST_RETRY: Cycle = 32;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Memory {
+    pub watch: Watch,
+    pub tables: Tables,
+    pub trials: Vec<Trial>,
+    /// The worker's own, by name.
+    pub indexes: BTreeMap<String, IndexUse>,
+    pub reviews: Reviews,
+    /// The roles whose `stis_apply()` has not been carried out yet.
+    pub requests: BTreeSet<u32>,
+    /// Hashes of the advice that is in the history already.
+    pub advised: BTreeSet<u64>,
+    pub looked_at: Option<Microseconds>,
+    /// Why work that is due has not been done.
+    pub waiting_for: Option<String>,
+    /// Since when an old transaction has held it up.
+    pub blocked_since: Option<Microseconds>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct IndexUse {
+    pub scans: u64,
+    /// Of watching, since the last scan.
+    pub idle_seconds: f64,
+    /// The statements that have had it in their plans.
+    pub serves: BTreeSet<StatementId>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Reviews {
+    pub ended_at: Option<Microseconds>,
+    milliseconds: f64,
+    /// In a row.
+    fruitless: u32,
+    /// A hash of the schema and the settings.
+    catalog: u64,
+    /// Whether the budget kept out an index that was worth building.
+    was_short_of_space: bool,
+    was_over_budget: bool,
+    resume_at: Option<Cycle>,
+    /// In a row.
+    unfinished: u32,
+    pub skipped_statements: usize,
+}
+
+/// How things stand at this look.
+#[derive(Clone, Copy)]
+pub struct Present {
+    pub time: Microseconds,
+    pub catalog: u64,
+    pub is_over_budget: bool,
+}
+
+/// What a review came to.
+#[derive(Clone, Copy, Default)]
+pub struct Findings {
+    pub milliseconds: f64,
+    pub has_changes: bool,
+    pub is_short_of_space: bool,
+    pub skipped_statements: usize,
+}
+
+impl Memory {
+    /// The reason for a review, if one is due.
+    pub fn drift(&self, present: Present) -> Option<Drift> {
+        let (reviews, watch) = (&self.reviews, &self.watch);
+        if !self.requests.is_empty() {
+            return Some(Drift::Requested);
+        }
+        let has_rested = |times: f64| {
+            let rest = (reviews.milliseconds * times.min(LONGEST_REST) * 1000.0) as Microseconds;
+            reviews.ended_at.is_none_or(|ended| !(ended..ended + rest).contains(&present.time))
+        };
+        if reviews.resume_at.is_some_and(|cycle| reviews.unfinished > 0 && watch.cycle < cycle)
+            || !has_rested(REST)
+            || self.trials.iter().any(|trial| trial.needs_quiet(watch.cycle))
+        {
+            return None;
+        }
+        let pressing = [
+            (watch.has_arrivals(1.0 + reviews.milliseconds * WORTH_A_REVIEW), Drift::Arrivals),
+            (reviews.was_short_of_space && watch.has_departures(), Drift::Departures),
+            (reviews.resume_at.is_some_and(|cycle| watch.cycle >= cycle), Drift::Unfinished),
+            (present.is_over_budget && !reviews.was_over_budget, Drift::OverBudget),
+        ];
+        let others = [
+            (present.catalog != reviews.catalog, Drift::Catalog),
+            (self.tables.any_has_grown(), Drift::Growth),
+            (self.tables.any_hit_rate_fell(), Drift::HitRate),
+        ];
+        let first = |signs: &[(bool, Drift)]| signs.iter().find(|sign| sign.0).map(|sign| sign.1);
+        let may_look_further = reviews.ended_at.is_some() && has_rested(REST * f64::from(reviews.fruitless).exp2());
+        first(&pressing).or_else(|| may_look_further.then(|| first(&others).or_else(|| watch.shift()))?)
+    }
+
+    /// To be saved before the review, so that one which is cut short is tried again later, and not at once.
+    pub fn start_review(&mut self) {
+        self.reviews.resume_at =
+            Some(self.watch.cycle + 2_u32.saturating_pow(self.reviews.unfinished).min(LONGEST_RETRY));
+        self.reviews.unfinished += 1;
+    }
+
+    /// `present` is as it was when the review started.
+    pub fn note_findings(&mut self, present: Present, findings: Findings) {
+        self.watch.note_review();
+        self.tables.note_review();
+        self.reviews = Reviews {
+            ended_at: Some(present.time + (findings.milliseconds * 1000.0) as Microseconds),
+            milliseconds: findings.milliseconds,
+            fruitless: if findings.has_changes { 0 } else { self.reviews.fruitless + 1 },
+            catalog: present.catalog,
+            was_short_of_space: findings.is_short_of_space,
+            was_over_budget: present.is_over_budget,
+            skipped_statements: findings.skipped_statements,
+            ..self.reviews
+        };
+    }
+
+    /// Everything that could be done was. `look_again` is in cycles from now.
+    pub fn finish_review(&mut self, look_again: Option<Cycle>) {
+        self.reviews.unfinished = 0;
+        self.reviews.resume_at = look_again.map(|cycles| self.watch.cycle.saturating_add(cycles));
+    }
+}

@@ -1,0 +1,42 @@
+//! What a build must repay, and which indexes give up their space for it.
+
+use itertools::Itertools;
+
+/// Estimates err and indexes grow, so only a total this far over the budget is brought back under it.
+const TOLERATED_EXCESS: f64 = 1.1;
+/// Traffic is taken to last so many times as long as it has been watched.
+const FORESIGHT: f64 = 10.0;
+
+pub fn is_over_budget(bytes: u64, budget: u64) -> bool {
+    bytes as f64 > budget as f64 * TOLERATED_EXCESS
+}
+
+/// The part of a build that its gain will repay, given what it would have saved so far. One or more is enough.
+pub fn repayment(would_have_saved_ms: f64, build_ms: f64) -> f64 {
+    would_have_saved_ms.max(0.0) * FORESIGHT / build_ms.max(1.0)
+}
+
+/// An index that the review did not choose.
+#[derive(Clone, Copy, Debug)]
+pub struct Spare {
+    pub bytes: u64,
+    /// Whether an expected statement still has it in its plan.
+    pub is_in_use: bool,
+    /// What it saved when it was wanted, in any unit.
+    pub worth: f64,
+}
+
+/// Places in `spares` that free `needed` bytes, none of which could stay; or all, if that is not enough. Those in use
+/// go last, and of the others first those worth the least for their size.
+pub fn victims(spares: &[Spare], needed: u64) -> Vec<usize> {
+    let density = |it: &Spare| it.worth / it.bytes.max(1) as f64;
+    let order = |a: &Spare, b: &Spare| a.is_in_use.cmp(&b.is_in_use).then(density(a).total_cmp(&density(b)));
+    let mut victims = (0..spares.len()).sorted_by(|&a, &b| order(&spares[a], &spares[b])).collect_vec();
+    let mut freed: u64 = spares.iter().map(|it| it.bytes).sum();
+    for place in (0..victims.len()).rev() {
+        if freed - spares[victims[place]].bytes >= needed {
+            freed -= spares[victims.remove(place)].bytes;
+        }
+    }
+    victims
+}

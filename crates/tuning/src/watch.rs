@@ -1,0 +1,157 @@
+//! Which statements the indexes should be right for now.
+//!
+//! A statement is *expected* from its fifth cycle until it has been silent for longer than its habit explains. One
+//! that comes back to find that indexes were dropped is known to recur: from then on it stays expected through such
+//! an absence, so a day and night cycle ends in one set of indexes for both.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use traffic::Usage;
+
+use crate::{Cycle, Habit, StatementId};
+
+/// A statement that lost its place less than this long ago does not take it back at once.
+const RECENT_ABSENCE: Cycle = 1000;
+/// It waits until most of those that took its place have been silent for this long,
+const SHIFT: Cycle = 15;
+/// or until it is plain that both are here to stay.
+const LONGEST_HOLD: Cycle = 200;
+/// A statement that the store no longer has is remembered for so many times its patience.
+const MEMORY: f64 = 100.0;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Watch {
+    pub cycle: Cycle,
+    pub(crate) habits: BTreeMap<StatementId, Habit>,
+    /// The most patience that a long tenure earns.
+    longest_patience: f64,
+    has_looked: bool,
+    /// Whether the calls since the last look met a build, and say nothing of before or after.
+    is_disturbed: bool,
+    last_drop: Cycle,
+    /// Drops up to this cycle made room for traffic that has since left.
+    undone_until: Cycle,
+    /// The statements that later drops made room for.
+    rivals: BTreeSet<StatementId>,
+}
+
+impl Watch {
+    /// Takes the store's totals, `seconds` after the last look. Returns the new usage that is fit for timing.
+    pub fn observe(
+        &mut self,
+        totals: &BTreeMap<StatementId, Usage>,
+        seconds: f64,
+        longest_patience: f64,
+    ) -> BTreeMap<StatementId, Usage> {
+        self.longest_patience = longest_patience;
+        let mut news = self.take_news(totals);
+        // Traffic from before the first look has no known rate.
+        if !std::mem::replace(&mut self.has_looked, true) || news.is_empty() {
+            return BTreeMap::new();
+        }
+        self.cycle += 1;
+        for &id in news.keys() {
+            self.welcome_back(id);
+        }
+        for (id, habit) in &mut self.habits {
+            habit.record(self.cycle, news.get(id).copied().unwrap_or_default(), seconds, longest_patience);
+        }
+        if std::mem::take(&mut self.is_disturbed) {
+            news.clear();
+        }
+        for (id, &usage) in &news {
+            self.habits.entry(*id).or_default().time(usage);
+        }
+        self.release_after_shift();
+        news
+    }
+
+    fn take_news(&mut self, totals: &BTreeMap<StatementId, Usage>) -> BTreeMap<StatementId, Usage> {
+        self.habits.retain(|id, habit| {
+            let is_remembered = f64::from(self.cycle - habit.last_seen) < MEMORY * habit.patience(0.0);
+            if !totals.contains_key(id) {
+                habit.counted = Usage::default();
+            }
+            totals.contains_key(id) || habit.has_evidence() && is_remembered
+        });
+        let news = totals.iter().map(|(&id, &total)| {
+            let before = std::mem::replace(&mut self.habits.entry(id).or_default().counted, total);
+            // Counters that fell were reset.
+            (id, if total.calls < before.calls { total } else { total.combine(before, |a, b| (a - b).max(0.0)) })
+        });
+        news.filter(|(_, usage)| usage.calls + usage.finished > 0.0).collect()
+    }
+
+    fn welcome_back(&mut self, id: StatementId) {
+        let Some(habit) = self.habits.get_mut(&id) else { return };
+        let absence = self.cycle - habit.last_seen;
+        if !habit.has_evidence() || f64::from(absence) <= habit.patience(self.longest_patience) {
+            return;
+        }
+        habit.start_afresh();
+        if habit.is_settled && habit.last_seen < self.last_drop {
+            (habit.costly_absence, habit.is_settled) = (absence, false);
+            if absence < RECENT_ABSENCE && habit.last_seen >= self.undone_until {
+                habit.held_until = self.cycle + LONGEST_HOLD;
+            }
+        }
+    }
+
+    fn release_after_shift(&mut self) {
+        let has_left = |id: &&StatementId| self.habits.get(id).is_none_or(|it| self.cycle - it.last_seen >= SHIFT);
+        let remaining = self.rivals.len() - self.rivals.iter().filter(has_left).count();
+        if remaining * 2 < self.rivals.len().max(1) {
+            self.rivals.clear();
+            self.undone_until = self.last_drop;
+            self.habits.values_mut().for_each(|habit| habit.held_until = 0);
+        }
+    }
+
+    pub fn habit(&self, id: StatementId) -> Option<&Habit> {
+        self.habits.get(&id)
+    }
+
+    pub fn expected(&self) -> impl Iterator<Item = (StatementId, &Habit)> {
+        self.habits.iter().filter(|(_, habit)| self.expects(habit)).map(|(&id, habit)| (id, habit))
+    }
+
+    pub fn is_expected(&self, id: StatementId) -> bool {
+        self.habit(id).is_some_and(|habit| self.expects(habit))
+    }
+
+    /// Whether it is silent now, and known to come back.
+    pub fn is_awaited(&self, id: StatementId) -> bool {
+        self.habit(id).is_some_and(|it| self.expects(it) && it.costly_absence > 0 && it.last_seen < self.cycle)
+    }
+
+    pub(crate) fn expects(&self, habit: &Habit) -> bool {
+        habit.has_evidence()
+            && habit.held_until <= self.cycle
+            && f64::from(self.cycle - habit.last_seen) <= habit.patience(self.longest_patience)
+    }
+
+    /// Makes the expected traffic the mark that drift is measured from.
+    pub fn note_review(&mut self) {
+        let expected: BTreeSet<_> = self.expected().map(|(id, _)| id).collect();
+        for (id, habit) in &mut self.habits {
+            let mark = (habit.calls_per_second(), habit.recent.cost_per_call().unwrap_or(0.0));
+            habit.reviewed = expected.contains(id).then_some(mark);
+            habit.is_settled |= expected.contains(id);
+        }
+    }
+
+    /// `affected` are the statements on the table whose indexes changed.
+    pub fn note_change(&mut self, affected: impl IntoIterator<Item = StatementId>) {
+        self.is_disturbed = true;
+        for id in affected {
+            self.habits.entry(id).or_default().is_outdated = true;
+        }
+    }
+
+    /// `rivals` are the statements whose new indexes get the space.
+    pub fn note_drop(&mut self, rivals: impl IntoIterator<Item = StatementId>) {
+        self.last_drop = self.cycle;
+        self.rivals.extend(rivals);
+    }
+}

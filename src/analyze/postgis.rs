@@ -1,0 +1,58 @@
+//! What the catalog cannot tell about PostGIS: which of its functions never raise, and what its boxes hold.
+
+use pgrx::pg_sys::{self, Oid};
+
+use crate::pg::catalog;
+use crate::pg::node::Node;
+
+const WGS_84: i32 = 4326;
+
+/// Whether this one call has a result for every row, given what is known of its argument.
+pub fn is_total(node: Node) -> bool {
+    let Some((name, arguments)) = call(node) else { return false };
+    match (name.as_str(), &arguments[..]) {
+        ("st_point" | "st_makepoint" | "st_setsrid", _) => point_reference(node).is_some(),
+        ("st_x" | "st_y", &[point]) => point_reference(point).is_some(),
+        // A line can join antipodes, and another reference system can be a projected one.
+        ("geography", &[point]) => matches!(point_reference(point), Some(Some(0 | WGS_84))),
+        _ => false,
+    }
+}
+
+/// The n-dimensional bounding box, which is of varying length and yet small.
+pub fn is_box(type_oid: Oid) -> bool {
+    catalog::type_row(type_oid).is_some_and(|row| catalog::name_of(&row.typname) == "gidx")
+        && is_member(pg_sys::TypeRelationId, type_oid)
+}
+
+/// `Some` for what is always a geometry point, with its reference system if that is fixed.
+fn point_reference(node: Node) -> Option<Option<i32>> {
+    if let Some(column) = node.cast::<pg_sys::Var>() {
+        let declared = catalog::type_name(column.vartype, column.vartypmod);
+        let details = declared.rsplit_once("geometry(Point")?.1.strip_suffix(')')?;
+        let reference = details.split_once(',').and_then(|(_, number)| number.parse().ok());
+        return is_member(pg_sys::TypeRelationId, column.vartype).then_some(reference);
+    }
+    // Others are refused, or changed with a notice.
+    let reference = |node: Node| {
+        let constant = node.cast::<pg_sys::Const>().filter(|it| it.consttype == pg_sys::INT4OID && !it.constisnull)?;
+        Some(constant.constvalue.value() as i32).filter(|number| (0..=998_999).contains(number)).map(Some)
+    };
+    let (name, arguments) = call(node)?;
+    match (name.as_str(), &arguments[..]) {
+        ("st_makepoint", _) | ("st_point", [_, _]) => Some(Some(0)),
+        ("st_point", &[_, _, number]) => reference(number),
+        ("st_setsrid", &[point, number]) => point_reference(point).and(reference(number)),
+        _ => None,
+    }
+}
+
+fn call(node: Node) -> Option<(String, Vec<Node>)> {
+    let call = node.cast::<pg_sys::FuncExpr>().filter(|it| is_member(pg_sys::ProcedureRelationId, it.funcid))?;
+    Some((catalog::function_name(call.funcid), call.list(|it| it.args).collect()))
+}
+
+fn is_member(kind: Oid, object: Oid) -> bool {
+    object.to_u32() >= pg_sys::FirstNormalObjectId
+        && Some(catalog::extension_of(kind, object)) == catalog::extension(c"postgis")
+}

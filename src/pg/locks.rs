@@ -1,0 +1,74 @@
+//! Who waits for whom, and locks that outlast a transaction.
+
+use pgrx::pg_sys::{self, LOCKMODE, LOCKTAG, LockAcquireResult, LockTagType, Oid};
+
+use super::datum::FromSql;
+
+/// The processes that wait for a lock on a table, another object or a whole transaction. Waits for rows, which are
+/// common, are passed over, since asking who blocks them stalls the lock manager.
+pub fn waiters() -> Vec<i32> {
+    let kinds = [LockTagType::LOCKTAG_RELATION, LockTagType::LOCKTAG_VIRTUALTRANSACTION, LockTagType::LOCKTAG_OBJECT];
+    // SAFETY: the array never moves. Its fields are read without a lock, as pg_stat_activity reads them.
+    let waiting = |number: usize| unsafe {
+        let process = (*pg_sys::ProcGlobal).allProcs.add(number);
+        let event = (&raw const (*process).wait_event_info).read_volatile();
+        let waits = kinds.iter().any(|kind| event == pg_sys::PG_WAIT_LOCK | kind);
+        waits.then(|| (&raw const (*process).pid).read_volatile())
+    };
+    // SAFETY: set once, when the server starts.
+    (0..unsafe { (*pg_sys::ProcGlobal).allProcCount } as usize).filter_map(waiting).collect()
+}
+
+/// Whether `holder` has a lock that `waiter` wants, or is ahead of it in the queue. For use inside a transaction.
+pub fn blocks(holder: i32, waiter: i32) -> bool {
+    // SAFETY: the function takes a pid and returns an array of them.
+    let blockers = unsafe {
+        Vec::<Option<i32>>::from_sql(pg_sys::OidFunctionCall1Coll(
+            pg_sys::F_PG_BLOCKING_PIDS.into(),
+            Oid::INVALID,
+            waiter.into(),
+        ))
+    };
+    blockers.contains(&Some(holder))
+}
+
+/// Whether someone is dropping, renaming, moving or copying it. They wait for its connections to end, and not on a lock.
+pub fn is_database_claimed(database: Oid) -> bool {
+    let tag = tag(LockTagType::LOCKTAG_OBJECT, [Oid::INVALID, pg_sys::DatabaseRelationId, database]);
+    // The lock that a new connection takes.
+    SessionLock::try_take(tag, pg_sys::RowExclusiveLock).is_none()
+}
+
+/// Held until it is dropped, or a transaction aborts.
+pub struct SessionLock(LOCKTAG, LOCKMODE);
+
+impl SessionLock {
+    /// Keeps out DDL and vacuum, and neither readers nor writers. Never waits.
+    pub fn against_changes(relation: Oid) -> Option<Self> {
+        let tag = tag(LockTagType::LOCKTAG_RELATION, [super::current_database(), relation, Oid::INVALID]);
+        Self::try_take(tag, pg_sys::ShareUpdateExclusiveLock)
+    }
+
+    fn try_take(tag: LOCKTAG, mode: u32) -> Option<Self> {
+        // SAFETY: a lock for the session needs no transaction.
+        let result = unsafe { pg_sys::LockAcquire(&tag, mode as _, true, true) };
+        (result != LockAcquireResult::LOCKACQUIRE_NOT_AVAIL).then(|| Self(tag, mode as _))
+    }
+}
+
+impl Drop for SessionLock {
+    fn drop(&mut self) {
+        // SAFETY: both only consult the process's own table of locks.
+        unsafe {
+            if !std::thread::panicking() && pg_sys::LockHeldByMe(&self.0, self.1) {
+                pg_sys::LockRelease(&self.0, self.1, true);
+            }
+        }
+    }
+}
+
+fn tag(kind: LockTagType::Type, fields: [Oid; 3]) -> LOCKTAG {
+    let [locktag_field1, locktag_field2, locktag_field3] = fields.map(Oid::to_u32);
+    let (locktag_type, locktag_lockmethodid) = (kind as u8, pg_sys::DEFAULT_LOCKMETHOD as u8);
+    LOCKTAG { locktag_field1, locktag_field2, locktag_field3, locktag_field4: 0, locktag_type, locktag_lockmethodid }
+}

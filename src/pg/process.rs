@@ -1,0 +1,146 @@
+//! Background workers: starting them, and what they do that a client's backend gets done for it.
+
+use std::ffi::{CStr, c_int};
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use pgrx::bgworkers::BackgroundWorkerBuilder;
+use pgrx::pg_sys::{self, BgwHandleStatus, GucContext, GucSource, Oid};
+
+use super::node::Ptr;
+use super::text;
+
+// The server's own signal handlers, which must not be wrapped in a guard.
+unsafe extern "C-unwind" {
+    fn die(signal: c_int);
+    fn SignalHandlerForConfigReload(signal: c_int);
+}
+
+/// Exports `$body`, a `fn(u64)`, under the symbol that a worker's description names.
+macro_rules! worker_main {
+    ($symbol:ident, $body:path) => {
+        #[unsafe(no_mangle)]
+        pub extern "C-unwind" fn $symbol(argument: pgrx::pg_sys::Datum) {
+            // SAFETY: the server calls this, and ends the process after an error.
+            unsafe { pgrx::pgrx_extern_c_guard(|| $body(argument.value() as u64)) }
+        }
+    };
+}
+pub(crate) use worker_main;
+
+/// A worker that may connect to a database, and so starts only once the server is out of recovery.
+pub fn describe(name: &str, symbol: &str) -> BackgroundWorkerBuilder {
+    BackgroundWorkerBuilder::new(name).set_library("stis").set_function(symbol).enable_spi_access()
+}
+
+/// A worker that this process started. It wakes this process when it starts and when it stops.
+pub struct Child(Ptr<pg_sys::BackgroundWorkerHandle>);
+
+impl Child {
+    /// `None` if all of `max_worker_processes` are taken. Not for use inside a transaction.
+    pub fn start(worker: BackgroundWorkerBuilder, argument: u64) -> Option<Self> {
+        let mut worker = (&worker.set_argument(Some(argument.into())).set_notify_pid(own_pid())).into();
+        let mut handle = null_mut();
+        // SAFETY: the server copies the description, and allocates the handle in the current context.
+        unsafe { pg_sys::RegisterDynamicBackgroundWorker(&mut worker, &mut handle).then(|| Ptr::new(handle))? }
+            .map(Self)
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        // SAFETY: the handle is live.
+        unsafe { pg_sys::GetBackgroundWorkerPid(self.0.raw(), &mut 0) == BgwHandleStatus::BGWH_STOPPED }
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        // SAFETY: the handle is live, and not used again.
+        unsafe { pg_sys::pfree(self.0.raw().cast()) }
+    }
+}
+
+pub fn own_pid() -> i32 {
+    std::process::id() as i32
+}
+
+/// Zero is no process.
+pub fn signal(pid: i32, signal: Signal) {
+    if pid > 0 {
+        // It may have just ended.
+        let _ = kill(Pid::from_raw(pid), signal);
+    }
+}
+
+/// As the bootstrap superuser. The invalid OID gives the shared catalogs alone.
+pub fn connect(database: Oid) {
+    // SAFETY: the first steps of a worker. With `die`, a shutdown interrupts whatever it does.
+    unsafe {
+        pg_sys::pqsignal(Signal::SIGTERM as _, Some(die));
+        pg_sys::pqsignal(Signal::SIGHUP as _, Some(SignalHandlerForConfigReload));
+        pg_sys::BackgroundWorkerUnblockSignals();
+        pg_sys::BackgroundWorkerInitializeConnectionByOid(database, Oid::INVALID, 0);
+    }
+}
+
+/// Before the process lets go of shared memory, however it ends short of a crash. `callback` must not raise.
+pub fn on_exit(callback: unsafe extern "C-unwind" fn(c_int, pg_sys::Datum)) {
+    // SAFETY: only stores the function.
+    unsafe { pg_sys::before_shmem_exit(Some(callback), pg_sys::Datum::null()) }
+}
+
+/// For the life of the process, over whatever was set for the database.
+pub fn pin(name: &CStr, value: &CStr) {
+    // SAFETY: the server copies both strings.
+    unsafe { pg_sys::SetConfigOption(name.as_ptr(), value.as_ptr(), GucContext::PGC_SUSET, GucSource::PGC_S_OVERRIDE) }
+}
+
+/// Until woken, or for `time` at most.
+pub fn wait(time: Duration) {
+    let events = pg_sys::WL_LATCH_SET | pg_sys::WL_TIMEOUT | pg_sys::WL_EXIT_ON_PM_DEATH;
+    let milliseconds = time.as_micros().div_ceil(1000).min(i32::MAX as u128);
+    // SAFETY: the process's own latch.
+    unsafe {
+        pg_sys::WaitLatch(pg_sys::MyLatch, events as _, milliseconds as _, pg_sys::PG_WAIT_EXTENSION);
+        pg_sys::ResetLatch(pg_sys::MyLatch);
+    }
+    super::check_for_interrupts();
+}
+
+/// Returns whether a reload had been asked for.
+pub fn reload_settings() -> bool {
+    // SAFETY: the flag is written by a signal handler on this thread.
+    unsafe {
+        let is_due = (&raw const pg_sys::ConfigReloadPending).read_volatile() != 0;
+        if is_due {
+            (&raw mut pg_sys::ConfigReloadPending).write_volatile(0);
+            pg_sys::ProcessConfigFile(GucContext::PGC_SIGHUP);
+        }
+        is_due
+    }
+}
+
+/// In `pg_stat_activity`.
+pub fn show_activity(activity: &str) {
+    let activity = text::encode(activity);
+    // SAFETY: the server copies the string.
+    unsafe { pg_sys::pgstat_report_activity(pg_sys::BackendState::STATE_RUNNING, activity.as_ptr()) }
+}
+
+/// Those that take connections. For use inside a transaction; a worker without a database cannot run SQL.
+pub fn databases() -> Vec<Oid> {
+    let (mut found, lock) = (Vec::new(), pg_sys::AccessShareLock as _);
+    // SAFETY: a scan of a catalog, whose rows are read before it moves on.
+    unsafe {
+        let catalog = pg_sys::table_open(pg_sys::DatabaseRelationId, lock);
+        let scan = pg_sys::table_beginscan_catalog(catalog, 0, null_mut());
+        while let Some(tuple) = Ptr::new(pg_sys::heap_getnext(scan, pg_sys::ScanDirection::ForwardScanDirection)) {
+            let row = pg_sys::GETSTRUCT(tuple.raw()).cast::<pg_sys::FormData_pg_database>();
+            found.extend(((*row).datallowconn && !pg_sys::database_is_invalid_form(row)).then_some((*row).oid));
+        }
+        pg_sys::heap_endscan(scan);
+        pg_sys::table_close(catalog, lock);
+    }
+    found
+}

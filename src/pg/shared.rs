@@ -1,0 +1,61 @@
+//! Pieces of shared memory, all zero when the server starts and again after a crash.
+
+use std::cell::RefCell;
+use std::ffi::CStr;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+
+use pgrx::pg_guard;
+use pgrx::pg_sys::{self, ffi::pg_guard_ffi_boundary};
+
+pub struct Segment {
+    pub name: &'static CStr,
+    pub words: usize,
+    /// Runs in the postmaster, whose children inherit what it sets. The memory stays until it runs again.
+    pub on_start: fn(&'static [AtomicU64]),
+}
+
+static PREVIOUS: OnceLock<(pg_sys::shmem_request_hook_type, pg_sys::shmem_startup_hook_type)> = OnceLock::new();
+
+thread_local! {
+    static SEGMENTS: RefCell<Vec<Segment>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Only while preloading.
+pub fn reserve(segment: Segment) {
+    SEGMENTS.with_borrow_mut(|segments| segments.push(segment));
+    // SAFETY: the postmaster is loading libraries, so nothing else uses the hooks.
+    PREVIOUS.get_or_init(|| unsafe {
+        (
+            (&raw mut pg_sys::shmem_request_hook).replace(Some(request)),
+            (&raw mut pg_sys::shmem_startup_hook).replace(Some(start)),
+        )
+    });
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn request() {
+    let words: usize = SEGMENTS.with_borrow(|segments| segments.iter().map(|it| it.words).sum());
+    // SAFETY: this is the hook for the request.
+    unsafe {
+        PREVIOUS.get().and_then(|hooks| hooks.0).inspect(|previous| pg_guard_ffi_boundary(|| previous()));
+        pg_sys::RequestAddinShmemSpace(words * size_of::<AtomicU64>());
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn start() {
+    // SAFETY: this is the hook for the start.
+    PREVIOUS.get().and_then(|hooks| hooks.1).inspect(|previous| unsafe { pg_guard_ffi_boundary(|| previous()) });
+    SEGMENTS.with_borrow(|segments| {
+        for Segment { name, words, on_start } in segments {
+            let mut found = false;
+            // SAFETY: no other process runs yet, and the memory is aligned.
+            on_start(unsafe {
+                let memory = pg_sys::ShmemInitStruct(name.as_ptr(), words * size_of::<AtomicU64>(), &mut found);
+                memory.cast::<AtomicU64>().write_bytes(0, *words);
+                std::slice::from_raw_parts(memory.cast(), *words)
+            });
+        }
+    });
+}

@@ -1,0 +1,73 @@
+//! Transactions in a background worker, and statements that must run outside one.
+
+use std::panic::AssertUnwindSafe;
+use std::ptr::{null, null_mut};
+
+use pgrx::PgTryBuilder;
+use pgrx::pg_sys;
+
+use super::node::{Items, Memory, Ptr, current_memory};
+use super::report::Message;
+use super::sandbox::Outcome;
+use super::text;
+
+/// Commits, unless `work` raises.
+pub fn run<T>(work: impl FnOnce() -> T) -> T {
+    without_snapshot(|| {
+        // SAFETY: inside a transaction, and popped before it ends.
+        unsafe { pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot()) };
+        let result = work();
+        // SAFETY: pushed above.
+        unsafe { pg_sys::PopActiveSnapshot() };
+        result
+    })
+}
+
+fn without_snapshot<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: no transaction is open. After an error, `catching` or the end of the process aborts this one.
+    unsafe {
+        pg_sys::SetCurrentStatementStartTimestamp();
+        pg_sys::StartTransactionCommand();
+    }
+    let result = work();
+    // SAFETY: started above.
+    unsafe { pg_sys::CommitTransactionCommand() };
+    result
+}
+
+/// Turns any error into a value, a cancel included, and ends the transaction that it broke.
+pub fn catching<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    let memory = current_memory();
+    let recover = |caught| {
+        // SAFETY: the context outlives transactions.
+        unsafe { pg_sys::MemoryContextSwitchTo(memory) };
+        Err(Message::from(&caught))
+    };
+    let outcome = PgTryBuilder::new(AssertUnwindSafe(work)).catch_others(recover).execute();
+    if outcome.is_err() {
+        // SAFETY: called outside any transaction of the caller's.
+        unsafe { pg_sys::AbortOutOfAnyTransaction() };
+    }
+    outcome
+}
+
+/// One utility statement, as a client would send it. SPI refuses those that commit on the way, as CONCURRENTLY does.
+pub fn run_alone(sql: &str) {
+    super::process::show_activity(sql);
+    let (sql, memory) = (text::encode(sql), Memory::new());
+    // SAFETY: the steps that the server takes with a simple query. The trees are in a context that outlives commits.
+    without_snapshot(|| unsafe {
+        let (source, tag, plans) = memory.hold(|| {
+            let source = pg_sys::pstrdup(sql.as_ptr());
+            let mut parsed = Items::from_raw(pg_sys::pg_parse_query(source)).of_type::<pg_sys::RawStmt>();
+            let raw: Ptr<pg_sys::RawStmt> = parsed.next().filter(|_| parsed.next().is_none()).expect("one statement");
+            let queries = pg_sys::pg_analyze_and_rewrite_fixedparams(raw.raw(), source, null(), 0, null_mut());
+            (source, pg_sys::CreateCommandTag(raw.stmt), pg_sys::pg_plan_queries(queries, source, 0, null_mut()))
+        });
+        let portal = pg_sys::CreatePortal(c"".as_ptr(), true, true);
+        pg_sys::PortalDefineQuery(portal, null(), source, tag, plans, null_mut());
+        pg_sys::PortalStart(portal, null_mut(), 0, null_mut());
+        pg_sys::PortalRun(portal, i64::MAX, true, true, pg_sys::None_Receiver, pg_sys::None_Receiver, null_mut());
+        pg_sys::PortalDrop(portal, false);
+    });
+}

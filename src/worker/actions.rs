@@ -1,0 +1,205 @@
+//! Builds and drops. Each is written down first, and done under a lock that keeps out other DDL and nothing else.
+
+use std::hash::BuildHasher;
+use std::sync::atomic::Ordering::SeqCst;
+
+use itertools::Itertools;
+use pgrx::pg_sys::Oid;
+
+use super::ledger::{Decision, Intent};
+use super::obstacles;
+use super::owned::{self, Owned};
+use super::plan::{Build, Plan, Retirement};
+use super::status::Activity;
+use super::tuner::Tuner;
+use super::{hooks, memory};
+use crate::advise::index_name;
+use crate::pg::classes::Classes;
+use crate::pg::locks::SessionLock;
+use crate::pg::node::Memory;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{catalog, spi, text, transaction};
+use crate::whatif::Definition;
+
+/// Why a step was not taken, if it was not.
+type Hindrance = Option<String>;
+
+impl Tuner {
+    /// Returns why some of it was left undone.
+    pub fn carry_out(&mut self, plan: Plan, is_requested: bool) -> Outcome<Hindrance> {
+        let (mut in_use, mut idle): (Vec<_>, Vec<_>) = plan.retirements.into_iter().partition(|it| it.is_in_use);
+        let (mut free, mut hindrance) = (plan.free_bytes, None);
+        idle.reverse();
+        for build in &plan.builds {
+            let mut trial = build.trial.clone();
+            for &(table, bytes) in &build.tables {
+                if let Some(obstacle) = transaction::run(|| self.obstacle(is_requested)) {
+                    return Ok(Some(obstacle));
+                }
+                let lock =
+                    transaction::run(|| obstacles::before_build(table, bytes, build.milliseconds(bytes), is_requested));
+                let Ok(_lock) = lock.map_err(|obstacle| hindrance = Some(obstacle)) else { continue };
+                while let Some(victim) = idle.pop_if(|_| free < bytes as i64) {
+                    self.retire(&victim, build.decision.statements.clone())?.then(|| free += victim.index.bytes as i64);
+                }
+                // One that is in use makes room only once its successor is there.
+                if free + in_use.iter().map(|it| it.index.bytes as i64).sum::<i64>() < bytes as i64 {
+                    hindrance = Some("room in the budget".into());
+                } else if let Some(built) = self.build(build, table, &mut trial)? {
+                    free -= built as i64;
+                } else {
+                    hindrance = Some("another try at a build that failed".into());
+                }
+            }
+        }
+        in_use.retain(|_| hindrance.is_none());
+        let rivals = plan.builds.iter().flat_map(|build| build.decision.statements.clone()).collect_vec();
+        for victim in idle.iter().rev().chain(&in_use) {
+            if !victim.is_for_room || free < 0 && hindrance.is_none() {
+                self.retire(victim, rivals.clone())?.then(|| free += victim.index.bytes as i64);
+            }
+        }
+        Ok(hindrance)
+    }
+
+    /// Returns its size, or `None` if the build failed or is no longer right. The caller has locked the table.
+    fn build(&mut self, build: &Build, table: Oid, trial: &mut Option<tuning::trial::Trial>) -> Outcome<Option<u64>> {
+        let Some((name, ddl)) = transaction::run(|| self.write_intent(build, table)) else { return Ok(None) };
+        self.memory.trials.retain(|other| other.saved_ms_per_second.is_none() || !build.disturbs(other));
+        if let Some(trial) = trial {
+            self.memory
+                .trials
+                .retain(|earlier| trial.indexes.first().is_none_or(|first| !earlier.indexes.contains(first)));
+            trial.indexes.push(name.clone());
+            self.memory.trials.push(trial.clone());
+        }
+        self.memory.watch.note_change(build.affected.iter().copied());
+        self.memory.indexes.entry(name.clone()).or_default().serves.extend(&build.decision.statements);
+        memory::save(&self.memory)?;
+
+        self.set_activity(Activity::Building);
+        hooks::mark_next_index();
+        let outcome = transaction::catching(|| {
+            transaction::run_alone(&ddl);
+            Ok(())
+        });
+        if let Err(fault) = outcome {
+            let stop = self.seat.reason_for_stop();
+            let reason =
+                stop.map_or(format!("The build failed: {}.", fault.text), |it| format!("The build stopped: {it}."));
+            transaction::run(|| self.abandon(&name, &reason));
+            return Err(fault);
+        }
+        self.finish_build(&name, table, build.index.stored().any(|operand| !operand.is_column()));
+        Ok(transaction::run(owned::all).iter().find(|index| index.name == name).map(|index| index.bytes))
+    }
+
+    /// Returns the index's full name and its DDL. The table may have changed since the review, so it is checked again.
+    fn write_intent(&self, build: &Build, table: Oid) -> Option<(String, String)> {
+        let row = catalog::relation(table)?;
+        let resolve =
+            || Ok(Definition::of(&build.index, table, &Classes::load(), &Memory::new())?.is_safe_unattended());
+        sandbox::neutral(row.relowner, resolve).unwrap_or(false).then_some(())?;
+        // No name that a user or a restore is about to take.
+        let name = index_name(&row, &build.index, &format!("{:06x}", fastrand::u32(..1 << 24)))?;
+        let (full_name, definition) = (catalog::qualified(row.relnamespace, &name), build.index.definition());
+        let (family, lead, gain) = (build.index.table.into(), build.lead.as_deref(), build.gain);
+        self.ledger.intend(&Intent { name: &full_name, table, family, definition: &definition, lead, gain });
+        self.ledger.record(&full_name, "building", &Decision { action: "start", ..build.decision.clone() });
+
+        let tablespace = "SELECT spcname::text FROM pg_tablespace WHERE oid = $1::oid";
+        let tablespace: Option<String> = spi::single(tablespace, &[&row.reltablespace.to_u32().to_string()]);
+        crate::pg::process::pin(c"default_tablespace", &text::encode(&tablespace.unwrap_or_default()));
+        let (name, table) = (text::quote_identifier(&name), catalog::relation_name(table)?);
+        Some((full_name, format!("CREATE INDEX CONCURRENTLY {name} ON {table} {definition}")))
+    }
+
+    fn finish_build(&mut self, name: &str, table: Oid, has_expressions: bool) {
+        if self.analysed.insert(table) || has_expressions {
+            let table = transaction::run(|| catalog::relation_name(table)).unwrap_or_default();
+            transaction::run_alone(&format!("ANALYZE {table}"));
+        }
+        let (state, reason) = match self.memory.trials.iter().any(|trial| trial.indexes.iter().any(|it| it == name)) {
+            true => ("trial", "Built, and now on trial."),
+            false => ("active", "Built."),
+        };
+        transaction::run(|| self.ledger.record(name, state, &Decision::new("create", reason)));
+    }
+
+    /// Returns whether it could.
+    pub fn finish_interrupted_build(&mut self, index: &Owned) -> Outcome<bool> {
+        let lock = SessionLock::against_changes(index.table).filter(|_| transaction::run(|| owned::is_own(index.oid)));
+        Ok(lock.map(|_lock| self.finish_build(&index.name, index.table, true)).is_some())
+    }
+
+    /// Inside a transaction.
+    pub fn abandon(&self, name: &str, reason: &str) {
+        if self.ledger.decide(name, "dropping", &Decision::new("abandon", reason)) {
+            self.ledger.back_off(name);
+        }
+    }
+
+    /// Returns whether it is gone.
+    pub fn retire(&mut self, retirement: &Retirement, rivals: Vec<tuning::StatementId>) -> Outcome<bool> {
+        let Retirement { index, reason, .. } = retirement;
+        // A drop that had to wait could come long after the traffic that it was decided on.
+        let Some(_lock) = SessionLock::against_changes(index.table) else { return Ok(false) };
+        let served = self.memory.indexes.get(&index.name).map(|it| it.serves.clone()).unwrap_or_default();
+        if retirement.is_for_room || !served.iter().all(|&id| self.memory.watch.is_expected(id)) {
+            self.memory.watch.note_drop(rivals);
+        }
+        self.memory.watch.note_change(served);
+        memory::save(&self.memory)?;
+        transaction::run(|| self.ledger.decide(&index.name, "dropping", &Decision::new("drop", reason)));
+        self.finish_drop(index)
+    }
+
+    /// Carries out the decision to drop it that is in the ledger. Returns whether that is off its hands.
+    pub fn finish_drop(&mut self, index: &Owned) -> Outcome<bool> {
+        self.set_activity(Activity::Dropping);
+        let Some(is_gone) = drop_if_free(index) else { return Ok(false) };
+        transaction::run(|| {
+            if is_gone {
+                self.ledger.publish(&index.name);
+                self.ledger.close(&index.name);
+            } else if owned::is_own(index.oid) {
+                owned::release(index.oid);
+                self.ledger.record(&index.name, "kept", &Decision::new("keep", "Something has come to rely on it."));
+            }
+        });
+        Ok(true)
+    }
+
+    /// Puts in the history what the worker would do, once.
+    pub fn advise(&mut self, table: Oid, index: Option<&str>, definition: &str, decision: Decision) {
+        const MOST_REMEMBERED: usize = 10_000;
+        if self.memory.advised.len() >= MOST_REMEMBERED {
+            self.memory.advised.clear();
+        }
+        if self.memory.advised.insert(rustc_hash::FxBuildHasher.hash_one((table.to_u32(), index, definition))) {
+            transaction::run(|| {
+                self.ledger.advise(table, index, definition, &Decision { action: "advise", ..decision })
+            });
+        }
+    }
+
+    pub fn advise_drop(&mut self, index: &Owned, reason: &str) {
+        self.advise(
+            index.table,
+            Some(&index.name),
+            "",
+            Decision::new("advise", format!("It could be dropped. {reason}")),
+        );
+    }
+
+    pub fn set_activity(&self, activity: Activity) {
+        self.seat.activity.store(activity as u32, SeqCst);
+    }
+}
+
+/// Whether it was dropped, which takes its still being the worker's and free of duties. `None` if someone has it locked.
+pub fn drop_if_free(index: &Owned) -> Option<bool> {
+    let _locks = (SessionLock::against_changes(index.table)?, SessionLock::against_changes(index.oid)?);
+    let present = transaction::run(|| owned::find(index.oid)).filter(|it| !it.is_relied_on);
+    Some(present.map(|it| transaction::run_alone(&format!("DROP INDEX CONCURRENTLY {}", it.name))).is_some())
+}

@@ -1,0 +1,137 @@
+//! What backends, the launcher and the tuners tell each other, in shared memory. Each field has its own writer, or is
+//! claimed by compare-and-swap; there is no lock.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicI64, AtomicU32, AtomicU64};
+
+use nix::sys::signal::Signal;
+use pgrx::pg_sys::Oid;
+
+use crate::pg::process;
+use crate::pg::shared::{self, Segment};
+
+/// Two, so that a long build in one database does not keep the others from being watched.
+pub const SEATS: usize = 2;
+
+#[repr(C)]
+pub struct Board {
+    /// Its pid; zero while there is none.
+    pub launcher: AtomicI32,
+    /// The pid of the one tuner that may build.
+    pub builder: AtomicI32,
+    pub seats: [Seat; SEATS],
+    /// A database and a `Note` in each; zero is free.
+    notes: [AtomicU64; 256],
+    has_lost_notes: AtomicBool,
+}
+
+#[repr(C)]
+pub struct Seat {
+    // The launcher writes these.
+    pub database: AtomicU32,
+    /// The role that called `stis_apply()`, or zero.
+    pub requester: AtomicU32,
+    /// A `Stop`, or the pid of the process that the tuner was in the way of.
+    pub stopped_for: AtomicI32,
+
+    // The tuner writes these.
+    pub pid: AtomicI32,
+    pub activity: AtomicU32,
+    /// When the window closes on a build, or zero.
+    pub deadline: AtomicI64,
+    /// The database's own `stis.naptime`, in milliseconds.
+    pub naptime: AtomicU64,
+    /// In milliseconds: when to come back even without traffic. Zero is soon, and `NOT_WANTED` never.
+    pub next_visit: AtomicU64,
+}
+
+pub const NOT_WANTED: u64 = u64::MAX;
+
+#[derive(Clone, Copy)]
+pub enum Stop {
+    Window = -1,
+    Settings = -2,
+    Database = -3,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Note {
+    /// Something there needs a look.
+    Visit,
+    /// What a running tuner is doing may no longer be wanted.
+    Restart,
+    Apply(Oid),
+}
+
+thread_local! {
+    static BOARD: Cell<Option<&'static Board>> = const { Cell::new(None) };
+}
+
+pub fn install() {
+    // SAFETY: the words are enough and aligned, and all zeros are a board.
+    let on_start = |words: &'static [AtomicU64]| BOARD.set(unsafe { words.as_ptr().cast::<Board>().as_ref() });
+    shared::reserve(Segment { name: c"stis worker", words: size_of::<Board>().div_ceil(8), on_start });
+}
+
+/// `None` without preloading.
+pub fn board() -> Option<&'static Board> {
+    BOARD.get()
+}
+
+impl Board {
+    pub fn post(&self, database: Oid, note: Note) {
+        // No role has either of these OIDs.
+        let code = match note {
+            Note::Visit => 1,
+            Note::Restart => 2,
+            Note::Apply(role) => role.to_u32(),
+        };
+        let word = u64::from(database.to_u32()) << 32 | u64::from(code);
+        if !self.notes.iter().any(|slot| slot.compare_exchange(0, word, SeqCst, SeqCst).is_ok()) {
+            self.has_lost_notes.store(true, SeqCst);
+        }
+        process::signal(self.launcher.load(SeqCst), Signal::SIGUSR1);
+    }
+
+    /// The invalid OID stands for every database.
+    pub fn take_notes(&self) -> Vec<(Oid, Note)> {
+        let read = |word: u64| {
+            let note = match word as u32 {
+                1 => Note::Visit,
+                2 => Note::Restart,
+                role => Note::Apply(role.into()),
+            };
+            (Oid::from((word >> 32) as u32), note)
+        };
+        let lost = self.has_lost_notes.swap(false, SeqCst).then_some((Oid::INVALID, Note::Visit));
+        self.notes.iter().map(|slot| slot.swap(0, SeqCst)).filter(|&word| word != 0).map(read).chain(lost).collect()
+    }
+
+    /// That of the tuner which is in this database now.
+    pub fn seat_in(&self, database: Oid) -> Option<&Seat> {
+        self.seats.iter().find(|seat| seat.pid.load(SeqCst) != 0 && seat.database.load(SeqCst) == database.to_u32())
+    }
+}
+
+impl Seat {
+    /// Makes the tuner drop what it is doing, write that down, and leave.
+    pub fn stop(&self, cause: i32) {
+        self.stopped_for.store(cause, SeqCst);
+        process::signal(self.pid.load(SeqCst), Signal::SIGINT);
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stopped_for.load(SeqCst) != 0
+    }
+
+    pub fn reason_for_stop(&self) -> Option<String> {
+        Some(match self.stopped_for.load(SeqCst) {
+            0 => return None,
+            cause if cause == Stop::Window as i32 => "stis.window closed".into(),
+            cause if cause == Stop::Settings as i32 => "the settings or the extension changed".into(),
+            cause if cause == Stop::Database as i32 => "someone needed the database without connections".into(),
+            pid => format!("it gave way to process {pid}"),
+        })
+    }
+}

@@ -1,0 +1,210 @@
+//! Starts a tuner where a database needs one, and stops it when it is in anyone's way. The server does that only for
+//! autovacuum, and a build cannot look for itself.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::c_int;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use itertools::Itertools;
+use nix::sys::signal::Signal;
+use pgrx::pg_sys::{self, Oid};
+
+use super::board::{Board, NOT_WANTED, Note, SEATS, Seat, Stop, board};
+use super::memory;
+use crate::pg::process::{self, Child};
+use crate::pg::report::Message;
+use crate::pg::{self, locks, transaction};
+use crate::{capture, settings};
+
+/// How often a running tuner is checked on.
+const WATCH_INTERVAL: Duration = Duration::from_millis(40);
+/// A tuner that was cut short may have left an invalid index, so the next comes after this long at most.
+const RETRY: Duration = Duration::from_secs(5);
+
+struct Schedule {
+    /// From then on, new traffic brings a tuner.
+    next_look: Instant,
+    /// Then one comes regardless.
+    next_visit: Option<Instant>,
+    naptime: Option<Duration>,
+    /// Whether it has the extension, and the mode is not off.
+    is_watched: bool,
+    activity: u64,
+    requesters: VecDeque<Oid>,
+}
+
+struct Launcher {
+    board: &'static Board,
+    schedules: BTreeMap<u32, Schedule>,
+    next_listing: Instant,
+    tuners: [Option<Child>; SEATS],
+    is_short_of_workers: bool,
+}
+
+pub fn main(_: u64) {
+    let board = board().expect("workers start only when preloaded");
+    process::on_exit(leave);
+    process::connect(Oid::INVALID);
+    while board.seats.iter().any(|seat| seat.pid.load(SeqCst) != 0) {
+        process::wait(WATCH_INTERVAL);
+    }
+    board.launcher.store(process::own_pid(), SeqCst);
+    let (schedules, tuners) = Default::default();
+    let mut launcher = Launcher { board, schedules, next_listing: Instant::now(), tuners, is_short_of_workers: false };
+    loop {
+        let before = settings::worker_signature();
+        if process::reload_settings() && settings::worker_signature() != before {
+            board.post(Oid::INVALID, Note::Restart);
+        }
+        launcher.collect_tuners();
+        launcher.read_notes();
+        launcher.start_tuners();
+        launcher.watch_tuners();
+        process::wait(launcher.time_to_sleep());
+    }
+}
+
+/// No tuner may run unwatched.
+unsafe extern "C-unwind" fn leave(_exit_code: c_int, _argument: pg_sys::Datum) {
+    if let Some(board) = board() {
+        board.launcher.store(0, SeqCst);
+        board.seats.iter().for_each(|seat| process::signal(seat.pid.load(SeqCst), Signal::SIGTERM));
+    }
+}
+
+impl Launcher {
+    fn seated(&self) -> impl Iterator<Item = (&'static Seat, u32)> {
+        let taken = self.board.seats.iter().zip(&self.tuners).filter(|(_, tuner)| tuner.is_some());
+        taken.map(|(seat, _)| (seat, seat.database.load(SeqCst)))
+    }
+
+    fn collect_tuners(&mut self) {
+        for (seat, tuner) in self.board.seats.iter().zip(&mut self.tuners) {
+            let stopped = tuner.take_if(|tuner| tuner.has_stopped());
+            let Some(schedule) = stopped.and(self.schedules.get_mut(&seat.database.load(SeqCst))) else { continue };
+            schedule.naptime = Some(Duration::from_millis(seat.naptime.load(SeqCst))).filter(|it| !it.is_zero());
+            let (now, naptime) = (Instant::now(), schedule.naptime.unwrap_or_else(settings::naptime));
+            let visit = match seat.next_visit.load(SeqCst) {
+                NOT_WANTED => None,
+                0 => Some(now + naptime.min(RETRY)),
+                milliseconds => Some(now + Duration::from_millis(milliseconds)),
+            };
+            // A note may have come while it ran.
+            schedule.next_visit = schedule.next_visit.into_iter().chain(visit).min();
+            schedule.is_watched = visit.is_some();
+            schedule.next_look = schedule.next_look.min(now + naptime);
+        }
+    }
+
+    fn read_notes(&mut self) {
+        let (notes, now) = (self.board.take_notes(), Instant::now());
+        if !notes.is_empty() || now >= self.next_listing {
+            self.list_databases();
+        }
+        for (target, note) in notes {
+            let is_meant = |database: u32| target == Oid::INVALID || target.to_u32() == database;
+            for (_, schedule) in self.schedules.iter_mut().filter(|(database, _)| is_meant(**database)) {
+                (schedule.next_visit, schedule.next_look) = (Some(now), now);
+                if let Note::Apply(role) = note
+                    && !schedule.requesters.contains(&role)
+                {
+                    schedule.requesters.push_back(role);
+                }
+            }
+            let outdated = self.seated().filter(|&(_, database)| note == Note::Restart && is_meant(database));
+            outdated.for_each(|(seat, _)| seat.stop(Stop::Settings as _));
+        }
+    }
+
+    /// Each gets one visit in any case, since a crash or a copy may have left work in it.
+    fn list_databases(&mut self) {
+        let (databases, now) = (transaction::run(process::databases), Instant::now());
+        let mut known = std::mem::take(&mut self.schedules);
+        for database in databases.into_iter().map(Oid::to_u32) {
+            let (naptime, activity, requesters) = Default::default();
+            let new =
+                Schedule { next_look: now, next_visit: Some(now), is_watched: true, naptime, activity, requesters };
+            self.schedules.insert(database, known.remove(&database).unwrap_or(new));
+        }
+        known.into_keys().for_each(|database| memory::remove(database.into()));
+        self.next_listing = now + settings::naptime();
+    }
+
+    fn start_tuners(&mut self) {
+        let (now, busy) = (Instant::now(), self.seated().map(|(_, database)| database).collect_vec());
+        let due = self
+            .schedules
+            .iter_mut()
+            .filter(|(database, it)| !busy.contains(database) && it.due().is_some_and(|due| due <= now));
+        let mut activity = None;
+        for (&database, schedule) in due.sorted_by_key(|(_, it)| it.due()) {
+            let Some(place) = self.tuners.iter().position(Option::is_none) else { return };
+            let calls = activity.get_or_insert_with(activity_by_database).get(&database).copied().unwrap_or(0);
+            let naptime = schedule.naptime.unwrap_or_else(settings::naptime);
+            if schedule.next_look <= now {
+                schedule.next_look = now + naptime;
+            }
+            if calls == schedule.activity && schedule.next_visit.is_none_or(|visit| visit > now) {
+                continue;
+            }
+            let seat = &self.board.seats[place];
+            seat.database.store(database, SeqCst);
+            seat.requester.store(schedule.requesters.front().map_or(0, |role| role.to_u32()), SeqCst);
+            seat.stopped_for.store(0, SeqCst);
+            seat.deadline.store(0, SeqCst);
+            seat.naptime.store(0, SeqCst);
+            seat.next_visit.store(0, SeqCst);
+            if !locks::is_database_claimed(database.into()) {
+                let argument = (process::own_pid() as u64) << 32 | place as u64;
+                self.tuners[place] = Child::start(process::describe("stis tuner", "stis_tuner_main"), argument);
+                if !std::mem::replace(&mut self.is_short_of_workers, self.tuners[place].is_none())
+                    && self.is_short_of_workers
+                {
+                    let fault = Message::plain("stis cannot start a tuner: no background worker is free");
+                    fault.hint("Raise max_worker_processes.").log();
+                }
+            }
+            if self.tuners[place].is_some() {
+                schedule.requesters.pop_front();
+                schedule.activity = calls;
+                schedule.next_visit = (!schedule.requesters.is_empty()).then_some(now);
+            } else {
+                schedule.next_visit = Some(now + naptime.min(RETRY));
+            }
+        }
+    }
+
+    fn watch_tuners(&self) {
+        for (seat, database) in self.seated() {
+            let (pid, deadline, waiters) = (seat.pid.load(SeqCst), seat.deadline.load(SeqCst), locks::waiters());
+            let is_blocked = |waiter: &i32| locks::blocks(pid, *waiter);
+            if pid == 0 {
+            } else if locks::is_database_claimed(database.into()) {
+                seat.stop(Stop::Database as _);
+            } else if deadline != 0 && pg::clock() >= deadline {
+                seat.deadline.store(0, SeqCst);
+                seat.stop(Stop::Window as _);
+            } else if !waiters.is_empty()
+                && let Some(waiter) = transaction::run(|| waiters.into_iter().find(is_blocked))
+            {
+                seat.stop(waiter);
+            }
+        }
+    }
+
+    fn time_to_sleep(&self) -> Duration {
+        let due = self.schedules.values().filter_map(Schedule::due).fold(self.next_listing, Instant::min);
+        if self.seated().next().is_some() { WATCH_INTERVAL } else { due.saturating_duration_since(Instant::now()) }
+    }
+}
+
+impl Schedule {
+    fn due(&self) -> Option<Instant> {
+        self.next_visit.into_iter().chain(self.is_watched.then_some(self.next_look)).min()
+    }
+}
+
+fn activity_by_database() -> std::collections::HashMap<u32, u64> {
+    capture::store().iter().flat_map(|store| store.activity()).into_grouping_map().sum()
+}

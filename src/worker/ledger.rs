@@ -1,0 +1,311 @@
+//! The tables `stis_ledger` and `stis_log`: what the worker means to do with each index, and what it has done.
+//! Everything here needs a transaction and neutral settings.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+use pgrx::pg_sys::Oid;
+use tuning::StatementId;
+
+use super::owned;
+use crate::pg::report::Message;
+use crate::pg::{catalog, spi};
+use crate::settings;
+
+const HISTORY_ROWS: u32 = 10_000;
+const DAYS_OF_USE: u32 = 35;
+/// With this many against its first key, no index that starts with it is tried.
+pub const DISQUALIFYING_STRIKES: i32 = 2;
+
+/// Of a table `t`. It differs after a change of a column's type, and in a restored copy.
+const SHAPE: &str = "
+    (SELECT md5(concat(t.oid, array_agg((atttypid, atttypmod, attcollation) ORDER BY attnum)))
+     FROM pg_attribute WHERE attrelid = t.oid AND attnum > 0)";
+
+pub struct Ledger {
+    pub owner: Oid,
+    ledger: String,
+    log: String,
+}
+
+/// A row of the history to be.
+#[derive(Clone, Default)]
+pub struct Decision {
+    pub action: &'static str,
+    pub reason: String,
+    pub statements: Vec<StatementId>,
+    /// Of one call, before and after.
+    pub milliseconds: Option<(f64, f64)>,
+}
+
+/// The speed-up of the statements that use an index, and the milliseconds that it saves in an hour.
+#[derive(Clone, Copy)]
+pub struct Gain(pub f64, pub f64);
+
+pub struct Intent<'a> {
+    pub name: &'a str,
+    pub table: Oid,
+    /// The table as statements name it.
+    pub family: Oid,
+    pub definition: &'a str,
+    /// See `Bars`.
+    pub lead: Option<&'a str>,
+    pub gain: Option<Gain>,
+}
+
+pub struct Row {
+    pub name: String,
+    pub state: String,
+    pub is_own: bool,
+    pub exists: bool,
+    /// Whether its table is there, with the same columns.
+    pub has_same_table: bool,
+    pub predicted_ms_per_hour: f64,
+}
+
+/// What is not to be tried again yet, each with its table's name.
+#[derive(Default, Hash)]
+pub struct Bars {
+    pub definitions: Vec<(String, String)>,
+    /// An access method and a first key.
+    pub leads: Vec<(String, String)>,
+}
+
+impl Decision {
+    pub fn new(action: &'static str, reason: impl Into<String>) -> Self {
+        Self { action, reason: reason.into(), ..Self::default() }
+    }
+
+    /// To follow `$1`, for `VALUES`.
+    fn arguments(&self) -> [String; 5] {
+        let statements = self.statements.iter().map(|id| id.0 as i64).unique().take(20).join(",");
+        let (before, after) = self.milliseconds.unzip();
+        [self.action.into(), self.reason.clone(), format!("{{{statements}}}"), number(before), number(after)]
+    }
+}
+
+const DECIDED: &str = "action, reason, statement_ids, ms_before, ms_after";
+const VALUES: &str = "$2, $3, $4::int8[], nullif($5, '')::float8, nullif($6, '')::float8";
+
+fn number(value: Option<f64>) -> String {
+    value.filter(|it| it.is_finite()).map(|it| it.to_string()).unwrap_or_default()
+}
+
+impl Ledger {
+    /// `None` where the extension is not installed.
+    pub fn find() -> Option<Self> {
+        let sql = "SELECT e.extnamespace::regnamespace::text, t.relowner FROM pg_extension e
+                   JOIN pg_class t ON t.relnamespace = e.extnamespace AND t.relname = 'stis_ledger' WHERE e.extname = 'stis'";
+        let (schema, owner) = spi::map(sql, &[], |row| (row.get::<String>(0), row.get(1))).pop()?;
+        Some(Self { owner, ledger: format!("{schema}.stis_ledger"), log: format!("{schema}.stis_log") })
+    }
+
+    fn run(&self, sql: &str, arguments: &[&str]) {
+        spi::change(sql, arguments, |_| ());
+    }
+
+    /// Those whose indexes may exist.
+    pub fn rows(&self) -> Vec<Row> {
+        let sql = format!(
+            "SELECT l.index_name, l.state, own.oid IS NOT NULL, to_regclass(l.index_name) IS NOT NULL,
+                    l.table_shape = {SHAPE}, l.predicted_ms_per_hour
+             FROM {} l LEFT JOIN ({}) own USING (index_name) LEFT JOIN pg_class t ON t.oid = to_regclass(l.table_name)
+             WHERE l.state <> 'gone' ORDER BY l.started_at",
+            self.ledger,
+            owned::source()
+        );
+        spi::change(&sql, &[], |row| Row {
+            name: row.get(0),
+            state: row.get(1),
+            is_own: row.get(2),
+            exists: row.get(3),
+            has_same_table: row.get(4),
+            predicted_ms_per_hour: row.get(5),
+        })
+    }
+
+    /// Gives each of the worker's indexes a row that is up to date, as after a restore. Returns those that had none.
+    pub fn take_stock(&self) -> Vec<String> {
+        let (ledger, own) = (&self.ledger, owned::source());
+        let sql = format!(
+            "WITH own AS MATERIALIZED (
+                 SELECT own.index_name, t.oid::regclass::text AS table_name, pg_get_userbyid(t.relowner) AS table_owner,
+                        {SHAPE} AS table_shape, own.oid
+                 FROM ({own}) own JOIN pg_class t ON t.oid = own.indrelid),
+             refreshed AS (
+                 UPDATE {ledger} l SET (table_name, table_owner, table_shape) = (own.table_name, own.table_owner, own.table_shape),
+                        state = CASE WHEN l.state IN ('gone', 'kept') THEN 'active' ELSE l.state END
+                 FROM own WHERE l.index_name = own.index_name AND (l.state IN ('gone', 'kept') OR
+                      (l.table_name, l.table_owner, l.table_shape) <> (own.table_name, own.table_owner, own.table_shape))),
+             added AS (
+                 INSERT INTO {ledger} (index_name, table_name, table_owner, table_shape, family, definition, state)
+                 SELECT index_name, table_name, table_owner, table_shape, table_name,
+                        coalesce(substring(pg_get_indexdef(oid) FROM ' (USING [a-z]+ \\(.*)'), ''), 'active'
+                 FROM own WHERE index_name NOT IN (SELECT index_name FROM {ledger}))
+             SELECT index_name FROM own
+             WHERE index_name NOT IN (SELECT index_name FROM {ledger} WHERE state NOT IN ('gone', 'kept'))"
+        );
+        spi::change(&sql, &[], |row| row.get(0))
+    }
+
+    pub fn intend(&self, intent: &Intent) {
+        let sql = format!(
+            "INSERT INTO {} (index_name, table_name, table_owner, table_shape, family, definition, lead, state,
+                             predicted_speedup, predicted_ms_per_hour)
+             SELECT $1, t.oid::regclass::text, pg_get_userbyid(t.relowner), {SHAPE}, $3::oid::regclass::text, $4,
+                    nullif($5, ''), 'building', nullif($6, '')::float8, nullif($7, '')::float8
+             FROM pg_class t WHERE t.oid = $2::oid",
+            self.ledger
+        );
+        let [table, family] = [intent.table, intent.family].map(|oid| oid.to_u32().to_string());
+        let (speed_up, saved) = (number(intent.gain.map(|it| it.0)), number(intent.gain.map(|it| it.1)));
+        let lead = intent.lead.unwrap_or_default();
+        self.run(&sql, &[intent.name, &table, &family, intent.definition, lead, &speed_up, &saved]);
+    }
+
+    /// Writes a decision down, to be published once it has been carried out. One to drop the index is not overturned,
+    /// unless it is for keeping it.
+    pub fn decide(&self, index: &str, state: &str, decision: &Decision) -> bool {
+        let sql = format!(
+            "UPDATE {} SET ({DECIDED}) = ({VALUES}), state = $7
+             WHERE index_name = $1 AND (state NOT IN ('dropping', 'kept') OR $7 IN ('kept', 'gone')) RETURNING true",
+            self.ledger
+        );
+        let values = decision.arguments();
+        let arguments = [index].into_iter().chain(values.iter().map(String::as_str)).chain([state]).collect_vec();
+        !spi::change(&sql, &arguments, |_| ()).is_empty()
+    }
+
+    /// Puts the last decision about an index in the history and the server's log.
+    pub fn publish(&self, index: &str) {
+        let select = format!(
+            "SELECT table_name, table_owner, index_name, definition, predicted_speedup, measured_speedup, {DECIDED}
+             FROM {} WHERE index_name = $1",
+            self.ledger
+        );
+        self.append(&select, &[index]);
+    }
+
+    /// For a decision that needs no more than writing down.
+    pub fn record(&self, index: &str, state: &str, decision: &Decision) {
+        if self.decide(index, state, decision) {
+            self.publish(index);
+        }
+    }
+
+    /// Something that the worker would do, and may not.
+    pub fn advise(&self, table: Oid, index: Option<&str>, definition: &str, decision: &Decision) {
+        let select = format!(
+            "SELECT t.oid::regclass::text, pg_get_userbyid(t.relowner), nullif($7, ''), nullif($8, ''), NULL::float8,
+                    NULL::float8, {VALUES}
+             FROM pg_class t WHERE t.oid = $1::oid"
+        );
+        let (table, values) = (table.to_u32().to_string(), decision.arguments());
+        let arguments = [&table].into_iter().chain(&values).map(String::as_str);
+        self.append(&select, &arguments.chain([index.unwrap_or_default(), definition]).collect_vec());
+    }
+
+    fn append(&self, select: &str, arguments: &[&str]) {
+        let log = &self.log;
+        let sql = format!(
+            "INSERT INTO {log} (table_name, table_owner, index_name, definition, predicted_speedup, measured_speedup, {DECIDED})
+             {select}
+             RETURNING translate(concat('stis: ', action, ' ', index_name || ' ', 'on ', table_name, ' ', definition || ' ',
+                                        'in database ', quote_ident(current_database()), ': ', reason), E'\\r\\n', '  ')"
+        );
+        spi::change(&sql, arguments, |row| Message::plain(row.get::<String>(0)).log());
+        let oldest = format!("SELECT at FROM {log} ORDER BY at DESC OFFSET {HISTORY_ROWS} LIMIT 1");
+        self.run(&format!("DELETE FROM {log} WHERE at <= ({oldest})"), &[]);
+    }
+
+    /// The index is no more. Its row stays for as long as it may count against another try.
+    pub fn close(&self, index: &str) {
+        let (ledger, memory) = (&self.ledger, (settings::patience() * 10).as_secs().to_string());
+        self.run(&format!("UPDATE {ledger} SET state = 'gone', ended_at = now() WHERE index_name = $1"), &[index]);
+        let sql = format!(
+            "DELETE FROM {ledger} WHERE state = 'gone' AND coalesce(barred_until < now(), true) AND (
+                 ended_at < now() - $1::interval OR ended_at <= (
+                     SELECT ended_at FROM {ledger} WHERE state = 'gone' ORDER BY ended_at DESC OFFSET {HISTORY_ROWS} LIMIT 1))"
+        );
+        self.run(&sql, &[&memory]);
+    }
+
+    pub fn note_gain(&self, index: &str, gain: Gain) {
+        let sql = format!(
+            "UPDATE {} SET measured_speedup = nullif($2, '')::float8, measured_ms_per_hour = nullif($3, '')::float8
+             WHERE index_name = $1",
+            self.ledger
+        );
+        self.run(&sql, &[index, &number(Some(gain.0)), &number(Some(gain.1))]);
+    }
+
+    /// A row that someone has locked misses these scans.
+    pub fn note_scans(&self, scans: &[(&str, u64)]) {
+        let ledger = &self.ledger;
+        let sql = format!(
+            "UPDATE {ledger} l SET scans = l.scans + new.scans, last_used = now(), scans_by_day = (
+                 SELECT jsonb_object_agg(day, total) FROM (
+                     SELECT day, sum(scans::int8) AS total FROM (
+                         SELECT * FROM jsonb_each_text(l.scans_by_day) UNION ALL SELECT current_date::text, new.scans::text
+                     ) days (day, scans) WHERE day::date > current_date - {DAYS_OF_USE} GROUP BY day) totals)
+             FROM unnest($1::text[], $2::int8[]) new (index_name, scans)
+             WHERE l.index_name = new.index_name AND l.ctid IN (
+                 SELECT ctid FROM {ledger} WHERE index_name = ANY ($1::text[]) FOR UPDATE SKIP LOCKED)"
+        );
+        let quoted = |name: &str| format!("\"{}\"", name.replace('\\', r"\\").replace('"', "\\\""));
+        let names = format!("{{{}}}", scans.iter().map(|it| quoted(it.0)).join(","));
+        self.run(&sql, &[&names, &format!("{{{}}}", scans.iter().map(|it| it.1).join(","))]);
+    }
+
+    /// Bars it for `settings::patience`, and twice as long for each time that it was struck before.
+    pub fn strike(&self, index: &str, strikes: i32) {
+        self.bar(index, strikes, "$3::interval * 2 ^ least(earlier, 6)", settings::patience());
+    }
+
+    /// After a build that failed or gave way: two naptimes and as long as it ran, and more each time.
+    pub fn back_off(&self, index: &str) {
+        self.bar(
+            index,
+            0,
+            "$3::interval * least(2 ^ least(earlier + 1, 6), 30) + (now() - l.started_at) * (earlier + 1)",
+            settings::naptime(),
+        );
+    }
+
+    fn bar(&self, index: &str, strikes: i32, length: &str, unit: Duration) {
+        let ledger = &self.ledger;
+        let sql = format!(
+            "UPDATE {ledger} l SET strikes = $2::int, barred_until = (
+                 SELECT now() + {length} FROM (
+                     SELECT count(DISTINCT o.barred_until) AS earlier FROM {ledger} o
+                     WHERE (o.table_name, o.definition, o.strikes > 0) = (l.table_name, l.definition, $2::int > 0)) record)
+             WHERE index_name = $1"
+        );
+        self.run(&sql, &[index, &strikes.to_string(), &format!("{} ms", unit.as_millis())]);
+    }
+
+    /// `with_back_offs` adds the builds that only failed.
+    pub fn bars(&self, with_back_offs: bool) -> Bars {
+        let barred = format!("FROM {} WHERE barred_until > now()", self.ledger);
+        let pairs = |sql: String| spi::map(&sql, &[], |row| (row.get(0), row.get(1)));
+        Bars {
+            definitions: pairs(format!("SELECT DISTINCT family, definition {barred} AND (strikes > 0 OR {with_back_offs}) ORDER BY 1, 2")),
+            leads: pairs(format!(
+                "SELECT family, lead FROM (SELECT DISTINCT family, lead, definition, strikes {barred} AND lead IS NOT NULL) tries
+                 GROUP BY 1, 2 HAVING sum(strikes) >= {DISQUALIFYING_STRIKES} ORDER BY 1, 2"
+            )),
+        }
+    }
+}
+
+impl Bars {
+    pub fn lead_of(index: &advisor::Index) -> String {
+        format!("{} {}", index.method.name(), index.keys[0].operand.sql)
+    }
+
+    pub fn rule_out(&self, family: Oid, index: &advisor::Index) -> bool {
+        let family = catalog::relation_name(family).unwrap_or_default();
+        self.definitions.contains(&(family.clone(), index.definition()))
+            || self.leads.contains(&(family, Self::lead_of(index)))
+    }
+}

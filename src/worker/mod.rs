@@ -1,0 +1,36 @@
+//! The background worker: a launcher, and the tuners that it starts. docs/worker.md says what they do and when.
+
+mod actions;
+mod board;
+mod hooks;
+mod launcher;
+mod ledger;
+mod memory;
+mod migration;
+mod obstacles;
+mod owned;
+mod plan;
+mod recovery;
+pub mod requests;
+mod review;
+pub mod status;
+mod survey;
+mod tuner;
+mod verification;
+
+use std::time::Duration;
+
+pub use migration::make_way_for;
+
+use crate::pg::process::{self, worker_main};
+
+worker_main!(stis_launcher_main, launcher::main);
+worker_main!(stis_tuner_main, tuner::main);
+
+pub fn install() {
+    board::install();
+    hooks::install();
+    if !crate::pg::is_being_upgraded() {
+        process::describe("stis launcher", "stis_launcher_main").set_restart_time(Some(Duration::from_secs(1))).load();
+    }
+}

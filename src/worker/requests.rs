@@ -1,0 +1,94 @@
+//! What a user can ask of the worker. Each takes effect when the caller's transaction commits.
+
+use pgrx::PgSqlErrorCode::*;
+use pgrx::pg_sys::{self, Oid};
+
+use super::board::{Note, board};
+use super::ledger::{DISQUALIFYING_STRIKES, Decision, Ledger};
+use super::{hooks, owned};
+use crate::pg::report::Message;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, catalog, spi};
+use crate::settings::{self, Mode};
+
+pub fn apply() -> Outcome<()> {
+    require_worker("stis_apply()")?;
+    if settings::mode() == Mode::Off {
+        let fault = Message::new(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "stis.mode is off, so there is no traffic to act on",
+        );
+        return Err(fault.hint("Set it to advise or auto."));
+    }
+    hooks::post_at_commit(pg::current_database(), Note::Apply(pg::current_role()));
+    Ok(())
+}
+
+pub fn revert(index: Oid) -> Outcome<()> {
+    require_worker("stis_revert()")?;
+    with_own(index, |ledger, name, caller| {
+        if owned::find(index).is_some_and(|it| it.is_relied_on) {
+            let fault =
+                Message::new(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST, format!("something has come to rely on {name}"));
+            return Err(fault.hint("The table may be clustered on it, or a parent's index may have adopted it."));
+        }
+        if ledger.decide(name, "dropping", &Decision::new("revert", format!("{caller} called stis_revert()."))) {
+            ledger.strike(name, DISQUALIFYING_STRIKES);
+        }
+        // It need not wait for a build to end.
+        hooks::post_at_commit(pg::current_database(), Note::Restart);
+        Ok(())
+    })
+}
+
+pub fn keep(index: Oid) -> Outcome<()> {
+    require_writable("stis_keep()")?;
+    with_own(index, |ledger, name, caller| {
+        if owned::find(index).is_some_and(|it| !it.is_valid) {
+            let fault = Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, format!("{name} is not valid"));
+            return Err(fault.hint("Its build has not ended, or it is being dropped."));
+        }
+        owned::release(index);
+        ledger.record(name, "kept", &Decision::new("keep", format!("{caller} called stis_keep().")));
+        Ok(())
+    })
+}
+
+/// `change` gets the ledger, the index's name and the caller's.
+fn with_own(index: Oid, change: impl FnOnce(&Ledger, &str, &str) -> Outcome<()>) -> Outcome<()> {
+    let (caller, missing) = (pg::current_role(), || Message::new(ERRCODE_UNDEFINED_OBJECT, "the index does not exist"));
+    let name = catalog::relation_name(index).ok_or_else(missing)?;
+    if !catalog::owns(index, caller) {
+        return Err(Message::new(ERRCODE_INSUFFICIENT_PRIVILEGE, format!("must be owner of {name}")));
+    }
+    if owned::is_own(index) {
+        // SAFETY: takes the lock that COMMENT does, or raises.
+        unsafe { pg_sys::LockRelationOid(index, pg_sys::ShareUpdateExclusiveLock as _) };
+    }
+    if !owned::is_own(index) {
+        let fault = Message::new(ERRCODE_WRONG_OBJECT_TYPE, format!("{name} is not an index in the worker's hands"));
+        return Err(fault.hint("stis_indexes lists those that are. Use DROP INDEX for any other."));
+    }
+    let ledger = sandbox::neutral(caller, || Ledger::find().ok_or_else(missing))?;
+    sandbox::as_owner(ledger.owner, || {
+        ledger.take_stock();
+        let caller: Option<String> = spi::single("SELECT $1::oid::regrole::text", &[&caller.to_u32().to_string()]);
+        change(&ledger, &name, &caller.unwrap_or_default())
+    })
+}
+
+fn require_worker(function: &str) -> Outcome<()> {
+    let fault =
+        Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "stis has no worker, because it was not preloaded");
+    board().ok_or_else(|| fault.hint("Add stis to shared_preload_libraries and restart the server."))?;
+    require_writable(function)
+}
+
+fn require_writable(function: &str) -> Outcome<()> {
+    // SAFETY: reads a variable.
+    if unsafe { pg_sys::XactReadOnly } {
+        let place = if pg::is_standby() { "on a standby" } else { "in a read-only transaction" };
+        return Err(Message::new(ERRCODE_READ_ONLY_SQL_TRANSACTION, format!("cannot call {function} {place}")));
+    }
+    Ok(())
+}

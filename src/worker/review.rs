@@ -1,0 +1,174 @@
+//! The search, as the worker runs it: on the expected traffic, among safe indexes, with its own indexes hidden so that
+//! they compete with new ones for the budget.
+
+use std::time::{Duration, Instant};
+
+use advisor::Index;
+use advisor::search::{self, Advice, Request};
+use itertools::Itertools;
+use pgrx::pg_sys::Oid;
+use rustc_hash::{FxHashMap, FxHashSet};
+use tuning::memory::Memory;
+use tuning::tables::SMALL_PAGES;
+use tuning::{StatementId, room};
+
+use super::ledger::Bars;
+use super::owned::Owned;
+use super::survey::Survey;
+use crate::advise::{self, Inventory, Observed, Oracle, Policy, Source, Workload};
+use crate::pg::catalog;
+use crate::pg::sandbox::Outcome;
+use crate::settings;
+use crate::whatif::{Definition, Hypothetical, Workshop};
+
+const TIME_LIMIT: Duration = Duration::from_secs(300);
+
+pub struct Review<'a> {
+    pub scope: Scope<'a>,
+    pub workload: Workload,
+    /// For each of the workload's sources.
+    pub ids: Vec<StatementId>,
+    pub advice: Advice,
+    /// For each of the advice's choices.
+    pub chosen: Vec<Hypothetical>,
+    pub skipped: usize,
+}
+
+/// What the worker may build, and what it has.
+pub struct Scope<'a> {
+    pub survey: &'a Survey,
+    pub memory: &'a Memory,
+    bars: Bars,
+    /// The roles that asked; with none, the worker acts by itself.
+    requesters: &'a [Oid],
+    inventory: Inventory,
+    /// The worker's indexes that compete, by table.
+    incumbents: FxHashMap<Oid, Vec<(Index, &'a Owned)>>,
+    /// Those that serve expected statements which could not be planned. They stay, and are off the budget already.
+    pub protected: FxHashSet<Oid>,
+}
+
+impl<'a> Review<'a> {
+    /// Inside a transaction.
+    pub fn run(survey: &'a Survey, memory: &'a Memory, bars: Bars, requesters: &'a [Oid]) -> Outcome<Self> {
+        let (deadline, mut workshop) = (Some(Instant::now() + TIME_LIMIT), Workshop::new()?);
+        let competing =
+            survey.own.iter().filter(|it| it.is_valid && !it.is_relied_on && may_change(survey, requesters, it.table));
+        let competing: FxHashMap<Oid, &Owned> = competing.map(|it| (it.oid, it)).collect();
+        let (ids, sources): (Vec<_>, _) = sources(survey, memory, !requesters.is_empty()).into_iter().unzip();
+        let mut workload = Workload::load(sources, competing.keys().copied().collect(), &workshop, deadline);
+        workload.charge_writes_to_relatives(&mut workshop);
+        let tables = workload.tables();
+        let mut inventory = Inventory::take(&mut workshop, &tables, false)?;
+        let hidden = inventory.set_aside(&workload.hidden).into_iter();
+        let incumbents =
+            hidden.filter_map(|(table, it)| Some((table, (it.index?, competing[&it.oid])))).into_group_map();
+        let existing = inventory.serving(&mut workshop, &tables);
+
+        let planned: FxHashSet<_> = workload.origins.iter().map(|origin| ids[origin.source]).collect();
+        let is_unheard = |id: &StatementId| memory.watch.is_expected(*id) && !planned.contains(id);
+        let is_protected =
+            |it: &&&Owned| memory.indexes.get(&it.name).is_some_and(|it| it.serves.iter().any(is_unheard));
+        let protected: FxHashSet<Oid> = competing.values().filter(is_protected).map(|it| it.oid).collect();
+        let at_stake: u64 = competing.values().filter(|it| !protected.contains(&it.oid)).map(|it| it.bytes).sum();
+        let scope = Scope {
+            survey,
+            memory,
+            bars,
+            requesters,
+            inventory,
+            incumbents: incumbents.into_iter().collect(),
+            protected,
+        };
+
+        let mut incumbents = Vec::new();
+        for (table, family) in tables.iter().filter_map(|&table| Some((table, workshop.family(table).ok()?))) {
+            let held = family.members.iter().filter_map(|member| scope.incumbents.get(&member.oid)).flatten();
+            incumbents.extend(held.map(|(index, _)| Index { table: table.to_u32(), ..index.clone() }).unique());
+        }
+        let budget_bytes = scope.budget_bytes().saturating_sub(survey.used_bytes - at_stake);
+        let request =
+            Request { statements: &workload.statements, existing: &existing, incumbents: &incumbents, budget_bytes };
+        let mut oracle = Oracle::new(&mut workshop, &workload, &scope, deadline);
+        let advice = search::search(request, &mut oracle);
+        let (chosen, failures) = oracle.finish(&advice);
+        let skipped = workload.skipped.iter().chain(&failures).map(|(source, _)| source).unique().count();
+        Ok(Self { scope, workload, ids, advice, chosen, skipped })
+    }
+}
+
+/// On request, all the captured traffic, as `stis_recommend()` takes it. Calls are those of an hour.
+fn sources(survey: &Survey, memory: &Memory, is_requested: bool) -> Vec<(StatementId, Source)> {
+    let wanted = survey.entries.iter().filter(|(id, _)| is_requested || memory.watch.is_expected(**id));
+    let source = |(&id, entry): (&StatementId, &traffic::Entry)| {
+        let mut source = advise::captured_source(entry.clone());
+        if let Some(habit) = memory.watch.habit(id) {
+            source.observed = Observed::of(habit.recent.usage).or(source.observed);
+            source.unaided = Observed::of(habit.unaided.usage);
+            if !is_requested {
+                source.calls = habit.calls_per_second() * 3600.0;
+            }
+        }
+        (id, source)
+    };
+    let time = |(_, it): &(_, Source)| it.calls * it.unaided.or(it.observed).map_or(0.0, |it| it.milliseconds);
+    wanted.map(source).sorted_by(|a, b| time(b).total_cmp(&time(a))).collect()
+}
+
+fn may_change(survey: &Survey, requesters: &[Oid], table: Oid) -> bool {
+    let is_theirs =
+        |&role: &Oid| catalog::relation(table).is_some_and(|row| catalog::has_rights_of(role, row.relowner));
+    !survey.off_limits.contains(&table) && (requesters.is_empty() || requesters.iter().any(is_theirs))
+}
+
+impl<'a> Scope<'a> {
+    /// A small excess is left as it is.
+    pub fn budget_bytes(&self) -> u64 {
+        let Survey { used_bytes, budget_bytes, .. } = *self.survey;
+        if room::is_over_budget(used_bytes, budget_bytes) { budget_bytes } else { budget_bytes.max(used_bytes) }
+    }
+
+    pub fn is_requested(&self) -> bool {
+        !self.requesters.is_empty()
+    }
+
+    pub fn incumbents_on(&self, table: Oid) -> impl Iterator<Item = &(Index, &'a Owned)> {
+        self.incumbents.get(&table).into_iter().flatten()
+    }
+
+    pub fn incumbent(&self, table: Oid, index: &Index) -> Option<&'a Owned> {
+        self.incumbents_on(table).find(|(held, _)| held.same_but_for_table(index)).map(|it| it.1)
+    }
+
+    /// The tables that lack it and should get it, with its size there. Of partitions, those are the ones that are
+    /// scanned, and the small ones, since a new partition is best indexed before it fills.
+    pub fn missing(&self, index: &Hypothetical) -> Vec<(Oid, u64)> {
+        let Definition { table: family, index: wanted, .. } = &index.definition;
+        let is_needed = |table: Oid| {
+            table == *family
+                || self.memory.tables.was_scanned_within(table.to_u32(), settings::patience().as_secs_f64())
+                || catalog::pages_if_free(table).is_some_and(|pages| pages < SMALL_PAGES)
+        };
+        let is_served = |table: Oid| {
+            let there = Index { table: table.to_u32(), ..wanted.clone() };
+            let covers = |real: &advise::RealIndex| real.index.as_ref().is_some_and(|it| it.covers(&there));
+            self.incumbent(table, wanted).is_some() || self.inventory.valid_on(table).any(covers)
+        };
+        let lacking = index.extents.iter().filter(|&(&table, _)| !is_served(table) && is_needed(table));
+        let lacking = lacking.map(|(&table, extent)| (table, extent.size.bytes())).sorted_by_key(|it| it.0.to_u32());
+        if self.bars.rule_out(*family, wanted) { Vec::new() } else { lacking.collect() }
+    }
+}
+
+impl Policy for Scope<'_> {
+    fn allows(&self, definition: &Definition) -> bool {
+        definition.is_safe_unattended()
+    }
+
+    fn fit(&self, index: &mut Hypothetical) -> Option<u64> {
+        index.extents.retain(|&table, _| may_change(self.survey, self.requesters, table));
+        let held = index.extents.keys().filter_map(|&table| self.incumbent(table, &index.definition.index));
+        let held = held.map(|it| if self.protected.contains(&it.oid) { 0 } else { it.bytes });
+        held.chain(self.missing(index).into_iter().map(|(_, bytes)| bytes)).sum1()
+    }
+}

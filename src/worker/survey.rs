@@ -1,0 +1,78 @@
+//! One look at a database: its traffic, its tables and the worker's indexes.
+
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
+
+use itertools::Itertools;
+use pgrx::pg_sys::Oid;
+use rustc_hash::FxHashSet;
+use traffic::Entry;
+use tuning::StatementId;
+use tuning::tables::Counters;
+
+use super::obstacles;
+use super::owned::{self, Owned};
+use crate::pg::sandbox::Outcome;
+use crate::pg::{self, catalog, spi};
+use crate::{advise, capture, settings};
+
+pub struct Survey {
+    pub entries: BTreeMap<StatementId, Entry>,
+    pub tables: Vec<(u32, Counters)>,
+    /// By `stis.exclude`, or as part of an extension.
+    pub off_limits: FxHashSet<Oid>,
+    pub own: Vec<Owned>,
+    pub budget_bytes: u64,
+    /// By all indexes with stis's prefix.
+    pub used_bytes: u64,
+    pub has_standby: bool,
+    /// Changes with the schema and the settings.
+    pub signature: u64,
+}
+
+const TABLES: &str = "
+    SELECT t.oid, n.nspname::text, t.relname::text, t.relpages, pg_stat_get_numscans(t.oid), coalesce(i.scans, 0),
+           d.objid IS NOT NULL, hashtext(concat_ws(' ', t.oid, t.relname, t.relnatts, t.relispartition, i.valid))
+    FROM pg_class t JOIN pg_namespace n ON n.oid = t.relnamespace
+    LEFT JOIN (SELECT indrelid, sum(pg_stat_get_numscans(indexrelid))::int8 AS scans, sum(indexrelid::int8) FILTER (WHERE indisvalid) AS valid
+               FROM pg_index GROUP BY 1) i ON i.indrelid = t.oid
+    LEFT JOIN pg_depend d ON (d.classid, d.objid, d.deptype) = (t.tableoid, t.oid, 'e')
+    WHERE t.relkind IN ('r', 'm', 'p') AND t.oid >= 16384 AND t.relpersistence <> 't' ORDER BY t.oid";
+
+impl Survey {
+    /// Inside a transaction.
+    pub fn take() -> Outcome<Self> {
+        let (exclusion, mut off_limits, mut schema) = (settings::exclusion(), FxHashSet::default(), Vec::new());
+        let tables = spi::map(TABLES, &[], |row| {
+            let table: Oid = row.get(0);
+            if row.get(6) || exclusion.covers(&row.get::<String>(1), &row.get::<String>(2)) {
+                off_limits.extend(catalog::with_descendants(table));
+            }
+            schema.push(row.get::<i32>(7));
+            let [sequential_scans, index_scans] = [4, 5].map(|column| row.get::<i64>(column) as u64);
+            (table.to_u32(), Counters { pages: row.get::<i32>(3) as u32, sequential_scans, index_scans })
+        });
+        let classes = spi::single::<i64>("SELECT count(*) FROM pg_opclass", &[]);
+        let entries = capture::store().map(capture::visible_entries).unwrap_or_default();
+        let (own, has_standby) = (owned::all(), obstacles::has_standby());
+        Ok(Self {
+            entries: entries.into_iter().map(|entry| (tuning::statement_id(entry.identity), entry)).collect(),
+            tables,
+            off_limits,
+            budget_bytes: advise::default_budget()?,
+            used_bytes: owned::bytes_with_prefix(&own),
+            own,
+            has_standby,
+            signature: rustc_hash::FxBuildHasher.hash_one((schema, classes, has_standby, settings::worker_signature())),
+        })
+    }
+
+    /// The real indexes in the plans of a statement's recent calls.
+    pub fn indexes_in_plans(&self, id: StatementId) -> Vec<Oid> {
+        pg::check_for_interrupts();
+        let variants = self.entries.get(&id).map(|entry| advise::captured_source(entry.clone()).variants);
+        let plans =
+            variants.iter().flatten().map(|(it, _)| it.plan(Default::default(), |planned| Ok(planned.indexes())));
+        plans.flatten().flatten().unique().collect()
+    }
+}

@@ -1,0 +1,215 @@
+//! One cycle in one database. The process then exits, since a worker cannot disconnect. Any error ends the cycle, and
+//! the next one picks up from the ledger.
+
+use std::ffi::{CStr, c_int};
+use std::hash::BuildHasher;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use itertools::Itertools;
+use pgrx::PgSqlErrorCode;
+use pgrx::pg_sys::{self, Oid};
+use rustc_hash::FxHashSet;
+use tuning::drift::Drift;
+use tuning::memory::{Findings, Memory, Present};
+use tuning::room;
+
+use super::board::{Board, NOT_WANTED, Seat, board};
+use super::ledger::Ledger;
+use super::plan::Plan;
+use super::review::Review;
+use super::status::Activity;
+use super::survey::Survey;
+use super::verification::STANDBY;
+use super::{memory, recovery};
+use crate::capture::Pause;
+use crate::pg::report::Message;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, process, spi, text, transaction};
+use crate::settings::{self, Mode};
+
+/// A database's owner can set these for it, and the tuner is a superuser.
+const PINNED: [(&CStr, &CStr); 8] = [
+    (c"role", c"none"),
+    (c"default_transaction_isolation", c"read committed"),
+    (c"synchronous_commit", c"local"),
+    (c"max_parallel_maintenance_workers", c"0"),
+    (c"exit_on_error", c"off"),
+    (c"transform_null_equals", c"off"),
+    (c"array_nulls", c"on"),
+    (c"quote_all_identifiers", c"off"),
+];
+
+/// A database without traffic still gets a look this often, to count the time that its indexes lie idle.
+const LONGEST_ABSENCE: Duration = Duration::from_secs(3600);
+/// A visit that comes sooner than this share of a naptime after the last look does not count as a cycle.
+const SHORTEST_CYCLE: f64 = 0.7;
+
+pub struct Tuner {
+    pub board: &'static Board,
+    pub seat: &'static Seat,
+    pub ledger: Ledger,
+    pub memory: Memory,
+    pub analysed: FxHashSet<Oid>,
+}
+
+pub fn main(argument: u64) {
+    let board = board().expect("workers start only when preloaded");
+    let (seat, launcher) = (&board.seats[argument as u32 as usize], (argument >> 32) as i32);
+    process::on_exit(leave);
+    if board.launcher.load(SeqCst) != launcher {
+        return;
+    }
+    seat.activity.store(Activity::Observing as u32, SeqCst);
+    seat.pid.store(process::own_pid(), SeqCst);
+    if board.launcher.load(SeqCst) != launcher {
+        return;
+    }
+    let _pause = Pause::new();
+    process::connect(seat.database.load(SeqCst).into());
+    seat.naptime.store(settings::naptime().as_millis() as u64, SeqCst);
+    match transaction::catching(|| visit(board, seat)) {
+        Ok(next_visit) => seat.next_visit.store(next_visit, SeqCst),
+        Err(fault) if seat.is_stopped() || fault.code == PgSqlErrorCode::ERRCODE_QUERY_CANCELED => {}
+        Err(fault) => Message { text: format!("stis: a cycle ended early: {}", fault.text), ..fault }.log(),
+    }
+}
+
+unsafe extern "C-unwind" fn leave(_exit_code: c_int, _argument: pg_sys::Datum) {
+    let Some(board) = board() else { return };
+    for holder in board.seats.iter().map(|seat| &seat.pid).chain([&board.builder]) {
+        let _ = holder.compare_exchange(process::own_pid(), 0, SeqCst, SeqCst);
+    }
+}
+
+/// Returns `Seat::next_visit`.
+fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
+    let (ledger, is_read_only) = transaction::run(|| {
+        sandbox::NEUTRAL_SETTINGS.iter().chain(&PINNED).for_each(|(name, value)| process::pin(name, value));
+        (Ledger::find(), spi::single("SELECT current_setting('transaction_read_only')::bool", &[]).unwrap_or(false))
+    });
+    let Some(ledger) = ledger.filter(|_| !is_read_only) else {
+        memory::remove(pg::current_database());
+        return Ok(if is_read_only || recovery::sweep_without_ledger() { NOT_WANTED } else { 0 });
+    };
+    let mut tuner = Tuner { board, seat, ledger, memory: memory::load(), analysed: FxHashSet::default() };
+    tuner.memory.requests.extend(Some(seat.requester.load(SeqCst)).filter(|&role| role != 0));
+    let longest_wait = (settings::naptime() * 30).max(tuner.slowest_statement() * 10).max(Duration::from_secs(60));
+    process::pin(c"lock_timeout", &text::encode(&longest_wait.as_millis().min(i32::MAX as u128).to_string()));
+
+    let is_done = tuner.recover()?;
+    if settings::mode() == Mode::Off {
+        return Ok(if is_done { NOT_WANTED } else { 0 });
+    }
+    let has_acted = tuner.cycle()?;
+    memory::save(&tuner.memory)?;
+    let is_unfinished = !is_done || has_acted || !tuner.memory.requests.is_empty();
+    Ok(if is_unfinished { 0 } else { longest_absence().as_millis() as u64 })
+}
+
+fn longest_absence() -> Duration {
+    settings::half_life().min(LONGEST_ABSENCE).max(settings::naptime())
+}
+
+impl Tuner {
+    /// Returns whether there is more to do soon.
+    fn cycle(&mut self) -> Outcome<bool> {
+        let survey = transaction::run(|| Survey::take().inspect(|survey| self.observe(survey)))?;
+        memory::save(&self.memory)?;
+        if self.verify(&survey)? || self.retire_idle(&survey)? {
+            return Ok(true);
+        }
+        let is_requested = !self.memory.requests.is_empty();
+        let bars = transaction::run(|| self.ledger.bars(!is_requested));
+        let present = Present {
+            time: pg::clock(),
+            catalog: rustc_hash::FxBuildHasher.hash_one((survey.signature, &bars)),
+            is_over_budget: room::is_over_budget(survey.used_bytes, survey.budget_bytes),
+        };
+        let Some(drift) = self.memory.drift(present) else { return Ok(false) };
+        let may_act = is_requested || settings::mode() == Mode::Auto;
+        self.memory.waiting_for = may_act.then(|| transaction::run(|| self.obstacle(is_requested))).flatten();
+        if self.memory.waiting_for.is_some() {
+            return Ok(false);
+        }
+
+        let requesters = std::mem::take(&mut self.memory.requests).into_iter().map(Oid::from).collect_vec();
+        self.memory.start_review();
+        memory::save(&self.memory)?;
+        let mut plan = self.review(&survey, bars, &requesters, drift, present)?;
+        let look_again = plan.look_again;
+        if survey.has_standby {
+            // A statement on a standby can only gain from a wider index.
+            for retirement in plan.retirements.extract_if(.., |it| it.is_for_room || !it.is_covered).collect_vec() {
+                self.advise_drop(&retirement.index, &format!("{} {STANDBY}", retirement.reason));
+            }
+        }
+        if may_act {
+            self.memory.waiting_for = self.carry_out(plan, is_requested)?;
+        } else {
+            self.advise_plan(plan);
+        }
+        if self.memory.waiting_for.is_none() {
+            self.memory.finish_review(look_again);
+        }
+        self.memory.blocked_since = None;
+        Ok(false)
+    }
+
+    /// Inside a transaction.
+    fn observe(&mut self, survey: &Survey) {
+        let (now, naptime) = (pg::clock(), settings::naptime().as_secs_f64());
+        let seconds = self.memory.looked_at.map_or(naptime, |then| (now - then).abs() as f64 / 1e6);
+        if seconds < naptime * SHORTEST_CYCLE {
+            return;
+        }
+        self.memory.looked_at = Some(now);
+        let totals = survey.entries.iter().map(|(&id, entry)| (id, entry.total)).collect();
+        let news = self.memory.watch.observe(&totals, seconds, settings::patience().as_secs_f64() / naptime);
+        self.memory.trials.iter_mut().for_each(|trial| trial.observe(&news, seconds));
+        // A longer gap is one in which the server was down, or the worker off.
+        let watched = seconds.min(2.0 * longest_absence().as_secs_f64());
+        self.memory.tables.observe(survey.tables.iter().copied(), watched);
+        self.count_scans(&survey.own, watched);
+    }
+
+    fn review(
+        &mut self,
+        survey: &Survey,
+        bars: super::ledger::Bars,
+        requesters: &[Oid],
+        drift: Drift,
+        present: Present,
+    ) -> Outcome<Plan> {
+        self.set_activity(Activity::Reviewing);
+        let (start, rows) = (Instant::now(), transaction::run(|| self.ledger.rows()));
+        process::show_activity(&format!("stis: reviewing the indexes, because {}", drift.description()));
+        let (plan, is_short_of_space, skipped_statements) = transaction::run(|| {
+            self.leave_no_statistics();
+            let review = Review::run(survey, &self.memory, bars, requesters)?;
+            Outcome::Ok((review.plan(drift, &rows), review.advice.smallest_left_out.is_some(), review.skipped))
+        })?;
+        for index in &survey.own {
+            let users = plan.users.get(&index.oid).into_iter().flatten();
+            self.memory.indexes.entry(index.name.clone()).or_default().serves.extend(users);
+        }
+        let has_changes = !plan.builds.is_empty() || !plan.retirements.is_empty();
+        let milliseconds = start.elapsed().as_secs_f64() * 1000.0;
+        self.memory
+            .note_findings(present, Findings { milliseconds, has_changes, is_short_of_space, skipped_statements });
+        Message::plain(format!("stis: reviewed in {milliseconds:.0} ms, because {}", drift.description())).debug();
+        Ok(plan)
+    }
+
+    fn advise_plan(&mut self, plan: Plan) {
+        for build in plan.builds {
+            self.advise(build.index.table.into(), None, &build.index.definition(), build.decision);
+        }
+        plan.retirements.iter().for_each(|it| self.advise_drop(&it.index, &it.reason));
+    }
+
+    /// For the rest of the transaction. Sampling scans tables, and planning probes indexes.
+    pub fn leave_no_statistics(&self) {
+        spi::change("SET LOCAL track_counts = off", &[], |_| ());
+    }
+}

@@ -1,0 +1,166 @@
+//! Keeps what helped, reverts what hurt or went unused, and retires what has long had no use.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use pgrx::pg_sys::Oid;
+use tuning::StatementId;
+use tuning::trial::{Figures, Verdict};
+
+use super::ledger::{DISQUALIFYING_STRIKES, Decision, Gain};
+use super::owned::Owned;
+use super::plan::Retirement;
+use super::survey::Survey;
+use super::tuner::Tuner;
+use super::{memory, obstacles};
+use crate::advise::rounded;
+use crate::pg::sandbox::Outcome;
+use crate::pg::{spi, transaction};
+use crate::settings::{self, Mode};
+
+const EMPTY_INDEX_BYTES: u64 = 80 << 10;
+pub const STANDBY: &str = "A standby may be using it.";
+
+impl Tuner {
+    /// Inside a transaction.
+    pub fn count_scans(&mut self, own: &[Owned], seconds: f64) {
+        self.memory.indexes.retain(|name, _| own.iter().any(|index| index.name == *name));
+        let mut news = Vec::new();
+        for index in own {
+            let known = self.memory.indexes.entry(index.name.clone()).or_default();
+            let before = std::mem::replace(&mut known.scans, index.scans);
+            // A count that fell was reset.
+            let scans = index.scans.checked_sub(before).unwrap_or(index.scans);
+            known.idle_seconds = if scans > 0 { 0.0 } else { known.idle_seconds + seconds };
+            news.extend((scans > 0).then_some((index.name.as_str(), scans)));
+        }
+        if !news.is_empty() {
+            self.ledger.note_scans(&news);
+        }
+    }
+
+    /// Returns whether it dropped anything.
+    pub fn verify(&mut self, survey: &Survey) -> Outcome<bool> {
+        let members =
+            |names: &[String]| survey.own.iter().filter(|it| it.is_valid && names.contains(&it.name)).collect_vec();
+        let (now, longest) = (self.memory.watch.cycle, settings::patience().div_duration_f64(settings::naptime()));
+        self.memory.trials.retain(|trial| {
+            let is_over = trial.comparisons.is_empty() || f64::from(now - trial.started) > longest;
+            !(members(&trial.indexes).is_empty() || trial.saved_ms_per_second.is_some() && is_over)
+        });
+        let timed = self.memory.trials.iter().flat_map(|trial| trial.timed()).unique().collect_vec();
+        let (plans, counts_scans): (BTreeMap<StatementId, Vec<Oid>>, _) = transaction::run(|| {
+            let counts_scans = spi::single("SELECT current_setting('track_counts')::bool", &[]).unwrap_or(false);
+            self.leave_no_statistics();
+            (timed.into_iter().map(|id| (id, survey.indexes_in_plans(id))).collect(), counts_scans)
+        });
+        let groups = self.memory.trials.iter().map(|trial| members(&trial.indexes)).collect_vec();
+        let has = |plan: &[Oid], group: &[&Owned]| group.iter().any(|index| plan.contains(&index.oid));
+        let mut verdicts = Vec::new();
+        for (trial, group) in self.memory.trials.iter_mut().zip(&groups) {
+            let share = |plan: &[Oid]| 1.0 / groups.iter().filter(|other| has(plan, other)).count() as f64;
+            let users: BTreeMap<_, _> =
+                plans.iter().filter(|it| has(it.1, group)).map(|(&id, plan)| (id, share(plan))).collect();
+            let is_scanned = group.iter().any(|index| index.scans > 0) || !counts_scans && !users.is_empty();
+            let verdict = trial.judge(now, &users, is_scanned);
+            verdicts.extend(
+                verdict
+                    .map(|it| (group, it, trial.saved_ms_per_second, trial.comparisons.keys().copied().collect_vec())),
+            );
+        }
+
+        let mut has_dropped = false;
+        for (group, verdict, saved, affected) in verdicts {
+            if verdict == Verdict::Unused && survey.has_standby {
+                group
+                    .iter()
+                    .for_each(|index| self.advise_drop(index, &format!("No statement here uses it. {STANDBY}")));
+                self.memory.trials.retain(|trial| !trial.indexes.contains(&group[0].name));
+            } else if self.note_verdict(group, verdict, saved) {
+                self.memory.watch.note_change(affected);
+                memory::save(&self.memory)?;
+                for index in group {
+                    has_dropped |= self.finish_drop(index)?;
+                }
+            }
+        }
+        Ok(has_dropped)
+    }
+
+    /// Returns whether the index is to go.
+    fn note_verdict(&self, group: &[&Owned], verdict: Verdict, saved_ms_per_second: Option<f64>) -> bool {
+        let (figures, reason, strikes) = explain(verdict);
+        let decision = Decision {
+            statements: figures.as_ref().map(|it| it.statements.clone()).unwrap_or_default(),
+            milliseconds: figures.as_ref().map(|it| (it.ms_before, it.ms_after)),
+            ..Decision::new(if strikes == 0 { "verify" } else { "revert" }, reason)
+        };
+        let saved = saved_ms_per_second.filter(|_| strikes == 0).map_or(f64::NAN, |saved| saved * 3600.0);
+        transaction::run(|| {
+            for Owned { name, .. } in group {
+                figures.as_ref().inspect(|it| self.ledger.note_gain(name, Gain(it.ms_before / it.ms_after, saved)));
+                if strikes == 0 {
+                    self.ledger.record(name, "active", &decision);
+                } else if self.ledger.decide(name, "dropping", &decision) {
+                    self.ledger.strike(name, strikes);
+                }
+            }
+        });
+        strikes > 0
+    }
+
+    /// Returns whether it dropped anything.
+    pub fn retire_idle(&mut self, survey: &Survey) -> Outcome<bool> {
+        let horizon = settings::patience().as_secs_f64();
+        let is_idle = |index: &&Owned| {
+            let Some(known) = self.memory.indexes.get(&index.name) else { return false };
+            // A partition that was made ahead of time has had no chance yet.
+            (index.bytes > EMPTY_INDEX_BYTES || !index.is_on_partition)
+                && known.idle_seconds > horizon
+                && !known.serves.iter().any(|&id| self.memory.watch.is_awaited(id))
+        };
+        let free =
+            survey.own.iter().filter(|it| it.is_valid && !it.is_relied_on && !survey.off_limits.contains(&it.table));
+        let mut has_dropped = false;
+        for index in free.filter(is_idle).collect_vec() {
+            let (span, is_open) = transaction::run(|| {
+                let sql = "SELECT justify_hours(make_interval(secs => $1::float8))::text WHERE current_setting('track_counts')::bool";
+                (
+                    spi::single::<String>(sql, &[&horizon.to_string()]),
+                    obstacles::time_in_window().is_none_or(|it| !it.is_zero()),
+                )
+            });
+            let Some(reason) = span.map(|span| format!("No statement has used it in {span}.")) else { break };
+            if survey.has_standby {
+                self.advise_drop(index, &format!("{reason} {STANDBY}"));
+            } else if settings::mode() == Mode::Advise {
+                self.advise_drop(index, &reason);
+            } else if is_open {
+                has_dropped |= self.retire(&Retirement::new(index, reason), Vec::new())?;
+            }
+        }
+        Ok(has_dropped)
+    }
+}
+
+/// With the strikes that it earns; none if it stays.
+fn explain(verdict: Verdict) -> (Option<Figures>, String, i32) {
+    let timed = |figures: Figures, finding: &str, strikes| {
+        let [before, after] = [figures.ms_before, figures.ms_after].map(rounded);
+        let reason = format!("{finding}: from {before} to {after} ms a call, over {} calls.", figures.calls);
+        (Some(figures), reason, strikes)
+    };
+    match verdict {
+        Verdict::Helped(Some(figures)) => timed(figures, "It helps", 0),
+        Verdict::Helped(None) => (None, "It is in use. There is no earlier time to compare with.".into(), 0),
+        Verdict::Slower(figures) => timed(figures, "It made statements slower", DISQUALIFYING_STRIKES),
+        Verdict::SlowedWrites(figures) => timed(figures, "It cost the table's writes more than it saved", 1),
+        Verdict::NoGain(figures) => timed(figures, "It did not help", 1),
+        Verdict::Unused => (None, "The statements that it was built for do not use it.".into(), 1),
+        Verdict::Unfinished(figures) => {
+            let (calls, before) = (figures.calls, rounded(figures.ms_before));
+            let reason = format!("It made statements slower: {calls} calls that took {before} ms each did not finish.");
+            (Some(Figures { ms_after: f64::NAN, ..figures }), reason, DISQUALIFYING_STRIKES)
+        }
+    }
+}
