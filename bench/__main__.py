@@ -13,7 +13,13 @@ from harness.cluster import Cluster, private_cluster
 
 
 def main() -> None:
-    parts: dict[str, Callable[[Cluster], None]] = {"taxi": quality.taxi, "overhead": overhead, "scale": scale, "drift": drift.taxi, "reaction": drift.reaction}
+    parts: dict[str, Callable[[Cluster], None]] = {
+        "taxi": quality.taxi,
+        "overhead": overhead,
+        "scale": scale,
+        "drift": drift.taxi,
+        "reaction": drift.reaction,
+    }
     parser = argparse.ArgumentParser(prog="make bench BENCH=", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all of them if nothing is given")
     parser.add_argument("--tpcds", type=Path, metavar="FOLDER", help="with schema.sql, queries/ and answers/")

@@ -39,7 +39,7 @@ def follow(connection: Connection, quiet_seconds: float, report: Callable[[str],
             if at > last_change:
                 last_change = at
                 verb = "build" if action == "start" else action
-                report(f"    {at - start:4.0f} s  {verb} {table} {definition}\n              {reason}")
+                report(f"    {at - start:4.0f} s  {verb} {table} {definition}: {reason}")
     return last_change - start
 
 
@@ -63,7 +63,9 @@ def taxi(cluster: Cluster) -> None:
                 for name in names[1:] * 8:
                     clients.mix = mix(phase(workload, name))
                     time.sleep(4)
-                print(f"  then alternating every 4 cycles: {len(connection.execute(HISTORY).fetchall()) - rows} changes")
+                print(
+                    f"  then alternating every 4 cycles: {len(connection.execute(HISTORY).fetchall()) - rows} changes"
+                )
                 print(f"  client errors: {len(clients.errors)}", flush=True)
 
         for name, seconds, indexes in settled:

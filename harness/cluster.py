@@ -53,15 +53,21 @@ def free_port() -> int:
 
 
 class Cluster:
-    def __init__(self, folder: Path) -> None:
-        self.programs = install_privately(folder / "install")
+    def __init__(self, folder: Path, primary: "Cluster | None" = None) -> None:
+        """With `primary`, a streaming standby of it."""
+        self.programs: Path = primary.programs if primary else install_privately(folder / "install")
         self.home = folder / "cluster"
         self.data, self.log = self.home / "data", self.home / "server.log"
-        self.port, self.password = free_port(), secrets.token_hex()
+        self.port = free_port()
+        self.password: str = primary.password if primary else secrets.token_hex()
         self.home.mkdir(mode=0o700)
         (self.home / "password").write_text(self.password)
         if SERVER_USER:
             subprocess.run(["chown", "-R", SERVER_USER, self.home], check=True)
+        if primary:
+            source = f"host=127.0.0.1 port={primary.port} user=postgres password={self.password}"
+            self.as_server([self.programs / "pg_basebackup", "-d", source, "-D", self.data, "-RN", "-c", "fast"])
+            return
         options = ["--username=postgres", "--auth=scram-sha-256", "--pwfile=password", "--locale=C.UTF-8", "--no-sync"]
         self.as_server([self.programs / "initdb", *options, self.data])
         with (self.data / "postgresql.conf").open("a") as configuration:
@@ -142,13 +148,13 @@ class Cluster:
 
 
 @contextmanager
-def private_cluster(settings: Mapping[str, object]) -> Iterator[Cluster]:
+def private_cluster(settings: Mapping[str, object], primary: Cluster | None = None) -> Iterator[Cluster]:
     """A running cluster on a free loopback port. It is stopped and removed however the program ends."""
     for ending in signal.SIGTERM, signal.SIGHUP:
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(prefix="stis-") as folder:
         os.chmod(folder, 0o711)
-        cluster = Cluster(Path(folder))
+        cluster = Cluster(Path(folder), primary)
         try:
             cluster.start(settings)
             yield cluster

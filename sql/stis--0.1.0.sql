@@ -101,7 +101,7 @@ CREATE INDEX ledger_of_stis_by_name ON stis_ledger (index_name);
 COMMENT ON TABLE stis_ledger IS 'Internal: each index that the worker has built or begun, and its last decision about it.';
 COMMENT ON COLUMN stis_ledger.table_shape IS 'A hash that tells an index lost in a migration from one that was dropped.';
 COMMENT ON COLUMN stis_ledger.family IS 'The table as statements name it: for a partition, its parent.';
-COMMENT ON COLUMN stis_ledger.lead IS 'The access method and first key, which strikes count against.';
+COMMENT ON COLUMN stis_ledger.lead IS 'The first key, which strikes count against.';
 COMMENT ON COLUMN stis_ledger.state IS 'building, trial, active, dropping, kept or gone.';
 
 CREATE TABLE stis_log (

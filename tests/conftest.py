@@ -1,6 +1,10 @@
-import pytest
-from helpers import ITEMS
+from contextlib import ExitStack, suppress
 
+import psycopg
+import pytest
+from helpers import ITEMS, configure, evenly, value
+
+from harness.clients import Clients
 from harness.cluster import private_cluster
 
 
@@ -52,3 +56,30 @@ def own_cluster():
     with private_cluster({}) as running:
         running.psql("postgres", f"CREATE EXTENSION stis; {ITEMS}; VACUUM ANALYZE items; SELECT stis_reset()")
         yield running
+
+
+@pytest.fixture
+def tuned(cluster, database, db):
+    """`db`, with a worker that looks ten times a second. When a test fails, its history is shown."""
+    configure(db, naptime="100ms")
+    yield db
+    with cluster.connect(database) as connection, suppress(psycopg.Error):
+        for row in connection.execute(
+            "SELECT at::time::text, action, index_name, definition, reason FROM stis_history"
+        ):
+            print(*row)
+        print(value(connection, "SELECT to_json(s) FROM stis_status s"))
+
+
+@pytest.fixture
+def send(cluster, database, tuned):
+    """Starts two clients on a mix of statements, and returns them. None of their statements may fail."""
+    started = []
+    with ExitStack() as stack:
+
+        def start(*statements, **options):
+            started.append(stack.enter_context(Clients(cluster, database, evenly(statements), **options)))
+            return started[-1]
+
+        yield start
+    assert not [error for clients in started for error in clients.errors]

@@ -37,8 +37,52 @@ def explain(connection, query):
 
 
 def wait_for(condition):
-    for _ in range(1200):
+    for _ in range(600):
         if condition():
             return
         time.sleep(0.05)
     raise TimeoutError
+
+
+def evenly(statements):
+    return dict.fromkeys(statements, 1)
+
+
+def configure(connection, **settings):
+    """Sets stis's settings for the connection's database."""
+    for name, setting in settings.items():
+        connection.execute(f"ALTER DATABASE {connection.info.dbname} SET \"stis.{name}\" =  '{setting}'")
+
+
+def history(connection, *actions):
+    found = rows(connection, "SELECT * FROM stis_history")
+    return [row for row in found if row.action in actions or not actions]
+
+
+def status(connection):
+    return rows(connection, "SELECT * FROM stis_status")[0]
+
+
+def built(connection):
+    """The worker's verified indexes, each as its table and definition."""
+    found = rows(connection, "SELECT * FROM stis_indexes WHERE state = 'active'")
+    return {f"{row.table_name.removeprefix('public.')} {row.definition}": row for row in found}
+
+
+def invalid_indexes(connection):
+    return [name for (name,) in connection.execute("SELECT indexrelid::regclass FROM pg_index WHERE NOT indisvalid")]
+
+
+def let_cycles_pass(connection, count):
+    seen = set()
+    wait_for(lambda: seen.add(status(connection).last_look) or len(seen) > count)
+
+
+def settle(connection, cycles=15):
+    """Until the history has stood still for so many cycles, and nothing is on trial."""
+    before = None
+    while before != (before := history(connection)) or len(built(connection)) < len(rows(connection, LIVE)):
+        let_cycles_pass(connection, cycles)
+
+
+LIVE = "SELECT FROM stis_indexes WHERE state <> 'kept'"

@@ -2,8 +2,6 @@
 
 use pgrx::pg_sys::{self, LOCKMODE, LOCKTAG, LockAcquireResult, LockTagType, Oid};
 
-use super::datum::FromSql;
-
 /// The processes that wait for a lock on a table, another object or a whole transaction. Waits for rows, which are
 /// common, are passed over, since asking who blocks them stalls the lock manager.
 pub fn waiters() -> Vec<i32> {
@@ -21,15 +19,23 @@ pub fn waiters() -> Vec<i32> {
 
 /// Whether `holder` has a lock that `waiter` wants, or is ahead of it in the queue. For use inside a transaction.
 pub fn blocks(holder: i32, waiter: i32) -> bool {
-    // SAFETY: the function takes a pid and returns an array of them.
-    let blockers = unsafe {
-        Vec::<Option<i32>>::from_sql(pg_sys::OidFunctionCall1Coll(
-            pg_sys::F_PG_BLOCKING_PIDS.into(),
-            Oid::INVALID,
-            waiter.into(),
-        ))
-    };
-    blockers.contains(&Some(holder))
+    let (mut pids, mut count) = (std::ptr::null_mut(), 0);
+    // SAFETY: the function takes a pid and returns an array of them. The launcher has no catalog to ask for its layout.
+    unsafe {
+        let array = pg_sys::OidFunctionCall1Coll(pg_sys::F_PG_BLOCKING_PIDS.into(), Oid::INVALID, waiter.into());
+        let (array, alignment) = (array.cast_mut_ptr(), pg_sys::TYPALIGN_INT as _);
+        pg_sys::deconstruct_array(
+            array,
+            pg_sys::INT4OID,
+            4,
+            true,
+            alignment,
+            &mut pids,
+            std::ptr::null_mut(),
+            &mut count,
+        );
+        (0..count as usize).any(|at| (*pids.add(at)).value() as i32 == holder)
+    }
 }
 
 /// Whether someone is dropping, renaming, moving or copying it. They wait for its connections to end, and not on a lock.

@@ -27,7 +27,8 @@ type Hindrance = Option<String>;
 impl Tuner {
     /// Returns why some of it was left undone.
     pub fn carry_out(&mut self, plan: Plan, is_requested: bool) -> Outcome<Hindrance> {
-        let (mut in_use, mut idle): (Vec<_>, Vec<_>) = plan.retirements.into_iter().partition(|it| it.is_in_use);
+        let (mut succeeded, mut idle): (Vec<_>, Vec<_>) =
+            plan.retirements.into_iter().partition(|it| it.awaits_successor);
         let (mut free, mut hindrance) = (plan.free_bytes, None);
         idle.reverse();
         for build in &plan.builds {
@@ -42,8 +43,8 @@ impl Tuner {
                 while let Some(victim) = idle.pop_if(|_| free < bytes as i64) {
                     self.retire(&victim, build.decision.statements.clone())?.then(|| free += victim.index.bytes as i64);
                 }
-                // One that is in use makes room only once its successor is there.
-                if free + in_use.iter().map(|it| it.index.bytes as i64).sum::<i64>() < bytes as i64 {
+
+                if free + succeeded.iter().map(|it| it.index.bytes as i64).sum::<i64>() < bytes as i64 {
                     hindrance = Some("room in the budget".into());
                 } else if let Some(built) = self.build(build, table, &mut trial)? {
                     free -= built as i64;
@@ -52,9 +53,9 @@ impl Tuner {
                 }
             }
         }
-        in_use.retain(|_| hindrance.is_none());
+        succeeded.retain(|_| hindrance.is_none());
         let rivals = plan.builds.iter().flat_map(|build| build.decision.statements.clone()).collect_vec();
-        for victim in idle.iter().rev().chain(&in_use) {
+        for victim in idle.iter().rev().chain(&succeeded) {
             if !victim.is_for_room || free < 0 && hindrance.is_none() {
                 self.retire(victim, rivals.clone())?.then(|| free += victim.index.bytes as i64);
             }

@@ -177,7 +177,8 @@ impl Launcher {
 
     fn watch_tuners(&self) {
         for (seat, database) in self.seated() {
-            let (pid, deadline, waiters) = (seat.pid.load(SeqCst), seat.deadline.load(SeqCst), locks::waiters());
+            let (pid, deadline) = (seat.pid.load(SeqCst), seat.deadline.load(SeqCst));
+            let waiters = locks::waiters().into_iter().filter(|&waiter| waiter != pid).collect_vec();
             let is_blocked = |waiter: &i32| locks::blocks(pid, *waiter);
             if pid == 0 {
             } else if locks::is_database_claimed(database.into()) {

@@ -67,7 +67,7 @@ pub struct Row {
 #[derive(Default, Hash)]
 pub struct Bars {
     pub definitions: Vec<(String, String)>,
-    /// An access method and a first key.
+    /// First keys.
     pub leads: Vec<(String, String)>,
 }
 
@@ -292,7 +292,7 @@ impl Ledger {
             definitions: pairs(format!("SELECT DISTINCT family, definition {barred} AND (strikes > 0 OR {with_back_offs}) ORDER BY 1, 2")),
             leads: pairs(format!(
                 "SELECT family, lead FROM (SELECT DISTINCT family, lead, definition, strikes {barred} AND lead IS NOT NULL) tries
-                 GROUP BY 1, 2 HAVING sum(strikes) >= {DISQUALIFYING_STRIKES} ORDER BY 1, 2"
+                 GROUP BY 1, 2 HAVING sum(strikes) >= {DISQUALIFYING_STRIKES} OR {with_back_offs} AND min(strikes) = 0 ORDER BY 1, 2"
             )),
         }
     }
@@ -300,7 +300,7 @@ impl Ledger {
 
 impl Bars {
     pub fn lead_of(index: &advisor::Index) -> String {
-        format!("{} {}", index.method.name(), index.keys[0].operand.sql)
+        index.keys[0].operand.sql.to_string()
     }
 
     pub fn rule_out(&self, family: Oid, index: &advisor::Index) -> bool {

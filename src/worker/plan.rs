@@ -21,6 +21,8 @@ use crate::pg::{self, catalog};
 use crate::whatif::{Hypothetical, Scenario};
 
 const BYSTANDERS: usize = 20;
+/// Starting the executor and one descent.
+const LEAST_MS: f64 = 0.01;
 
 #[derive(Default)]
 pub struct Plan {
@@ -57,7 +59,8 @@ pub struct Retirement {
     pub index: Owned,
     pub reason: String,
     pub is_for_room: bool,
-    pub is_in_use: bool,
+    /// Whether its statements need it until a build of this plan has taken over.
+    pub awaits_successor: bool,
     /// Whether another index can do all that it does.
     pub is_covered: bool,
 }
@@ -71,7 +74,7 @@ struct Times {
 
 impl Retirement {
     pub fn new(index: &Owned, reason: String) -> Self {
-        Self { index: index.clone(), reason, is_for_room: false, is_in_use: false, is_covered: false }
+        Self { index: index.clone(), reason, is_for_room: false, awaits_successor: false, is_covered: false }
     }
 }
 
@@ -106,13 +109,12 @@ impl Review<'_> {
             plan.builds.extend((!tables.is_empty()).then(|| self.build(choice, index, tables, &times, drift)));
         }
         let total_ms: f64 = self.workload.statements.iter().zip(&times).map(|(it, times)| it.calls * times.now).sum();
-        let displaces = self.advice.displaces && self.defer_what_does_not_repay(&mut plan);
-        if !self.advice.displaces {
-            self.defer_what_does_not_repay(&mut plan);
-            if drift.may_be_noise() && plan.builds.iter().map(|it| it.saves_ms).sum::<f64>() < WORTH_A_CHANGE * total_ms
-            {
-                plan.builds.retain(|build| build.trial.is_none());
-            }
+        let displaces = self.defer_what_does_not_repay(&mut plan) && self.advice.displaces;
+        if !displaces
+            && drift.may_be_noise()
+            && plan.builds.iter().map(|it| it.saves_ms).sum::<f64>() < WORTH_A_CHANGE * total_ms
+        {
+            plan.builds.retain(|build| build.trial.is_none());
         }
         self.share_out_upkeep(&mut plan.builds);
         self.retire(&mut plan, rows, displaces, drift);
@@ -130,7 +132,9 @@ impl Review<'_> {
             for index in indexes.into_iter().filter(|index| workload.hidden.contains(index)) {
                 users.entry(index).or_default().insert(self.id(number));
             }
-            Times { now: clock.predict(statement, price), then: clock.predict(statement, self.advice.prices[number]) }
+            let [now, then] =
+                [price, self.advice.prices[number]].map(|price| clock.predict(statement, price).max(LEAST_MS));
+            Times { now, then }
         });
         times.collect()
     }
@@ -149,14 +153,23 @@ impl Review<'_> {
     ) -> Build {
         let (scope, statements) = (&self.scope, &self.workload.statements);
         let helped = choice.helps.iter().map(|help| help.statement).collect_vec();
-        let sum = |figure: &dyn Fn(usize) -> f64| helped.iter().map(|&it| figure(it)).sum::<f64>();
+        // A statement may have a faster index now, which this one is to replace for its size.
+        let faster = helped.iter().copied().filter(|&it| times[it].then < times[it].now).collect_vec();
+        let sum = |figure: &dyn Fn(usize) -> f64| faster.iter().map(|&it| figure(it)).sum::<f64>();
         let saving = |it: usize| {
             let helpers =
                 self.advice.choices.iter().filter(|other| other.helps.iter().any(|help| help.statement == it));
             (times[it].now - times[it].then) / helpers.count() as f64
         };
-        let watched =
-            |it: usize| scope.memory.watch.habit(self.id(it)).map_or(0.0, |habit| habit.calls) * statements[it].share;
+        let watched = |it: usize| {
+            scope
+                .memory
+                .watch
+                .habit(self.id(it))
+                .filter(|_| scope.memory.watch.is_expected(self.id(it)))
+                .map_or(0.0, |habit| habit.calls)
+                * statements[it].share
+        };
         let calls = sum(&|it| statements[it].calls).max(1e-9);
         let (before, after) =
             (sum(&|it| statements[it].calls * times[it].now), sum(&|it| statements[it].calls * times[it].then));
@@ -166,9 +179,9 @@ impl Review<'_> {
         let is_extension = held.iter().any(|it| it.same_but_for_table(&choice.index));
         let ids = helped.iter().map(|&it| self.id(it)).unique().collect_vec();
         let comparisons = self.comparisons(choice, &ids, times);
-        let finding = match ids.len() {
+        let finding = match faster.iter().map(|&it| self.id(it)).unique().count() {
             _ if is_extension => "Other partitions have it, and this one needs it too".into(),
-            0 => "Other new indexes rely on it".into(),
+            0 => "It lets a larger index go".into(),
             count => format!(
                 "It should take {count} statement{} from {} to {} ms a call",
                 if count == 1 { "" } else { "s" },
@@ -185,7 +198,7 @@ impl Review<'_> {
             index: choice.index.clone(),
             decision: Decision {
                 statements: ids,
-                milliseconds: (!is_extension).then_some((before, after)),
+                milliseconds: (!is_extension && !faster.is_empty()).then_some((before, after)),
                 ..Decision::new("start", format!("{finding}. Reviewed because {}.", drift.description()))
             },
             gain: (!is_extension).then_some(Gain(before / after, per_hour)),
@@ -233,14 +246,19 @@ impl Review<'_> {
         tally
     }
 
-    /// A set that displaces others stands or falls as one. Returns whether all of it stands.
+    /// A set that displaces others may repay itself as a whole. Returns whether nothing was deferred.
     fn defer_what_does_not_repay(&self, plan: &mut Plan) -> bool {
         let total = |figure: fn(&Build) -> f64| plan.builds.iter().map(figure).sum::<f64>();
-        let joint = room::repayment(total(|it| it.would_have_saved_ms), total(|it| it.whole_ms));
-        let repayment = |build: &Build| match () {
-            () if self.scope.is_requested() || build.trial.is_none() => 1.0,
-            () if self.advice.displaces => joint,
-            () => room::repayment(build.would_have_saved_ms, build.whole_ms),
+        let is_proven = |build: &Build| {
+            build.decision.statements.is_empty()
+                || build.decision.statements.iter().any(|&id| self.scope.memory.watch.is_expected(id))
+        };
+        let stands_as_one = self.advice.displaces
+            && plan.builds.iter().all(is_proven)
+            && room::repayment(total(|it| it.would_have_saved_ms), total(|it| it.whole_ms)) >= 1.0;
+        let repayment = |build: &Build| match self.scope.is_requested() || stands_as_one || build.trial.is_none() {
+            true => 1.0,
+            false => room::repayment(build.would_have_saved_ms, build.whole_ms),
         };
         let deferred = plan.builds.extract_if(.., |build| repayment(build) < 1.0).collect_vec();
         let cycles_to_go = |build: &Build| {
@@ -322,12 +340,15 @@ impl Review<'_> {
         };
         let reason =
             if plan.builds.is_empty() { "The indexes are over the budget." } else { "The budget has a better use." };
+        let helped: FxHashSet<_> = plan.builds.iter().flat_map(|build| &build.decision.statements).collect();
+        let awaits_successor =
+            |it: &Owned| plan.users.get(&it.oid).is_some_and(|users| users.iter().any(|id| helped.contains(id)));
         let victims = room::victims(&spares.iter().map(describe).collect_vec(), needed.max(0) as u64)
             .into_iter()
             .map(|it| spares[it]);
         retirements.extend(victims.map(|it| Retirement {
             is_for_room: true,
-            is_in_use: is_in_use(it),
+            awaits_successor: awaits_successor(it),
             ..Retirement::new(it, reason.into())
         }));
         plan.retirements = retirements;

@@ -99,7 +99,7 @@ impl<'a> Review<'a> {
 
 /// On request, all the captured traffic, as `stis_recommend()` takes it. Calls are those of an hour.
 fn sources(survey: &Survey, memory: &Memory, is_requested: bool) -> Vec<(StatementId, Source)> {
-    let wanted = survey.entries.iter().filter(|(id, _)| is_requested || memory.watch.is_expected(**id));
+    let wanted = survey.entries.iter().filter(|(id, _)| is_requested || memory.watch.is_likely(**id));
     let source = |(&id, entry): (&StatementId, &traffic::Entry)| {
         let mut source = advise::captured_source(entry.clone());
         if let Some(habit) = memory.watch.habit(id) {

@@ -50,7 +50,7 @@ pub fn read() -> Outcome<Status> {
         last_review: memory.reviews.ended_at,
         expected_statements: memory.watch.expected().count(),
         skipped_statements: memory.reviews.skipped_statements,
-        waiting_for: memory.waiting_for,
+        waiting_for: memory.waiting_for.filter(|_| activity == "waiting" || activity == "observing"),
         budget_bytes: advise::default_budget()?,
         used_bytes: sandbox::neutral(pg::current_role(), || Ok(owned::bytes_with_prefix(&owned::all())))?,
     })

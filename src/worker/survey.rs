@@ -52,7 +52,11 @@ impl Survey {
             let [sequential_scans, index_scans] = [4, 5].map(|column| row.get::<i64>(column) as u64);
             (table.to_u32(), Counters { pages: row.get::<i32>(3) as u32, sequential_scans, index_scans })
         });
-        let classes = spi::single::<i64>("SELECT count(*) FROM pg_opclass", &[]);
+        // A new extension may allow a new kind of index, and a column's first statistics change its plans.
+        let knowledge = spi::single::<i64>(
+            "SELECT (SELECT count(*) FROM pg_opclass) + count(*) FROM pg_statistic WHERE starelid >= 16384",
+            &[],
+        );
         let entries = capture::store().map(capture::visible_entries).unwrap_or_default();
         let (own, has_standby) = (owned::all(), obstacles::has_standby());
         Ok(Self {
@@ -63,7 +67,12 @@ impl Survey {
             used_bytes: owned::bytes_with_prefix(&own),
             own,
             has_standby,
-            signature: rustc_hash::FxBuildHasher.hash_one((schema, classes, has_standby, settings::worker_signature())),
+            signature: rustc_hash::FxBuildHasher.hash_one((
+                schema,
+                knowledge,
+                has_standby,
+                settings::worker_signature(),
+            )),
         })
     }
 

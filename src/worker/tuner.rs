@@ -93,12 +93,18 @@ fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
         return Ok(if is_read_only || recovery::sweep_without_ledger() { NOT_WANTED } else { 0 });
     };
     let mut tuner = Tuner { board, seat, ledger, memory: memory::load(), analysed: FxHashSet::default() };
-    tuner.memory.requests.extend(Some(seat.requester.load(SeqCst)).filter(|&role| role != 0));
+    if let role @ 1.. = seat.requester.load(SeqCst) {
+        tuner.memory.request(role);
+        memory::save(&tuner.memory)?;
+    }
     let longest_wait = (settings::naptime() * 30).max(tuner.slowest_statement() * 10).max(Duration::from_secs(60));
     process::pin(c"lock_timeout", &text::encode(&longest_wait.as_millis().min(i32::MAX as u128).to_string()));
 
     let is_done = tuner.recover()?;
     if settings::mode() == Mode::Off {
+        tuner.memory.requests.clear();
+        tuner.memory.waiting_for = None;
+        memory::save(&tuner.memory)?;
         return Ok(if is_done { NOT_WANTED } else { 0 });
     }
     let has_acted = tuner.cycle()?;
@@ -123,6 +129,7 @@ impl Tuner {
         let bars = transaction::run(|| self.ledger.bars(!is_requested));
         let present = Present {
             time: pg::clock(),
+            naptime: settings::naptime().as_micros() as i64,
             catalog: rustc_hash::FxBuildHasher.hash_one((survey.signature, &bars)),
             is_over_budget: room::is_over_budget(survey.used_bytes, survey.budget_bytes),
         };
@@ -133,8 +140,8 @@ impl Tuner {
             return Ok(false);
         }
 
-        let requesters = std::mem::take(&mut self.memory.requests).into_iter().map(Oid::from).collect_vec();
-        self.memory.start_review();
+        let requesters = self.memory.requests.iter().copied().map(Oid::from).collect_vec();
+        self.memory.start_review(present.time);
         memory::save(&self.memory)?;
         let mut plan = self.review(&survey, bars, &requesters, drift, present)?;
         let look_again = plan.look_again;
@@ -144,13 +151,15 @@ impl Tuner {
                 self.advise_drop(&retirement.index, &format!("{} {STANDBY}", retirement.reason));
             }
         }
-        if may_act {
-            self.memory.waiting_for = self.carry_out(plan, is_requested)?;
+        let hindrance = if may_act {
+            self.carry_out(plan, is_requested)?
         } else {
             self.advise_plan(plan);
-        }
-        if self.memory.waiting_for.is_none() {
-            self.memory.finish_review(look_again);
+            None
+        };
+        match hindrance {
+            None => self.memory.finish_review(look_again),
+            Some(_) => self.memory.waiting_for = hindrance,
         }
         self.memory.blocked_since = None;
         Ok(false)

@@ -73,6 +73,10 @@ impl Habit {
         (self.faded_calls, self.faded_seconds) = (0.0, 0.0);
     }
 
+    pub(crate) fn has_repeated(&self) -> bool {
+        self.busy_cycles > 1
+    }
+
     pub(crate) fn has_evidence(&self) -> bool {
         self.busy_cycles >= EVIDENCE_CYCLES
     }

@@ -22,6 +22,10 @@ const LONGEST_REST: f64 = 100.0;
 /// New statements are worth a review once they have taken this share of the time that one takes.
 const WORTH_A_REVIEW: f64 = 0.1;
 const LONGEST_RETRY: Cycle = 32;
+/// A request that keeps being cut short is given up after so many.
+const MOST_TRIES: u32 = 7;
+/// Statements that could not be planned get another review after so many cycles, doubled each time it is in vain.
+const SECOND_CHANCE: Cycle = 8;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Memory {
@@ -33,6 +37,9 @@ pub struct Memory {
     pub reviews: Reviews,
     /// The roles whose `stis_apply()` has not been carried out yet.
     pub requests: BTreeSet<u32>,
+    /// Of those requests.
+    tries: u32,
+    tried_at: Microseconds,
     /// Hashes of the advice that is in the history already.
     pub advised: BTreeSet<u64>,
     pub looked_at: Option<Microseconds>,
@@ -72,6 +79,7 @@ pub struct Reviews {
 #[derive(Clone, Copy)]
 pub struct Present {
     pub time: Microseconds,
+    pub naptime: Microseconds,
     pub catalog: u64,
     pub is_over_budget: bool,
 }
@@ -86,11 +94,17 @@ pub struct Findings {
 }
 
 impl Memory {
+    pub fn request(&mut self, role: u32) {
+        self.requests.insert(role);
+        self.tries = 0;
+    }
+
     /// The reason for a review, if one is due.
     pub fn drift(&self, present: Present) -> Option<Drift> {
         let (reviews, watch) = (&self.reviews, &self.watch);
         if !self.requests.is_empty() {
-            return Some(Drift::Requested);
+            let pause = present.naptime * ((1 << self.tries) - 1);
+            return (!(self.tried_at..self.tried_at + pause).contains(&present.time)).then_some(Drift::Requested);
         }
         let has_rested = |times: f64| {
             let rest = (reviews.milliseconds * times.min(LONGEST_REST) * 1000.0) as Microseconds;
@@ -119,7 +133,12 @@ impl Memory {
     }
 
     /// To be saved before the review, so that one which is cut short is tried again later, and not at once.
-    pub fn start_review(&mut self) {
+    pub fn start_review(&mut self, now: Microseconds) {
+        (self.tries, self.tried_at) = (self.tries + u32::from(!self.requests.is_empty()), now);
+        if self.tries >= MOST_TRIES {
+            self.requests.clear();
+        }
+        self.waiting_for = Some("another try at work that was cut short".into());
         self.reviews.resume_at =
             Some(self.watch.cycle + 2_u32.saturating_pow(self.reviews.unfinished).min(LONGEST_RETRY));
         self.reviews.unfinished += 1;
@@ -143,7 +162,11 @@ impl Memory {
 
     /// Everything that could be done was. `look_again` is in cycles from now.
     pub fn finish_review(&mut self, look_again: Option<Cycle>) {
-        self.reviews.unfinished = 0;
+        (self.reviews.unfinished, self.tries, self.waiting_for) = (0, 0, None);
+        self.requests.clear();
+        let second_chance = SECOND_CHANCE.saturating_mul(2_u32.saturating_pow(self.reviews.fruitless));
+        let look_again =
+            look_again.into_iter().chain((self.reviews.skipped_statements > 0).then_some(second_chance)).min();
         self.reviews.resume_at = look_again.map(|cycles| self.watch.cycle.saturating_add(cycles));
     }
 }

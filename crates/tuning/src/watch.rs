@@ -120,14 +120,22 @@ impl Watch {
         self.habit(id).is_some_and(|habit| self.expects(habit))
     }
 
+    /// Whether it is expected, or well on its way. A review keeps room for those, and builds nothing for them yet.
+    pub fn is_likely(&self, id: StatementId) -> bool {
+        self.habit(id).is_some_and(|habit| habit.has_repeated() && self.is_present(habit))
+    }
+
     /// Whether it is silent now, and known to come back.
     pub fn is_awaited(&self, id: StatementId) -> bool {
         self.habit(id).is_some_and(|it| self.expects(it) && it.costly_absence > 0 && it.last_seen < self.cycle)
     }
 
     pub(crate) fn expects(&self, habit: &Habit) -> bool {
-        habit.has_evidence()
-            && habit.held_until <= self.cycle
+        habit.has_evidence() && self.is_present(habit)
+    }
+
+    fn is_present(&self, habit: &Habit) -> bool {
+        habit.held_until <= self.cycle
             && f64::from(self.cycle - habit.last_seen) <= habit.patience(self.longest_patience)
     }
 
