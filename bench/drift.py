@@ -13,7 +13,7 @@ QUIET_SECONDS = 40
 HISTORY = """
     SELECT extract(epoch FROM at)::float8, action, table_name, definition, reason FROM stis_history
     WHERE action NOT IN ('create', 'verify') ORDER BY at"""
-IS_BUSY = "SELECT worker = 'building' OR EXISTS (SELECT FROM stis_indexes WHERE state <> 'active') FROM stis_status"
+IS_BUSY = "SELECT worker = 'building' FROM stis_status"
 
 
 def phase(workload: list[Statement], name: str) -> list[Statement]:

@@ -72,10 +72,12 @@ COMMENT ON FUNCTION stis_keep IS 'Takes one of the worker''s indexes out of its 
 -- Both tables hold names, since OIDs do not outlive a dump, and have no keys, so that a restore cannot collide with
 -- what the worker has written meanwhile.
 
-CREATE TABLE stis_ledger (
+CREATE SCHEMA stis_internal;
+COMMENT ON SCHEMA stis_internal IS 'The tables behind stis''s views.';
+
+CREATE TABLE stis_internal.stis_ledger (
     index_name text NOT NULL,
     table_name text NOT NULL,
-    table_owner name NOT NULL,
     table_shape text NOT NULL,
     family text NOT NULL,
     definition text NOT NULL,
@@ -97,18 +99,17 @@ CREATE TABLE stis_ledger (
     statement_ids bigint[],
     ms_before float8,
     ms_after float8);
-CREATE INDEX ledger_of_stis_by_name ON stis_ledger (index_name);
-COMMENT ON TABLE stis_ledger IS 'Internal: each index that the worker has built or begun, and its last decision about it.';
-COMMENT ON COLUMN stis_ledger.table_shape IS 'A hash that tells an index lost in a migration from one that was dropped.';
-COMMENT ON COLUMN stis_ledger.family IS 'The table as statements name it: for a partition, its parent.';
-COMMENT ON COLUMN stis_ledger.lead IS 'The first key, which strikes count against.';
-COMMENT ON COLUMN stis_ledger.state IS 'building, trial, active, dropping, kept or gone.';
+CREATE INDEX ledger_by_name ON stis_internal.stis_ledger (index_name);
+COMMENT ON TABLE stis_internal.stis_ledger IS 'Each index that the worker has built or begun, and its last decision about it.';
+COMMENT ON COLUMN stis_internal.stis_ledger.table_shape IS 'A hash that tells an index lost in a migration from one that was dropped.';
+COMMENT ON COLUMN stis_internal.stis_ledger.family IS 'The table as statements name it: for a partition, its parent.';
+COMMENT ON COLUMN stis_internal.stis_ledger.lead IS 'The first key, which strikes count against.';
+COMMENT ON COLUMN stis_internal.stis_ledger.state IS 'building, trial, active, dropping, kept or gone.';
 
-CREATE TABLE stis_log (
+CREATE TABLE stis_internal.stis_log (
     at timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
     action text NOT NULL,
     table_name text NOT NULL,
-    table_owner name NOT NULL,
     index_name text,
     definition text,
     reason text NOT NULL,
@@ -117,35 +118,31 @@ CREATE TABLE stis_log (
     predicted_speedup float8,
     measured_speedup float8,
     statement_ids bigint[]);
-CREATE INDEX log_of_stis_by_time ON stis_log (at);
-COMMENT ON TABLE stis_log IS 'Internal: the rows of stis_history.';
+CREATE INDEX log_by_time ON stis_internal.stis_log (at);
+COMMENT ON TABLE stis_internal.stis_log IS 'The rows of stis_history.';
 
-SELECT pg_catalog.pg_extension_config_dump('stis_ledger', '');
-SELECT pg_catalog.pg_extension_config_dump('stis_log', '');
+-- Whoever runs pg_dump must be able to read them, so they hold no statement's text and no value.
+GRANT USAGE ON SCHEMA stis_internal TO PUBLIC;
+GRANT SELECT ON stis_internal.stis_ledger, stis_internal.stis_log TO PUBLIC;
+SELECT pg_catalog.pg_extension_config_dump('stis_internal.stis_ledger', '');
+SELECT pg_catalog.pg_extension_config_dump('stis_internal.stis_log', '');
 
-CREATE FUNCTION stis_may_see(table_owner name) RETURNS boolean
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp
-AS $$ SELECT EXISTS (
-    SELECT FROM pg_roles WHERE rolname IN (table_owner, 'pg_read_all_stats') AND pg_has_role(oid, 'USAGE')) $$;
-COMMENT ON FUNCTION stis_may_see IS 'Internal: whether the caller may see what the worker did to this role''s tables.';
-
-CREATE VIEW stis_history WITH (security_barrier) AS
+CREATE VIEW stis_history AS
 SELECT at, action, table_name, index_name, definition, reason, ms_before, ms_after, predicted_speedup,
        measured_speedup, statement_ids
-FROM stis_log
-WHERE table_owner IN (SELECT owner FROM (SELECT DISTINCT table_owner FROM stis_log OFFSET 0) it (owner) WHERE stis_may_see(owner))
+FROM stis_internal.stis_log
 ORDER BY at;
 COMMENT ON VIEW stis_history IS 'The worker''s last 10,000 decisions, each with its reason.';
 
-CREATE VIEW stis_indexes WITH (security_barrier) AS
+CREATE VIEW stis_indexes AS
 SELECT index_name, table_name, definition, state,
        pg_catalog.pg_relation_size(x.oid::pg_catalog.regclass) AS size_bytes, started_at AS created_at,
        predicted_speedup, measured_speedup, predicted_ms_per_hour, measured_ms_per_hour, scans, last_used, scans_by_day
-FROM stis_ledger
+FROM stis_internal.stis_ledger
 JOIN (pg_catalog.pg_class x JOIN pg_catalog.pg_namespace n ON n.oid = x.relnamespace)
   ON x.relkind = 'i' AND index_name = pg_catalog.concat(
       pg_catalog.quote_ident(n.nspname::text), '.', pg_catalog.quote_ident(x.relname::text))
-WHERE state <> 'gone' AND stis_may_see(table_owner)
+WHERE state <> 'gone'
 ORDER BY started_at;
 COMMENT ON VIEW stis_indexes IS 'The indexes that the worker built: size, use, and predicted against measured gain.';
 

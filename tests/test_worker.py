@@ -139,8 +139,7 @@ def test_advise_mode_only_says_and_apply_acts(tuned, send):
     wait_for(lambda: history(tuned))
     let_cycles_pass(tuned, 20)
     assert [(row.action, row.definition) for row in history(tuned)] == [("advise", "USING btree (owner_no)")]
-    with tuned.transaction(force_rollback=True):
-        tuned.execute("SELECT stis_apply()")
+    tuned.execute("BEGIN; SAVEPOINT undone; SELECT stis_apply(); ROLLBACK TO undone; COMMIT")
     let_cycles_pass(tuned, 5)
     assert len(history(tuned)) == 1
     tuned.execute("SELECT stis_apply()")
@@ -189,8 +188,8 @@ def test_every_database_with_the_extension_is_tuned(cluster, tuned, send):
 
 
 def test_the_history_is_bounded(tuned, send):
-    tuned.execute("""INSERT INTO stis_log (at, action, table_name, table_owner, reason)
-                     SELECT now() - n * interval '1 s', 'advise', 't', 'postgres', '' FROM generate_series(1, 10000) n""")
+    tuned.execute("""INSERT INTO stis_internal.stis_log (at, action, table_name, reason)
+                     SELECT now() - n * interval '1 s', 'advise', 't', '' FROM generate_series(1, 10000) n""")
     send(BY_OWNER)
     wait_for(lambda: built(tuned))
     assert value(tuned, "SELECT count(*) FROM stis_history") == 10_000

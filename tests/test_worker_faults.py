@@ -77,7 +77,7 @@ def test_sixty_faults(own_cluster):
                 if fault == "failing build":
                     wait_for(lambda: len(history(db, "abandon")) > failures)  # noqa: B023
                     db.execute("ALTER DATABASE postgres RESET temp_file_limit")
-                unfinished = "SELECT FROM stis_ledger WHERE state IN ('building', 'dropping')"
+                unfinished = "SELECT FROM stis_internal.stis_ledger WHERE state IN ('building', 'dropping')"
                 wait_for(lambda: status(db).worker == "idle" and not rows(db, unfinished))  # noqa: B023
                 assert history(db)[: len(before)] == before
 

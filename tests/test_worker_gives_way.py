@@ -76,6 +76,29 @@ def test_reads_and_writes_do_not_stop_a_build(cluster, building):
     assert [row.action for row in history(building)][:2] == ["start", "create"] and clients.errors == []
 
 
+def test_a_parents_index_does_not_adopt_what_a_stopped_build_left(building):
+    configure(building, mode="off")
+    assert_cleaned_up(building)
+    building.execute(
+        "CREATE TABLE shelf (LIKE essays) PARTITION BY RANGE (n); ALTER TABLE shelf ATTACH PARTITION essays DEFAULT"
+    )
+    start_build(building)
+    building.execute(f"CREATE INDEX ON shelf {history(building)[-1].definition}")
+    assert invalid_indexes(building) == []
+
+
+def test_an_old_reader_delays_a_drop_and_nothing_else(cluster, database, tuned, send):
+    clients = send(BY_OWNER)
+    wait_for(lambda: built(tuned))
+    with cluster.connect(database) as reader:
+        reader.execute("BEGIN; LOCK items IN ACCESS SHARE MODE")
+        tuned.execute("SELECT stis_revert(index_name::regclass) FROM stis_indexes")
+        clients.mix = {**clients.mix, "SELECT count(*) FROM items": 1}
+        wait_for(lambda: status(tuned).statements_expected == 2)
+        assert history(tuned, "revert") == []
+    wait_for(lambda: history(tuned, "revert"))
+
+
 def test_the_extension_can_be_dropped(building):
     building.execute("DROP EXTENSION stis")
     wait_for(lambda: not rows(building, "SELECT FROM pg_indexes WHERE tablename = 'essays'"))

@@ -20,6 +20,7 @@ def test_no_automatic_index_fails_a_later_write(tuned, send):
         CREATE TABLE notes AS
         SELECT n, md5(n::text) AS title, n::text AS digits, n::numeric AS amount, ARRAY[n::text] AS tags,
                jsonb_build_object('k', n) AS doc, ST_Point(n / 1000.0, 1, 4326) AS shape,
+               ST_Point(n / 1000.0, 1)::geography AS route,
                ST_Point(n / 1000.0, 1, 4326)::geometry(Point, 4326) AS spot, n / 1000.0::float8 AS lon
         FROM generate_series(1, 20000) n;
         ANALYZE notes""")
@@ -33,7 +34,12 @@ def test_no_automatic_index_fails_a_later_write(tuned, send):
         "amount = 7",
     ]
     tests += ["tags @> '{7}'", "doc @> '{\"k\": 7}'", "(doc ->> 'k')::int = 7", "mine(n) = 7", near.format("shape")]
-    tests += [near.format("spot"), near.format("ST_MakePoint(lon, lon)"), "ST_Transform(spot, 3857) && 'POINT(1 1)'"]
+    tests += [
+        near.format("spot"),
+        near.format("route"),
+        near.format("ST_MakePoint(lon, lon)"),
+        "ST_Transform(spot, 3857) && 'POINT(1 1)'",
+    ]
     clients = send(*(f"SELECT n, title FROM notes WHERE {test}" for test in tests))
     wait_for(lambda: status(tuned).statements >= len(tests))
     tuned.execute("SELECT stis_apply()")
@@ -47,7 +53,7 @@ def test_no_automatic_index_fails_a_later_write(tuned, send):
     noise, huge = secrets.token_hex(5000), "".join(str(secrets.randbelow(10)) for _ in range(20000))
     row = "(0, %(t)s, %(t)s, %(n)s::numeric, ARRAY[%(t)s::text], jsonb_build_object('k', %(t)s::text, %(t)s::text, 1)"
     for x in "'NaN'", "'Infinity'", "1e300", "NULL":
-        shapes = f"'SRID=3857;POINT(1 1)', ST_Point({x}::float8, {x}::float8, 4326), {x})"
+        shapes = f"'SRID=3857;POINT(1 1)', 'LINESTRING(0 0,180 0)', ST_Point({x}::float8, {x}::float8, 4326), {x})"
         with tuned.transaction(force_rollback=True):
             tuned.execute(f"INSERT INTO notes VALUES {row}, {shapes}", {"t": noise, "n": huge})
 
@@ -141,7 +147,7 @@ def test_ownership_and_history_outlive_a_rewrite_and_a_dump(cluster, database, t
             assert rows(db, OWN) == []
 
 
-def test_only_owners_direct_the_worker_or_see_its_work(tuned, send, log_in):
+def test_only_owners_direct_the_worker(tuned, send, log_in):
     stranger = log_in("stranger")
     stranger.execute("CREATE TABLE theirs AS SELECT n, md5(n::text) FROM generate_series(1, 30000) n; ANALYZE theirs")
     configure(tuned, mode="advise")
@@ -155,17 +161,16 @@ def test_only_owners_direct_the_worker_or_see_its_work(tuned, send, log_in):
     assert [row.table_name for row in history(tuned, "create")] == ["public.theirs"]
     tuned.execute("SELECT stis_apply()")
     wait_for(lambda: len(history(tuned, "create")) == 2)
-    assert {row.table_name for row in history(stranger) + rows(stranger, "TABLE stis_indexes")} == {"public.theirs"}
 
     own, other = (row.index_name for row in history(tuned, "create"))
-    for call in f"SELECT stis_revert('{other}')", f"SELECT stis_keep('{other}')", "TABLE stis_log", "TABLE stis_ledger":
+    for call in f"SELECT stis_revert('{other}')", f"SELECT stis_keep('{other}')", "DELETE FROM stis_internal.stis_log":
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             stranger.execute(call)
     stranger.execute(f"SELECT stis_keep('{own}')")
     assert history(stranger)[-1].reason == "stranger called stis_keep()."
 
 
-def test_a_database_owners_settings_do_not_reach_the_worker(database, tuned, send, log_in):
+def test_a_database_owners_settings_do_not_reach_the_worker(cluster, database, tuned, send, log_in):
     owner = log_in("landlord")
     tuned.execute(f"ALTER DATABASE {database} OWNER TO landlord")
     owner.execute(f"""
@@ -175,6 +180,20 @@ def test_a_database_owners_settings_do_not_reach_the_worker(database, tuned, sen
     tuned.execute("GRANT SELECT ON items TO landlord")
     send(BY_OWNER)
     wait_for(lambda: built(tuned))
+    dump = ["-U", "landlord", "--exclude-table=items", database]
+    assert "COPY stis_internal.stis_log" in cluster.client("pg_dump", *dump)
+
+
+def test_event_triggers_and_a_failing_analyze_do_not_stop_it(tuned, send):
+    tuned.execute("""
+        CREATE TABLE audit (tag text);
+        CREATE FUNCTION note() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO audit VALUES (tg_tag); END';
+        CREATE EVENT TRIGGER noted ON ddl_command_start EXECUTE FUNCTION note();
+        CREATE STATISTICS broken ON (1 / (stock - 5)) FROM items""")
+    send(BY_OWNER)
+    wait_for(lambda: built(tuned))
+    tuned.execute("SELECT stis_revert(%s)", [built(tuned)[OWNER_INDEX].index_name])
+    wait_for(lambda: history(tuned, "revert"))
 
 
 def test_a_standby_advises_protects_indexes_and_takes_over(own_cluster):

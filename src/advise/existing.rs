@@ -10,7 +10,7 @@ use super::oracle::Policy;
 use super::steps::NAME_PREFIX;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, spi};
-use crate::whatif::{Definition, Hypothetical, Workshop};
+use crate::whatif::{Definition, Hypothetical, Purpose, Workshop};
 
 pub struct RealIndex {
     pub oid: Oid,
@@ -54,8 +54,8 @@ fn indexes_sql() -> String {
 
 /// Manual advice may name a risk, and adopts what the partitions have already.
 impl Policy for Inventory {
-    fn allows(&self, _: &Definition) -> bool {
-        true
+    fn purpose(&self, _: &Definition) -> Option<Purpose> {
+        Some(Purpose::Advice)
     }
 
     fn fit(&self, index: &mut Hypothetical) -> Option<u64> {

@@ -14,7 +14,8 @@ use crate::whatif::{Definition, Hypothetical, Purpose, Scenario, Workshop};
 
 /// Which candidates may be built, and where.
 pub trait Policy {
-    fn allows(&self, definition: &Definition) -> bool;
+    /// `None` turns it down.
+    fn purpose(&self, definition: &Definition) -> Option<Purpose>;
 
     /// Leaves in `index` the tables that would get it, and returns what it takes of the budget.
     fn fit(&self, index: &mut Hypothetical) -> Option<u64>;
@@ -51,10 +52,10 @@ impl<'a> Oracle<'a> {
         let (table, workshop) = (Oid::from(index.table), &mut *self.workshop);
         let resolve = || {
             let definition = Definition::of(index, table, &workshop.classes, &workshop.memory)?;
-            Ok(Some(definition).filter(|it| self.policy.allows(it)))
+            Ok(self.policy.purpose(&definition).map(|purpose| (definition, purpose)))
         };
-        let mut made =
-            workshop.make(sandbox::neutral(role, resolve).ok()??, role, "candidate", Purpose::Advice).ok()?;
+        let (definition, purpose) = sandbox::neutral(role, resolve).ok()??;
+        let mut made = workshop.make(definition, role, "candidate", purpose).ok()?;
         let (bytes, table_bytes) = (self.policy.fit(&mut made)?, workshop.family(table).ok()?.bytes());
         let measurement = Measurement { bytes, table_bytes, entries_per_row: made.entries_per_row };
         Some((made, measurement))

@@ -19,6 +19,16 @@ pub fn is_total(node: Node) -> bool {
     }
 }
 
+/// Whether it is a geography that can be a line of two points. One between antipodes can be stored, but an index must
+/// compute its box, which raises.
+pub fn may_lack_a_box(type_oid: Oid, modifier: i32) -> bool {
+    let base = catalog::base_type(type_oid);
+    let declared = catalog::type_name(base, modifier);
+    let Some((_, details)) = declared.rsplit_once("geography") else { return false };
+    let is_boxed = ["(Point", "(MultiPoint", "(Polygon", "(MultiPolygon"].iter().any(|kind| details.starts_with(kind));
+    is_member(pg_sys::TypeRelationId, base) && !is_boxed
+}
+
 /// The n-dimensional bounding box, which is of varying length and yet small.
 pub fn is_box(type_oid: Oid) -> bool {
     catalog::type_row(type_oid).is_some_and(|row| catalog::name_of(&row.typname) == "gidx")

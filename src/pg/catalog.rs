@@ -22,6 +22,7 @@ look_ups! {
     has_rights_of = has_privs_of_role(member: Oid, role: Oid) -> bool;
     owns = pg_class_ownercheck(relation: Oid, role: Oid) -> bool;
     extension_of = getExtensionOfObject(catalog: Oid, object: Oid) -> Oid;
+    is_valid_index = get_index_isvalid(index: Oid) -> bool;
     is_superuser = superuser_arg(role: Oid) -> bool;
     is_leakproof = get_func_leakproof(function: Oid) -> bool;
     support_function = get_func_support(function: Oid) -> Oid;

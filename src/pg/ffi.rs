@@ -45,6 +45,20 @@ pub mod unguarded {
         pub fn AlterTableGetLockLevel(commands: *mut List) -> c_int;
         pub fn AlterTableLookupRelation(statement: *mut pg_sys::AlterTableStmt, lock: c_int) -> Oid;
         pub fn find_all_inheritors(parent: Oid, lock: c_int, parent_counts: *mut *mut List) -> *mut List;
+        pub fn RangeVarGetRelidExtended(
+            name: *const pg_sys::RangeVar,
+            lock: c_int,
+            flags: u32,
+            check: pg_sys::RangeVarGetRelidCallback,
+            argument: *mut c_void,
+        ) -> Oid;
+        pub fn RangeVarCallbackOwnsRelation(
+            name: *const pg_sys::RangeVar,
+            table: Oid,
+            earlier: Oid,
+            argument: *mut c_void,
+        );
+        pub fn get_rel_relkind(table: Oid) -> c_char;
         pub fn UtilityContainsQuery(statement: *mut Node) -> *mut Query;
         pub fn SearchSysCache1(cache: c_int, key: usize) -> HeapTuple;
         pub fn ReleaseSysCache(tuple: HeapTuple);

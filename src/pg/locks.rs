@@ -3,7 +3,8 @@
 use pgrx::pg_sys::{self, LOCKMODE, LOCKTAG, LockAcquireResult, LockTagType, Oid};
 
 /// The processes that wait for a lock on a table, another object or a whole transaction. Waits for rows, which are
-/// common, are passed over, since asking who blocks them stalls the lock manager.
+/// common, are passed over, since asking who blocks them stalls the lock manager. So is routine autovacuum: it
+/// queues to summarise a BRIN index every minute, and no longer build could ever end.
 pub fn waiters() -> Vec<i32> {
     let kinds = [LockTagType::LOCKTAG_RELATION, LockTagType::LOCKTAG_VIRTUALTRANSACTION, LockTagType::LOCKTAG_OBJECT];
     // SAFETY: the array never moves. Its fields are read without a lock, as pg_stat_activity reads them.
@@ -11,7 +12,10 @@ pub fn waiters() -> Vec<i32> {
         let process = (*pg_sys::ProcGlobal).allProcs.add(number);
         let event = (&raw const (*process).wait_event_info).read_volatile();
         let waits = kinds.iter().any(|kind| event == pg_sys::PG_WAIT_LOCK | kind);
-        waits.then(|| (&raw const (*process).pid).read_volatile())
+        let flags = u32::from((&raw const (*process).statusFlags).read_volatile());
+        let is_chore =
+            flags & (pg_sys::PROC_IS_AUTOVACUUM | pg_sys::PROC_VACUUM_FOR_WRAPAROUND) == pg_sys::PROC_IS_AUTOVACUUM;
+        (waits && !is_chore).then(|| (&raw const (*process).pid).read_volatile())
     };
     // SAFETY: set once, when the server starts.
     (0..unsafe { (*pg_sys::ProcGlobal).allProcCount } as usize).filter_map(waiting).collect()

@@ -96,6 +96,16 @@ pub fn pin(name: &CStr, value: &CStr) {
     unsafe { pg_sys::SetConfigOption(name.as_ptr(), value.as_ptr(), GucContext::PGC_SUSET, GucSource::PGC_S_OVERRIDE) }
 }
 
+pub fn limit_lock_waits(time: Duration) {
+    pin(c"lock_timeout", &text::encode(&time.as_millis().min(i32::MAX as u128).to_string()));
+}
+
+/// Whether the process is still among the server's.
+pub fn is_present(pid: i32) -> bool {
+    // SAFETY: only searches the array of processes.
+    !unsafe { pg_sys::BackendPidGetProc(pid) }.is_null()
+}
+
 /// Until woken, or for `time` at most.
 pub fn wait(time: Duration) {
     let events = pg_sys::WL_LATCH_SET | pg_sys::WL_TIMEOUT | pg_sys::WL_EXIT_ON_PM_DEATH;

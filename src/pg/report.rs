@@ -72,6 +72,16 @@ impl Message {
         Self { hint: Some(hint.into()), ..self }
     }
 
+    pub fn is_cancel(&self) -> bool {
+        self.code == PgSqlErrorCode::ERRCODE_QUERY_CANCELED
+    }
+
+    /// Whether it is a data exception, the class of errors that quote values.
+    pub fn is_about_data(&self) -> bool {
+        const CLASS_BITS: i32 = (1 << 12) - 1;
+        self.code as i32 & CLASS_BITS == PgSqlErrorCode::ERRCODE_DATA_EXCEPTION as i32
+    }
+
     pub fn notice(&self) {
         self.send(pg_sys::NOTICE);
     }

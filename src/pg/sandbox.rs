@@ -18,11 +18,12 @@ pub type Outcome<T> = Result<T, Message>;
 const LOCK_TIMEOUT: &CStr = c"250ms";
 
 /// Under these, names come out in full and constants in a form that any session reads the same way.
-pub const NEUTRAL_SETTINGS: [(&CStr, &CStr); 5] = [
+pub const NEUTRAL_SETTINGS: [(&CStr, &CStr); 6] = [
     (c"search_path", c"pg_catalog, pg_temp"),
     (c"DateStyle", c"ISO"),
     (c"IntervalStyle", c"postgres"),
     (c"extra_float_digits", c"3"),
+    (c"quote_all_identifiers", c"off"),
     (c"standard_conforming_strings", c"on"),
 ];
 

@@ -9,7 +9,7 @@ use pgrx::pg_sys;
 use super::node::{Items, Memory, Ptr, current_memory};
 use super::report::Message;
 use super::sandbox::Outcome;
-use super::text;
+use super::{process, text};
 
 /// Commits, unless `work` raises.
 pub fn run<T>(work: impl FnOnce() -> T) -> T {
@@ -52,8 +52,20 @@ pub fn catching<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
 }
 
 /// One utility statement, as a client would send it. SPI refuses those that commit on the way, as CONCURRENTLY does.
-pub fn run_alone(sql: &str) {
-    super::process::show_activity(sql);
+///
+/// Event triggers do not fire: one that writes makes a concurrent drop impossible.
+pub fn run_alone(sql: &str) -> Outcome<()> {
+    process::show_activity(sql);
+    process::pin(c"session_replication_role", c"replica");
+    let outcome = catching(|| {
+        run_in_portal(sql);
+        Ok(())
+    });
+    process::pin(c"session_replication_role", c"origin");
+    outcome
+}
+
+fn run_in_portal(sql: &str) {
     let (sql, memory) = (text::encode(sql), Memory::new());
     // SAFETY: the steps that the server takes with a simple query. The trees are in a context that outlives commits.
     without_snapshot(|| unsafe {

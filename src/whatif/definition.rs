@@ -11,7 +11,7 @@ use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys::{self, Oid, SortByDir, SortByNulls};
 
 use super::{statement, stored};
-use crate::analyze::operand;
+use crate::analyze::{operand, postgis};
 use crate::pg::classes::{self, Class, Classes};
 use crate::pg::node::{Items, Memory, Node, Ptr};
 use crate::pg::report::Message;
@@ -108,8 +108,10 @@ impl Definition {
             function.to_u32() < pg_sys::FirstNormalObjectId
                 || catalog::extension_of(pg_sys::ProcedureRelationId, function) != Oid::INVALID
         };
+        let may_lack_a_box =
+            |key: Node| postgis::may_lack_a_box(key.type_oid(), key.type_modifier()) && !postgis::is_total(key);
         self.is_bounded()
-            && !self.columns.iter().any(|column| column.operand.may_raise)
+            && !self.columns.iter().any(|column| column.operand.may_raise || may_lack_a_box(column.expression))
             && expressions.flat_map(Node::functions).all(is_packaged)
     }
 

@@ -28,6 +28,8 @@ pub enum Purpose {
     Question,
     /// It may become advice: it goes on a parent's children too, and is refused if the data would defeat it.
     Advice,
+    /// As advice, but it is there already, whatever the data has become since.
+    Incumbent,
 }
 
 /// What one call to stis learns about tables, and the memory that its hypothetical indexes live in.
@@ -84,7 +86,8 @@ impl Workshop {
     ) -> Outcome<Hypothetical> {
         let family = self.family(definition.table)?;
         let is_partitioned = catalog::is_partitioned(definition.table);
-        let gets_it = |member: &&Member| is_partitioned || purpose == Purpose::Advice || member.oid == definition.table;
+        let gets_it =
+            |member: &&Member| is_partitioned || purpose != Purpose::Question || member.oid == definition.table;
         let mut sampled = family.sampled.iter().map(|&place| &family.members[place]).filter(gets_it).collect_vec();
         if sampled.is_empty() {
             sampled.extend(family.members.iter().find(gets_it));

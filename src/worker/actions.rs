@@ -2,6 +2,7 @@
 
 use std::hash::BuildHasher;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;
@@ -17,9 +18,13 @@ use crate::advise::index_name;
 use crate::pg::classes::Classes;
 use crate::pg::locks::SessionLock;
 use crate::pg::node::Memory;
+use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{catalog, spi, text, transaction};
+use crate::pg::{catalog, process, spi, text, transaction};
 use crate::whatif::Definition;
+
+/// A build gives up on a transaction that stays open for so many times the age at which it counts as old.
+const WAITS_IN_A_BUILD: u32 = 20;
 
 /// Why a step was not taken, if it was not.
 type Hindrance = Option<String>;
@@ -79,25 +84,24 @@ impl Tuner {
         memory::save(&self.memory)?;
 
         self.set_activity(Activity::Building);
+        process::limit_lock_waits(self.old_age() * WAITS_IN_A_BUILD);
         hooks::mark_next_index();
-        let outcome = transaction::catching(|| {
-            transaction::run_alone(&ddl);
-            Ok(())
-        });
-        if let Err(fault) = outcome {
+        if let Err(fault) = transaction::run_alone(&ddl) {
+            // Anyone can read the history, and a message about data may quote it.
+            let cause = if fault.is_about_data() { "see the server's log" } else { &fault.text };
             let stop = self.seat.reason_for_stop();
-            let reason =
-                stop.map_or(format!("The build failed: {}.", fault.text), |it| format!("The build stopped: {it}."));
+            let reason = stop.map_or(format!("The build failed: {cause}."), |it| format!("The build stopped: {it}."));
             transaction::run(|| self.abandon(&name, &reason));
             return Err(fault);
         }
-        self.finish_build(&name, table, build.index.stored().any(|operand| !operand.is_column()));
+        self.finish_build(&name, table, build.index.stored().any(|operand| !operand.is_column()))?;
         Ok(transaction::run(owned::all).iter().find(|index| index.name == name).map(|index| index.bytes))
     }
 
     /// Returns the index's full name and its DDL. The table may have changed since the review, so it is checked again.
     fn write_intent(&self, build: &Build, table: Oid) -> Option<(String, String)> {
-        let row = catalog::relation(table)?;
+        // An index that someone has just dropped must be on record first, or this could be its replacement.
+        let row = catalog::relation(table).filter(|_| self.ledger.rows().iter().all(|row| row.exists))?;
         let resolve =
             || Ok(Definition::of(&build.index, table, &Classes::load(), &Memory::new())?.is_safe_unattended());
         sandbox::neutral(row.relowner, resolve).unwrap_or(false).then_some(())?;
@@ -110,27 +114,28 @@ impl Tuner {
 
         let tablespace = "SELECT spcname::text FROM pg_tablespace WHERE oid = $1::oid";
         let tablespace: Option<String> = spi::single(tablespace, &[&row.reltablespace.to_u32().to_string()]);
-        crate::pg::process::pin(c"default_tablespace", &text::encode(&tablespace.unwrap_or_default()));
+        process::pin(c"default_tablespace", &text::encode(&tablespace.unwrap_or_default()));
         let (name, table) = (text::quote_identifier(&name), catalog::relation_name(table)?);
         Some((full_name, format!("CREATE INDEX CONCURRENTLY {name} ON {table} {definition}")))
     }
 
-    fn finish_build(&mut self, name: &str, table: Oid, has_expressions: bool) {
+    fn finish_build(&mut self, name: &str, table: Oid, has_expressions: bool) -> Outcome<()> {
         if self.analysed.insert(table) || has_expressions {
             let table = transaction::run(|| catalog::relation_name(table)).unwrap_or_default();
-            transaction::run_alone(&format!("ANALYZE {table}"));
+            self.tolerate(transaction::run_alone(&format!("ANALYZE {table}")))?;
         }
         let (state, reason) = match self.memory.trials.iter().any(|trial| trial.indexes.iter().any(|it| it == name)) {
             true => ("trial", "Built, and now on trial."),
             false => ("active", "Built."),
         };
         transaction::run(|| self.ledger.record(name, state, &Decision::new("create", reason)));
+        Ok(())
     }
 
     /// Returns whether it could.
     pub fn finish_interrupted_build(&mut self, index: &Owned) -> Outcome<bool> {
         let lock = SessionLock::against_changes(index.table).filter(|_| transaction::run(|| owned::is_own(index.oid)));
-        Ok(lock.map(|_lock| self.finish_build(&index.name, index.table, true)).is_some())
+        Ok(lock.map(|_lock| self.finish_build(&index.name, index.table, true)).transpose()?.is_some())
     }
 
     /// Inside a transaction.
@@ -158,7 +163,7 @@ impl Tuner {
     /// Carries out the decision to drop it that is in the ledger. Returns whether that is off its hands.
     pub fn finish_drop(&mut self, index: &Owned) -> Outcome<bool> {
         self.set_activity(Activity::Dropping);
-        let Some(is_gone) = drop_if_free(index) else { return Ok(false) };
+        let Some(is_gone) = self.tolerate(drop_if_free(index, self.old_age()))?.flatten() else { return Ok(false) };
         transaction::run(|| {
             if is_gone {
                 self.ledger.publish(&index.name);
@@ -193,14 +198,36 @@ impl Tuner {
         );
     }
 
+    /// Logs a failure that need not end the cycle. A cancel still does.
+    fn tolerate<T>(&self, outcome: Outcome<T>) -> Outcome<Option<T>> {
+        match outcome {
+            Err(fault) if !fault.is_cancel() => {
+                Message { text: format!("stis goes on after an error: {}", fault.text), ..fault }.log();
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+
     pub fn set_activity(&self, activity: Activity) {
         self.seat.activity.store(activity as u32, SeqCst);
     }
 }
 
-/// Whether it was dropped, which takes its still being the worker's and free of duties. `None` if someone has it locked.
-pub fn drop_if_free(index: &Owned) -> Option<bool> {
-    let _locks = (SessionLock::against_changes(index.table)?, SessionLock::against_changes(index.oid)?);
-    let present = transaction::run(|| owned::find(index.oid)).filter(|it| !it.is_relied_on);
-    Some(present.map(|it| transaction::run_alone(&format!("DROP INDEX CONCURRENTLY {}", it.name))).is_some())
+/// Whether it was dropped, which takes its still being the worker's and free of duties. `None` if that has to wait.
+///
+/// The drop's first step takes the index out of use. The rest waits for everyone who has the table open, but only
+/// until their transactions are `old`.
+pub fn drop_if_free(index: &Owned, old: Duration) -> Outcome<Option<bool>> {
+    let Some(_locks) = SessionLock::against_changes(index.table).zip(SessionLock::against_changes(index.oid)) else {
+        return Ok(None);
+    };
+    let Some(present) = transaction::run(|| owned::find(index.oid)).filter(|it| !it.is_relied_on) else {
+        return Ok(Some(false));
+    };
+    if !present.is_valid && transaction::run(|| obstacles::is_held_by_old_transaction(index.table, old)) {
+        return Ok(None);
+    }
+    process::limit_lock_waits(old);
+    transaction::run_alone(&format!("DROP INDEX CONCURRENTLY {}", present.name)).map(|()| Some(true))
 }

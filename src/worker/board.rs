@@ -30,7 +30,7 @@ pub struct Board {
 pub struct Seat {
     // The launcher writes these.
     pub database: AtomicU32,
-    /// The role that called `stis_apply()`, or zero.
+    /// The role that called `stis_apply()`, or zero. The tuner clears it once it has saved it.
     pub requester: AtomicU32,
     /// A `Stop`, or the pid of the process that the tuner was in the way of.
     pub stopped_for: AtomicI32,

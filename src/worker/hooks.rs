@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use pgrx::pg_sys::ObjectAccessType::{self, OAT_DROP, OAT_POST_ALTER, OAT_POST_CREATE};
@@ -18,7 +19,7 @@ const DATABASE_SETTINGS: Oid = Oid::from_u32(2964);
 static PREVIOUS: OnceLock<pg_sys::object_access_hook_type> = OnceLock::new();
 
 thread_local! {
-    static AT_COMMIT: RefCell<Vec<(Oid, Note)>> = const { RefCell::new(Vec::new()) };
+    static AT_COMMIT: RefCell<Vec<(Oid, Note, pg_sys::SubTransactionId)>> = const { RefCell::new(Vec::new()) };
     static IS_BUILDING: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -26,15 +27,18 @@ pub fn install() {
     // SAFETY: the postmaster is loading libraries, so nothing else uses the hooks.
     PREVIOUS.get_or_init(|| unsafe {
         pg_sys::RegisterXactCallback(Some(transaction_ends), std::ptr::null_mut());
+        pg_sys::RegisterSubXactCallback(Some(subtransaction_ends), std::ptr::null_mut());
         (&raw mut pg_sys::object_access_hook).replace(Some(object_changes))
     });
 }
 
 /// A tuner that came sooner would not see what the transaction did.
 pub fn post_at_commit(database: Oid, note: Note) {
+    // SAFETY: reads a variable.
+    let subtransaction = unsafe { pg_sys::GetCurrentSubTransactionId() };
     AT_COMMIT.with_borrow_mut(|notes| {
-        if !notes.contains(&(database, note)) {
-            notes.push((database, note));
+        if !notes.iter().any(|it| (it.0, it.1) == (database, note)) {
+            notes.push((database, note, subtransaction));
         }
     });
 }
@@ -47,7 +51,18 @@ pub fn mark_next_index() {
 unsafe extern "C-unwind" fn transaction_ends(event: XactEvent::Type, _argument: *mut c_void) {
     if let XactEvent::XACT_EVENT_COMMIT | XactEvent::XACT_EVENT_ABORT | XactEvent::XACT_EVENT_PREPARE = event {
         let notes = AT_COMMIT.take().into_iter().filter(|_| event != XactEvent::XACT_EVENT_ABORT);
-        notes.for_each(|(database, note)| board().into_iter().for_each(|board| board.post(database, note)));
+        notes.for_each(|(database, note, _)| board().into_iter().for_each(|board| board.post(database, note)));
+    }
+}
+
+unsafe extern "C-unwind" fn subtransaction_ends(
+    event: pg_sys::SubXactEvent::Type,
+    own: pg_sys::SubTransactionId,
+    _parent: pg_sys::SubTransactionId,
+    _argument: *mut c_void,
+) {
+    if event == pg_sys::SubXactEvent::SUBXACT_EVENT_ABORT_SUB {
+        AT_COMMIT.with_borrow_mut(|notes| notes.retain(|it| it.2 < own));
     }
 }
 
@@ -61,7 +76,11 @@ unsafe extern "C-unwind" fn object_changes(
     // SAFETY: the server's own arguments.
     unsafe {
         PREVIOUS.get().copied().flatten().inspect(|previous| previous(access, catalog, object, part, details));
-        if let OAT_POST_CREATE | OAT_POST_ALTER | OAT_DROP = access {
+        // Any role can change its own settings in any database, and they do not reach the tuner.
+        let is_for_a_role = || (*details.cast::<pg_sys::ObjectAccessPostAlter>()).auxiliary_id != Oid::INVALID;
+        if matches!(access, OAT_POST_CREATE | OAT_DROP)
+            || (access, catalog) == (OAT_POST_ALTER, DATABASE_SETTINGS) && !is_for_a_role()
+        {
             pgrx::pgrx_extern_c_guard(|| react(access, catalog, object));
         }
     }
@@ -84,9 +103,12 @@ fn react(access: ObjectAccessType::Type, kind: Oid, object: Oid) {
 
 /// DROP DATABASE ... WITH (FORCE) fails at once if it meets a process that its role may not end.
 fn send_tuner_away(database: Oid) {
-    let deadline = Instant::now() + Duration::from_secs(5);
-    while let Some(seat) = board().and_then(|board| board.seat_in(database)).filter(|_| Instant::now() < deadline) {
-        seat.stop(Stop::Database as _);
+    let Some(seat) = board().and_then(|board| board.seat_in(database)) else { return };
+    let (pid, deadline) = (seat.pid.load(SeqCst), Instant::now() + Duration::from_secs(5));
+    while (seat.pid.load(SeqCst) == pid || process::is_present(pid)) && pid != 0 && Instant::now() < deadline {
+        if seat.pid.load(SeqCst) == pid {
+            seat.stop(Stop::Database as _);
+        }
         process::wait(Duration::from_millis(10));
     }
 }

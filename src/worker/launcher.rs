@@ -83,6 +83,9 @@ impl Launcher {
         for (seat, tuner) in self.board.seats.iter().zip(&mut self.tuners) {
             let stopped = tuner.take_if(|tuner| tuner.has_stopped());
             let Some(schedule) = stopped.and(self.schedules.get_mut(&seat.database.load(SeqCst))) else { continue };
+            schedule
+                .requesters
+                .extend(Some(Oid::from(seat.requester.load(SeqCst))).filter(|&role| role != Oid::INVALID));
             schedule.naptime = Some(Duration::from_millis(seat.naptime.load(SeqCst))).filter(|it| !it.is_zero());
             let (now, naptime) = (Instant::now(), schedule.naptime.unwrap_or_else(settings::naptime));
             let visit = match seat.next_visit.load(SeqCst) {

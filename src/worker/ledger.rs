@@ -22,10 +22,13 @@ const SHAPE: &str = "
     (SELECT md5(concat(t.oid, array_agg((atttypid, atttypmod, attcollation) ORDER BY attnum)))
      FROM pg_attribute WHERE attrelid = t.oid AND attnum > 0)";
 
+/// In a schema of their own, which a database's owner cannot rename to put other tables in their place.
+const LEDGER: &str = "stis_internal.stis_ledger";
+const LOG: &str = "stis_internal.stis_log";
+
 pub struct Ledger {
     pub owner: Oid,
-    ledger: String,
-    log: String,
+    table: Oid,
 }
 
 /// A row of the history to be.
@@ -66,9 +69,11 @@ pub struct Row {
 /// What is not to be tried again yet, each with its table's name.
 #[derive(Default, Hash)]
 pub struct Bars {
-    pub definitions: Vec<(String, String)>,
+    /// Definitions whose builds failed or gave way.
+    back_offs: Vec<(String, String)>,
+    definitions: Vec<(String, String)>,
     /// First keys.
-    pub leads: Vec<(String, String)>,
+    leads: Vec<(String, String)>,
 }
 
 impl Decision {
@@ -94,14 +99,23 @@ fn number(value: Option<f64>) -> String {
 impl Ledger {
     /// `None` where the extension is not installed.
     pub fn find() -> Option<Self> {
-        let sql = "SELECT e.extnamespace::regnamespace::text, t.relowner FROM pg_extension e
-                   JOIN pg_class t ON t.relnamespace = e.extnamespace AND t.relname = 'stis_ledger' WHERE e.extname = 'stis'";
-        let (schema, owner) = spi::map(sql, &[], |row| (row.get::<String>(0), row.get(1))).pop()?;
-        Some(Self { owner, ledger: format!("{schema}.stis_ledger"), log: format!("{schema}.stis_log") })
+        let sql = "SELECT t.relowner, t.oid FROM pg_class t
+                   JOIN pg_depend d ON (d.classid, d.objid, d.deptype) = (t.tableoid, t.oid, 'e')
+                   JOIN pg_extension e ON e.oid = d.refobjid WHERE e.extname = 'stis' AND t.relname = 'stis_ledger'";
+        spi::map(sql, &[], |row| Self { owner: row.get(0), table: row.get(1) }).pop()
+    }
+
+    fn query<T>(&self, sql: &str, arguments: &[&str], read: impl FnMut(spi::Row) -> T) -> Vec<T> {
+        // Once the extension is dropped, anyone's tables could have these names.
+        catalog::lock(self.table);
+        if catalog::relation(self.table).is_none() {
+            Message::new(pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_TABLE, "the extension has been dropped").raise();
+        }
+        spi::change(sql, arguments, read)
     }
 
     fn run(&self, sql: &str, arguments: &[&str]) {
-        spi::change(sql, arguments, |_| ());
+        self.query(sql, arguments, |_| ());
     }
 
     /// Those whose indexes may exist.
@@ -109,12 +123,11 @@ impl Ledger {
         let sql = format!(
             "SELECT l.index_name, l.state, own.oid IS NOT NULL, to_regclass(l.index_name) IS NOT NULL,
                     l.table_shape = {SHAPE}, l.predicted_ms_per_hour
-             FROM {} l LEFT JOIN ({}) own USING (index_name) LEFT JOIN pg_class t ON t.oid = to_regclass(l.table_name)
+             FROM {LEDGER} l LEFT JOIN ({}) own USING (index_name) LEFT JOIN pg_class t ON t.oid = to_regclass(l.table_name)
              WHERE l.state <> 'gone' ORDER BY l.started_at",
-            self.ledger,
             owned::source()
         );
-        spi::change(&sql, &[], |row| Row {
+        self.query(&sql, &[], |row| Row {
             name: row.get(0),
             state: row.get(1),
             is_own: row.get(2),
@@ -126,36 +139,35 @@ impl Ledger {
 
     /// Gives each of the worker's indexes a row that is up to date, as after a restore. Returns those that had none.
     pub fn take_stock(&self) -> Vec<String> {
-        let (ledger, own) = (&self.ledger, owned::source());
+        let own = owned::source();
         let sql = format!(
             "WITH own AS MATERIALIZED (
-                 SELECT own.index_name, t.oid::regclass::text AS table_name, pg_get_userbyid(t.relowner) AS table_owner,
+                 SELECT own.index_name, t.oid::regclass::text AS table_name,
                         {SHAPE} AS table_shape, own.oid
                  FROM ({own}) own JOIN pg_class t ON t.oid = own.indrelid),
              refreshed AS (
-                 UPDATE {ledger} l SET (table_name, table_owner, table_shape) = (own.table_name, own.table_owner, own.table_shape),
+                 UPDATE {LEDGER} l SET (table_name, table_shape) = (own.table_name, own.table_shape),
                         state = CASE WHEN l.state IN ('gone', 'kept') THEN 'active' ELSE l.state END
                  FROM own WHERE l.index_name = own.index_name AND (l.state IN ('gone', 'kept') OR
-                      (l.table_name, l.table_owner, l.table_shape) <> (own.table_name, own.table_owner, own.table_shape))),
+                      (l.table_name, l.table_shape) <> (own.table_name, own.table_shape))),
              added AS (
-                 INSERT INTO {ledger} (index_name, table_name, table_owner, table_shape, family, definition, state)
-                 SELECT index_name, table_name, table_owner, table_shape, table_name,
+                 INSERT INTO {LEDGER} (index_name, table_name, table_shape, family, definition, state)
+                 SELECT index_name, table_name, table_shape, table_name,
                         coalesce(substring(pg_get_indexdef(oid) FROM ' (USING [a-z]+ \\(.*)'), ''), 'active'
-                 FROM own WHERE index_name NOT IN (SELECT index_name FROM {ledger}))
+                 FROM own WHERE index_name NOT IN (SELECT index_name FROM {LEDGER}))
              SELECT index_name FROM own
-             WHERE index_name NOT IN (SELECT index_name FROM {ledger} WHERE state NOT IN ('gone', 'kept'))"
+             WHERE index_name NOT IN (SELECT index_name FROM {LEDGER} WHERE state NOT IN ('gone', 'kept'))"
         );
-        spi::change(&sql, &[], |row| row.get(0))
+        self.query(&sql, &[], |row| row.get(0))
     }
 
     pub fn intend(&self, intent: &Intent) {
         let sql = format!(
-            "INSERT INTO {} (index_name, table_name, table_owner, table_shape, family, definition, lead, state,
+            "INSERT INTO {LEDGER} (index_name, table_name, table_shape, family, definition, lead, state,
                              predicted_speedup, predicted_ms_per_hour)
-             SELECT $1, t.oid::regclass::text, pg_get_userbyid(t.relowner), {SHAPE}, $3::oid::regclass::text, $4,
+             SELECT $1, t.oid::regclass::text, {SHAPE}, $3::oid::regclass::text, $4,
                     nullif($5, ''), 'building', nullif($6, '')::float8, nullif($7, '')::float8
-             FROM pg_class t WHERE t.oid = $2::oid",
-            self.ledger
+             FROM pg_class t WHERE t.oid = $2::oid"
         );
         let [table, family] = [intent.table, intent.family].map(|oid| oid.to_u32().to_string());
         let (speed_up, saved) = (number(intent.gain.map(|it| it.0)), number(intent.gain.map(|it| it.1)));
@@ -167,21 +179,19 @@ impl Ledger {
     /// unless it is for keeping it.
     pub fn decide(&self, index: &str, state: &str, decision: &Decision) -> bool {
         let sql = format!(
-            "UPDATE {} SET ({DECIDED}) = ({VALUES}), state = $7
-             WHERE index_name = $1 AND (state NOT IN ('dropping', 'kept') OR $7 IN ('kept', 'gone')) RETURNING true",
-            self.ledger
+            "UPDATE {LEDGER} SET ({DECIDED}) = ({VALUES}), state = $7
+             WHERE index_name = $1 AND (state NOT IN ('dropping', 'kept') OR $7 IN ('kept', 'gone')) RETURNING true"
         );
         let values = decision.arguments();
         let arguments = [index].into_iter().chain(values.iter().map(String::as_str)).chain([state]).collect_vec();
-        !spi::change(&sql, &arguments, |_| ()).is_empty()
+        !self.query(&sql, &arguments, |_| ()).is_empty()
     }
 
     /// Puts the last decision about an index in the history and the server's log.
     pub fn publish(&self, index: &str) {
         let select = format!(
-            "SELECT table_name, table_owner, index_name, definition, predicted_speedup, measured_speedup, {DECIDED}
-             FROM {} WHERE index_name = $1",
-            self.ledger
+            "SELECT table_name, index_name, definition, predicted_speedup, measured_speedup, {DECIDED}
+             FROM {LEDGER} WHERE index_name = $1"
         );
         self.append(&select, &[index]);
     }
@@ -196,7 +206,7 @@ impl Ledger {
     /// Something that the worker would do, and may not.
     pub fn advise(&self, table: Oid, index: Option<&str>, definition: &str, decision: &Decision) {
         let select = format!(
-            "SELECT t.oid::regclass::text, pg_get_userbyid(t.relowner), nullif($7, ''), nullif($8, ''), NULL::float8,
+            "SELECT t.oid::regclass::text, nullif($7, ''), nullif($8, ''), NULL::float8,
                     NULL::float8, {VALUES}
              FROM pg_class t WHERE t.oid = $1::oid"
         );
@@ -206,51 +216,48 @@ impl Ledger {
     }
 
     fn append(&self, select: &str, arguments: &[&str]) {
-        let log = &self.log;
         let sql = format!(
-            "INSERT INTO {log} (table_name, table_owner, index_name, definition, predicted_speedup, measured_speedup, {DECIDED})
+            "INSERT INTO {LOG} (table_name, index_name, definition, predicted_speedup, measured_speedup, {DECIDED})
              {select}
              RETURNING translate(concat('stis: ', action, ' ', index_name || ' ', 'on ', table_name, ' ', definition || ' ',
                                         'in database ', quote_ident(current_database()), ': ', reason), E'\\r\\n', '  ')"
         );
-        spi::change(&sql, arguments, |row| Message::plain(row.get::<String>(0)).log());
-        let oldest = format!("SELECT at FROM {log} ORDER BY at DESC OFFSET {HISTORY_ROWS} LIMIT 1");
-        self.run(&format!("DELETE FROM {log} WHERE at <= ({oldest})"), &[]);
+        self.query(&sql, arguments, |row| Message::plain(row.get::<String>(0)).log());
+        let oldest = format!("SELECT at FROM {LOG} ORDER BY at DESC OFFSET {HISTORY_ROWS} LIMIT 1");
+        self.run(&format!("DELETE FROM {LOG} WHERE at <= ({oldest})"), &[]);
     }
 
     /// The index is no more. Its row stays for as long as it may count against another try.
     pub fn close(&self, index: &str) {
-        let (ledger, memory) = (&self.ledger, (settings::patience() * 10).as_secs().to_string());
-        self.run(&format!("UPDATE {ledger} SET state = 'gone', ended_at = now() WHERE index_name = $1"), &[index]);
+        let memory = (settings::patience() * 10).as_secs().to_string();
+        self.run(&format!("UPDATE {LEDGER} SET state = 'gone', ended_at = now() WHERE index_name = $1"), &[index]);
         let sql = format!(
-            "DELETE FROM {ledger} WHERE state = 'gone' AND coalesce(barred_until < now(), true) AND (
+            "DELETE FROM {LEDGER} WHERE state = 'gone' AND coalesce(barred_until < now(), true) AND (
                  ended_at < now() - $1::interval OR ended_at <= (
-                     SELECT ended_at FROM {ledger} WHERE state = 'gone' ORDER BY ended_at DESC OFFSET {HISTORY_ROWS} LIMIT 1))"
+                     SELECT ended_at FROM {LEDGER} WHERE state = 'gone' ORDER BY ended_at DESC OFFSET {HISTORY_ROWS} LIMIT 1))"
         );
         self.run(&sql, &[&memory]);
     }
 
     pub fn note_gain(&self, index: &str, gain: Gain) {
         let sql = format!(
-            "UPDATE {} SET measured_speedup = nullif($2, '')::float8, measured_ms_per_hour = nullif($3, '')::float8
-             WHERE index_name = $1",
-            self.ledger
+            "UPDATE {LEDGER} SET measured_speedup = nullif($2, '')::float8, measured_ms_per_hour = nullif($3, '')::float8
+             WHERE index_name = $1"
         );
         self.run(&sql, &[index, &number(Some(gain.0)), &number(Some(gain.1))]);
     }
 
     /// A row that someone has locked misses these scans.
     pub fn note_scans(&self, scans: &[(&str, u64)]) {
-        let ledger = &self.ledger;
         let sql = format!(
-            "UPDATE {ledger} l SET scans = l.scans + new.scans, last_used = now(), scans_by_day = (
+            "UPDATE {LEDGER} l SET scans = l.scans + new.scans, last_used = now(), scans_by_day = (
                  SELECT jsonb_object_agg(day, total) FROM (
                      SELECT day, sum(scans::int8) AS total FROM (
                          SELECT * FROM jsonb_each_text(l.scans_by_day) UNION ALL SELECT current_date::text, new.scans::text
                      ) days (day, scans) WHERE day::date > current_date - {DAYS_OF_USE} GROUP BY day) totals)
              FROM unnest($1::text[], $2::int8[]) new (index_name, scans)
              WHERE l.index_name = new.index_name AND l.ctid IN (
-                 SELECT ctid FROM {ledger} WHERE index_name = ANY ($1::text[]) FOR UPDATE SKIP LOCKED)"
+                 SELECT ctid FROM {LEDGER} WHERE index_name = ANY ($1::text[]) FOR UPDATE SKIP LOCKED)"
         );
         let quoted = |name: &str| format!("\"{}\"", name.replace('\\', r"\\").replace('"', "\\\""));
         let names = format!("{{{}}}", scans.iter().map(|it| quoted(it.0)).join(","));
@@ -273,26 +280,25 @@ impl Ledger {
     }
 
     fn bar(&self, index: &str, strikes: i32, length: &str, unit: Duration) {
-        let ledger = &self.ledger;
         let sql = format!(
-            "UPDATE {ledger} l SET strikes = $2::int, barred_until = (
+            "UPDATE {LEDGER} l SET strikes = $2::int, barred_until = (
                  SELECT now() + {length} FROM (
-                     SELECT count(DISTINCT o.barred_until) AS earlier FROM {ledger} o
+                     SELECT count(DISTINCT o.barred_until) AS earlier FROM {LEDGER} o
                      WHERE (o.table_name, o.definition, o.strikes > 0) = (l.table_name, l.definition, $2::int > 0)) record)
              WHERE index_name = $1"
         );
         self.run(&sql, &[index, &strikes.to_string(), &format!("{} ms", unit.as_millis())]);
     }
 
-    /// `with_back_offs` adds the builds that only failed.
-    pub fn bars(&self, with_back_offs: bool) -> Bars {
-        let barred = format!("FROM {} WHERE barred_until > now()", self.ledger);
-        let pairs = |sql: String| spi::map(&sql, &[], |row| (row.get(0), row.get(1)));
+    pub fn bars(&self) -> Bars {
+        let barred = format!("FROM {LEDGER} WHERE barred_until > now()");
+        let pairs = |sql: String| self.query(&sql, &[], |row| (row.get(0), row.get(1)));
         Bars {
-            definitions: pairs(format!("SELECT DISTINCT family, definition {barred} AND (strikes > 0 OR {with_back_offs}) ORDER BY 1, 2")),
+            back_offs: pairs(format!("SELECT DISTINCT table_name, definition {barred} AND strikes = 0 ORDER BY 1, 2")),
+            definitions: pairs(format!("SELECT DISTINCT family, definition {barred} AND strikes > 0 ORDER BY 1, 2")),
             leads: pairs(format!(
                 "SELECT family, lead FROM (SELECT DISTINCT family, lead, definition, strikes {barred} AND lead IS NOT NULL) tries
-                 GROUP BY 1, 2 HAVING sum(strikes) >= {DISQUALIFYING_STRIKES} OR {with_back_offs} AND min(strikes) = 0 ORDER BY 1, 2"
+                 GROUP BY 1, 2 HAVING sum(strikes) >= {DISQUALIFYING_STRIKES}  ORDER BY 1, 2"
             )),
         }
     }
@@ -301,6 +307,10 @@ impl Ledger {
 impl Bars {
     pub fn lead_of(index: &advisor::Index) -> String {
         index.keys[0].operand.sql.to_string()
+    }
+
+    pub fn put_off(&self, table: Oid, index: &advisor::Index) -> bool {
+        self.back_offs.contains(&(catalog::relation_name(table).unwrap_or_default(), index.definition()))
     }
 
     pub fn rule_out(&self, family: Oid, index: &advisor::Index) -> bool {

@@ -40,7 +40,7 @@ impl Tuner {
     /// from before the first wait count.
     fn old_transaction(&mut self) -> Option<String> {
         let waited = self.memory.blocked_since.map_or(0, |since| pg::clock() - since) as f64 / 1e6;
-        let age = (old().as_secs_f64()).max(3.0 * self.slowest_statement().as_secs_f64());
+        let age = self.old_age().as_secs_f64();
         let sql = "
             SELECT 'the old transaction of process ' || pid || ' to end' FROM pg_stat_activity
             WHERE datname = current_database() AND backend_type NOT IN ('autovacuum worker', 'stis tuner')
@@ -53,13 +53,21 @@ impl Tuner {
         Some(obstacle)
     }
 
-    pub fn slowest_statement(&self) -> Duration {
+    /// Of a transaction. This one needs none.
+    pub fn old_age(&self) -> Duration {
         let times = self.memory.watch.expected().filter_map(|(_, habit)| habit.recent.ms_per_call());
-        Duration::from_secs_f64(times.fold(0.0, f64::max) / 1000.0)
+        old().max(3 * Duration::from_secs_f64(times.fold(0.0, f64::max) / 1000.0))
     }
 }
 
-fn old() -> Duration {
+pub fn is_held_by_old_transaction(table: Oid, age: Duration) -> bool {
+    let sql = "SELECT true FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)
+               WHERE l.relation = $1::oid AND l.database = $2::oid AND (l.pid IS NULL OR a.xact_start < now() - $3::interval)";
+    let [table, database] = [table, pg::current_database()].map(|oid| oid.to_u32().to_string());
+    spi::single(sql, &[&table, &database, &age.as_secs().to_string()]).unwrap_or(false)
+}
+
+pub fn old() -> Duration {
     (settings::naptime() * 3).clamp(OLD[0], OLD[1])
 }
 

@@ -70,6 +70,7 @@ pub struct Retirement {
 struct Times {
     now: f64,
     then: f64,
+    cost_now: f64,
 }
 
 impl Retirement {
@@ -101,15 +102,19 @@ impl Review<'_> {
             ..Plan::default()
         };
         let times = self.times(&mut plan.users);
-        let mut seen = FxHashSet::default();
+        let (mut seen, mut displaces) = (FxHashSet::default(), self.advice.displaces);
         for (choice, index) in self.advice.choices.iter().zip(&self.chosen) {
             let mut tables = self.scope.missing(index);
+            // Its place is kept. Otherwise a lesser index would be built in its stead.
+            let is_put_off =
+                |it: &mut (Oid, u64)| !self.scope.is_requested() && self.scope.bars.put_off(it.0, &choice.index);
+            displaces &= tables.extract_if(.., is_put_off).count() == 0;
             // Statements may name a partition as well as its parent.
             tables.retain(|&(table, _)| seen.insert((table, choice.index.definition())));
             plan.builds.extend((!tables.is_empty()).then(|| self.build(choice, index, tables, &times, drift)));
         }
         let total_ms: f64 = self.workload.statements.iter().zip(&times).map(|(it, times)| it.calls * times.now).sum();
-        let displaces = self.defer_what_does_not_repay(&mut plan) && self.advice.displaces;
+        displaces &= self.defer_what_does_not_repay(&mut plan, displaces);
         if !displaces
             && drift.may_be_noise()
             && plan.builds.iter().map(|it| it.saves_ms).sum::<f64>() < WORTH_A_CHANGE * total_ms
@@ -134,7 +139,7 @@ impl Review<'_> {
             }
             let [now, then] =
                 [price, self.advice.prices[number]].map(|price| clock.predict(statement, price).max(LEAST_MS));
-            Times { now, then }
+            Times { now, then, cost_now: price.cost }
         });
         times.collect()
     }
@@ -232,7 +237,9 @@ impl Review<'_> {
             // Where it gives up a faster index on purpose, its old time is no measure.
             let is_sacrificed =
                 self.advice.displaces && times[number].then > times[number].now * 0.9 && part != Part::Writer;
-            let before = if is_sacrificed { Tally::default() } else { self.recent_times(id) };
+            // Nor is a time from a much cheaper plan, as when an index has just gone.
+            let is_like_now = |it: &Tally| it.cost_per_call().is_none_or(|cost| cost * 4.0 >= times[number].cost_now);
+            let before = Some(self.recent_times(id)).filter(|it| !is_sacrificed && is_like_now(it)).unwrap_or_default();
             comparisons.entry(id).or_insert(Comparison::new(part, before));
         }
         comparisons
@@ -247,13 +254,13 @@ impl Review<'_> {
     }
 
     /// A set that displaces others may repay itself as a whole. Returns whether nothing was deferred.
-    fn defer_what_does_not_repay(&self, plan: &mut Plan) -> bool {
+    fn defer_what_does_not_repay(&self, plan: &mut Plan, displaces: bool) -> bool {
         let total = |figure: fn(&Build) -> f64| plan.builds.iter().map(figure).sum::<f64>();
         let is_proven = |build: &Build| {
             build.decision.statements.is_empty()
                 || build.decision.statements.iter().any(|&id| self.scope.memory.watch.is_expected(id))
         };
-        let stands_as_one = self.advice.displaces
+        let stands_as_one = displaces
             && plan.builds.iter().all(is_proven)
             && room::repayment(total(|it| it.would_have_saved_ms), total(|it| it.whole_ms)) >= 1.0;
         let repayment = |build: &Build| match self.scope.is_requested() || stands_as_one || build.trial.is_none() {

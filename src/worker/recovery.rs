@@ -30,6 +30,9 @@ impl Tuner {
                     transaction::run(|| self.abandon(&index.name, "The build was interrupted."));
                     is_done &= self.finish_drop(index)?;
                 }
+                ("trial", _) if !self.memory.trials.iter().any(|trial| trial.indexes.contains(&index.name)) => {
+                    transaction::run(|| self.ledger.decide(&index.name, "active", &Decision::new("create", "")));
+                }
                 _ => {}
             }
         }
@@ -61,7 +64,7 @@ fn note_absence(ledger: &Ledger, row: &Row) {
 pub fn sweep_without_ledger() -> bool {
     let invalid = transaction::run(owned::all).into_iter().filter(|index| !index.is_valid && !index.is_relied_on);
     let sweep = |index: Owned| {
-        let is_gone = super::actions::drop_if_free(&index) == Some(true);
+        let is_gone = matches!(super::actions::drop_if_free(&index, super::obstacles::old()), Ok(Some(true)));
         if is_gone {
             Message::plain(format!("stis: abandon {}: The extension was dropped during its build.", index.name)).log();
         }

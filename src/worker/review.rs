@@ -19,7 +19,7 @@ use crate::advise::{self, Inventory, Observed, Oracle, Policy, Source, Workload}
 use crate::pg::catalog;
 use crate::pg::sandbox::Outcome;
 use crate::settings;
-use crate::whatif::{Definition, Hypothetical, Workshop};
+use crate::whatif::{Definition, Hypothetical, Purpose, Workshop};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
@@ -38,7 +38,7 @@ pub struct Review<'a> {
 pub struct Scope<'a> {
     pub survey: &'a Survey,
     pub memory: &'a Memory,
-    bars: Bars,
+    pub bars: Bars,
     /// The roles that asked; with none, the worker acts by itself.
     requesters: &'a [Oid],
     inventory: Inventory,
@@ -161,8 +161,13 @@ impl<'a> Scope<'a> {
 }
 
 impl Policy for Scope<'_> {
-    fn allows(&self, definition: &Definition) -> bool {
-        definition.is_safe_unattended()
+    fn purpose(&self, definition: &Definition) -> Option<Purpose> {
+        let purpose = if self.incumbent(definition.table, &definition.index).is_some() {
+            Purpose::Incumbent
+        } else {
+            Purpose::Advice
+        };
+        definition.is_safe_unattended().then_some(purpose)
     }
 
     fn fit(&self, index: &mut Hypothetical) -> Option<u64> {

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
-use pgrx::PgSqlErrorCode;
+
 use pgrx::pg_sys::{self, Oid};
 use rustc_hash::FxHashSet;
 use tuning::drift::Drift;
@@ -25,11 +25,11 @@ use super::{memory, recovery};
 use crate::capture::Pause;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, process, spi, text, transaction};
+use crate::pg::{self, process, spi, transaction};
 use crate::settings::{self, Mode};
 
 /// A database's owner can set these for it, and the tuner is a superuser.
-const PINNED: [(&CStr, &CStr); 8] = [
+const PINNED: [(&CStr, &CStr); 7] = [
     (c"role", c"none"),
     (c"default_transaction_isolation", c"read committed"),
     (c"synchronous_commit", c"local"),
@@ -37,7 +37,6 @@ const PINNED: [(&CStr, &CStr); 8] = [
     (c"exit_on_error", c"off"),
     (c"transform_null_equals", c"off"),
     (c"array_nulls", c"on"),
-    (c"quote_all_identifiers", c"off"),
 ];
 
 /// A database without traffic still gets a look this often, to count the time that its indexes lie idle.
@@ -70,7 +69,7 @@ pub fn main(argument: u64) {
     seat.naptime.store(settings::naptime().as_millis() as u64, SeqCst);
     match transaction::catching(|| visit(board, seat)) {
         Ok(next_visit) => seat.next_visit.store(next_visit, SeqCst),
-        Err(fault) if seat.is_stopped() || fault.code == PgSqlErrorCode::ERRCODE_QUERY_CANCELED => {}
+        Err(fault) if seat.is_stopped() || fault.is_cancel() => {}
         Err(fault) => Message { text: format!("stis: a cycle ended early: {}", fault.text), ..fault }.log(),
     }
 }
@@ -89,16 +88,20 @@ fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
         (Ledger::find(), spi::single("SELECT current_setting('transaction_read_only')::bool", &[]).unwrap_or(false))
     });
     let Some(ledger) = ledger.filter(|_| !is_read_only) else {
+        seat.requester.store(0, SeqCst);
+        if is_read_only {
+            return Ok(longest_absence().as_millis() as u64);
+        }
         memory::remove(pg::current_database());
-        return Ok(if is_read_only || recovery::sweep_without_ledger() { NOT_WANTED } else { 0 });
+        return Ok(if recovery::sweep_without_ledger() { NOT_WANTED } else { 0 });
     };
     let mut tuner = Tuner { board, seat, ledger, memory: memory::load(), analysed: FxHashSet::default() };
     if let role @ 1.. = seat.requester.load(SeqCst) {
         tuner.memory.request(role);
         memory::save(&tuner.memory)?;
+        seat.requester.store(0, SeqCst);
     }
-    let longest_wait = (settings::naptime() * 30).max(tuner.slowest_statement() * 10).max(Duration::from_secs(60));
-    process::pin(c"lock_timeout", &text::encode(&longest_wait.as_millis().min(i32::MAX as u128).to_string()));
+    process::limit_lock_waits(tuner.old_age());
 
     let is_done = tuner.recover()?;
     if settings::mode() == Mode::Off {
@@ -126,7 +129,7 @@ impl Tuner {
             return Ok(true);
         }
         let is_requested = !self.memory.requests.is_empty();
-        let bars = transaction::run(|| self.ledger.bars(!is_requested));
+        let bars = transaction::run(|| self.ledger.bars());
         let present = Present {
             time: pg::clock(),
             naptime: settings::naptime().as_micros() as i64,

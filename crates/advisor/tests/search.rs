@@ -39,6 +39,16 @@ impl Planner for Model {
 }
 
 fn advise(sizes: &[u64], reads: &[(Vec<u32>, f64)], budget_bytes: u64, calls_left: usize) -> Advice {
+    advise_beside(&[], sizes, reads, budget_bytes, calls_left)
+}
+
+fn advise_beside(
+    incumbents: &[Index],
+    sizes: &[u64],
+    reads: &[(Vec<u32>, f64)],
+    budget_bytes: u64,
+    calls_left: usize,
+) -> Advice {
     let scan = |&table: &u32| {
         let key = btree(table, "a").keys.remove(0);
         let (operand, ways) = (key.operand.clone(), vec![(Method::Btree, key)]);
@@ -63,7 +73,7 @@ fn advise(sizes: &[u64], reads: &[(Vec<u32>, f64)], budget_bytes: u64, calls_lef
     };
     let statements: Vec<_> = reads.iter().map(statement).collect();
     let mut model = Model { sizes: sizes.to_vec(), reads: reads.to_vec(), admitted: Vec::new(), calls_left };
-    search(Request { statements: &statements, existing: &[], incumbents: &[], budget_bytes }, &mut model)
+    search(Request { statements: &statements, existing: &[], incumbents, budget_bytes }, &mut model)
 }
 
 fn tables(advice: &Advice) -> Vec<u32> {
@@ -78,6 +88,14 @@ fn one_large_index_beats_a_denser_small_one_that_would_shut_it_out() {
 #[test]
 fn an_astronomical_statement_does_not_starve_the_rest() {
     assert_eq!(tables(&advise(&[10, 10], &[(vec![0], 1.0), (vec![1], 1e12)], 20, usize::MAX)), [1, 0]);
+}
+
+#[test]
+fn an_incumbent_gives_way_only_to_a_clearly_better_index() {
+    let against =
+        |calls| advise_beside(&[btree(0, "a")], &[10, 10], &[(vec![0], 1.0), (vec![1], calls)], 10, usize::MAX);
+    assert_eq!((tables(&against(1.05)), against(1.05).displaces), (vec![0], false));
+    assert_eq!((tables(&against(1.5)), against(1.5).displaces), (vec![1], true));
 }
 
 proptest! {

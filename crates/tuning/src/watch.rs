@@ -90,7 +90,11 @@ impl Watch {
             return;
         }
         habit.start_afresh();
-        if habit.is_settled && habit.last_seen < self.last_drop {
+        // A rare statement is now and then silent for longer than its patience by chance, but hardly for twice as long.
+        if f64::from(absence) > 2.0 * habit.patience(self.longest_patience)
+            && habit.is_settled
+            && habit.last_seen < self.last_drop
+        {
             (habit.costly_absence, habit.is_settled) = (absence, false);
             if absence < RECENT_ABSENCE && habit.last_seen >= self.undone_until {
                 habit.held_until = self.cycle + LONGEST_HOLD;

@@ -1,0 +1,144 @@
+//! Drift, on simulated traffic.
+
+use std::collections::BTreeMap;
+
+use proptest::prelude::*;
+use stis_tuning::StatementId;
+use stis_tuning::drift::Drift;
+use stis_tuning::memory::{FORMAT, Findings, Memory, Present};
+use traffic::Usage;
+
+const DAY: [u64; 2] = [1, 2];
+const NIGHT: [u64; 2] = [3, 4];
+
+#[derive(Default)]
+struct Database {
+    memory: Memory,
+    totals: BTreeMap<StatementId, Usage>,
+    time: i64,
+}
+
+impl Database {
+    /// One cycle of these statements, each with its calls and its time a call. Reviews when there is drift.
+    fn run(&mut self, traffic: impl IntoIterator<Item = (u64, f64, f64)>) -> Option<Drift> {
+        for (statement, calls, ms) in traffic {
+            let news = Usage { calls, finished: calls, milliseconds: calls * ms, rows_written: 0.0, plan_cost: calls };
+            let total = self.totals.entry((statement, 0)).or_default();
+            *total = total.combine(news, |a, b| a + b);
+        }
+        self.time += 1_000_000;
+        self.memory.watch.observe(&self.totals, 1.0, 1e4);
+        let present = Present { time: self.time, naptime: 1_000_000, catalog: 0, is_over_budget: false };
+        let drift = self.memory.drift(present)?;
+        self.memory.start_review(self.time);
+        self.memory.note_findings(present, Findings { is_short_of_space: true, ..Findings::default() });
+        self.memory.finish_review(None);
+        Some(drift)
+    }
+
+    fn phase(&mut self, statements: [u64; 2], cycles: usize) -> Vec<Drift> {
+        (0..cycles).filter_map(|_| self.run(statements.map(|it| (it, 10.0, 5.0)))).collect()
+    }
+
+    /// As when its indexes take the place of the others'.
+    fn phase_with_drop(&mut self, statements: [u64; 2], cycles: usize) {
+        self.phase(statements, cycles / 2);
+        self.memory.watch.note_drop(statements.map(|it| (it, 0)));
+        self.phase(statements, cycles / 2);
+    }
+
+    fn expected(&self) -> Vec<u64> {
+        self.memory.watch.expected().map(|(id, _)| id.0).collect()
+    }
+}
+
+#[test]
+fn a_statement_counts_from_its_fifth_cycle() {
+    let mut database = Database::default();
+    assert_eq!(database.phase(DAY, 5), []);
+    assert_eq!(database.phase(DAY, 1), [Drift::Arrivals]);
+    assert_eq!(database.run([(9, 1000.0, 1000.0)]), None);
+    assert_eq!(database.phase(DAY, 100), []);
+}
+
+#[test]
+fn getting_faster_is_no_drift_but_a_new_mix_is() {
+    let mut database = Database::default();
+    database.phase(DAY, 20);
+    assert!((0..50).all(|_| database.run([(1, 10.0, 0.01), (2, 10.0, 5.0)]).is_none()));
+    database.phase(DAY, 50);
+    assert_eq!((0..50).find_map(|_| database.run([(1, 100.0, 5.0), (2, 10.0, 5.0)])), Some(Drift::Mix));
+}
+
+#[test]
+fn long_standing_traffic_is_not_given_up_for_one_night() {
+    let mut database = Database::default();
+    database.phase(DAY, 10_000);
+    database.phase(NIGHT, 700);
+    assert_eq!(database.expected(), [1, 2, 3, 4]);
+    database.phase(NIGHT, 400);
+    assert_eq!(database.expected(), NIGHT);
+}
+
+#[test]
+fn day_and_night_end_up_expected_together() {
+    let mut database = Database::default();
+    database.phase(DAY, 720);
+    database.phase_with_drop(NIGHT, 720);
+    assert_eq!(database.expected(), NIGHT);
+    database.phase_with_drop(DAY, 720);
+    assert_eq!(database.expected(), DAY);
+    database.phase(NIGHT, 720);
+    for statements in [DAY, NIGHT].repeat(5) {
+        assert!(database.phase(statements, 720).iter().all(|drift| drift.may_be_noise()));
+        assert_eq!(database.expected(), [1, 2, 3, 4]);
+    }
+}
+
+#[test]
+fn a_fast_alternation_is_ignored_until_it_has_lasted() {
+    let mut database = Database::default();
+    database.phase(DAY, 100);
+    database.phase_with_drop(NIGHT, 100);
+    let mut alternate = |times| {
+        [DAY, NIGHT].repeat(times).into_iter().for_each(|statements| drop(database.phase(statements, 5)));
+        database.expected()
+    };
+    assert_eq!(alternate(19), NIGHT);
+    assert_eq!(alternate(2), [1, 2, 3, 4]);
+}
+
+#[test]
+fn a_weekly_report_is_awaited_once_it_has_lost_an_index() {
+    const WEEK: usize = 10_080;
+    let mut database = Database::default();
+    database.phase([1, 7], 30);
+    database.phase_with_drop(DAY, WEEK);
+    assert!(!database.memory.watch.is_expected((7, 0)));
+    database.phase([1, 7], 30);
+    database.phase(DAY, WEEK);
+    assert!(database.memory.watch.is_awaited((7, 0)));
+}
+
+#[test]
+fn version_1_of_the_file_opens() {
+    let mut database = Database::default();
+    database.phase(DAY, 20);
+    let stored: Memory = FORMAT.decode(include_bytes!("version-1.worker")).expect("it opens");
+    assert_eq!(stored.watch.expected().map(|(id, _)| id.0).collect::<Vec<_>>(), database.expected());
+    assert_eq!(FORMAT.decode(&FORMAT.encode(&database.memory)), Ok(database.memory));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 32, rng_seed: proptest::test_runner::RngSeed::Fixed(4), ..ProptestConfig::default() })]
+
+    #[test]
+    fn noisy_steady_traffic_is_not_reviewed_again(seed: u64, times in prop::collection::vec(0.1..100.0, 1..20)) {
+        let (mut database, mut random) = (Database::default(), fastrand::Rng::with_seed(seed));
+        let mut cycle = || {
+            let traffic = (0..).zip(&times).map(|(it, ms)| (it, f64::from(random.u32(5..15)), ms * (0.5 + random.f64())));
+            database.run(traffic.collect::<Vec<_>>())
+        };
+        prop_assert_eq!((0..300).filter_map(|_| cycle()).collect::<Vec<_>>(), [Drift::Arrivals]);
+    }
+}
