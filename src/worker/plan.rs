@@ -171,7 +171,7 @@ impl Review<'_> {
                 .memory
                 .watch
                 .habit(self.id(it))
-                .filter(|_| scope.memory.watch.is_expected(self.id(it)))
+                .filter(|_| scope.memory.watch.is_lively(self.id(it)))
                 .map_or(0.0, |habit| habit.calls)
                 * statements[it].share
         };
@@ -258,7 +258,7 @@ impl Review<'_> {
         let total = |figure: fn(&Build) -> f64| plan.builds.iter().map(figure).sum::<f64>();
         let is_proven = |build: &Build| {
             build.decision.statements.is_empty()
-                || build.decision.statements.iter().any(|&id| self.scope.memory.watch.is_expected(id))
+                || build.decision.statements.iter().any(|&id| self.scope.memory.watch.is_lively(id))
         };
         let stands_as_one = displaces
             && plan.builds.iter().all(is_proven)
@@ -275,7 +275,8 @@ impl Review<'_> {
                 .iter()
                 .filter_map(|&id| self.scope.memory.watch.habit(id))
                 .map(|it| it.tenure());
-            (f64::from(tenures.max().unwrap_or(0).max(1)) * (1.0 / repayment(build) - 1.0) * 1.1).ceil() as Cycle
+            (f64::from(tenures.max().unwrap_or(0).max(1)) * (1.0 / repayment(build).max(0.5) - 1.0) * 1.1).ceil()
+                as Cycle
         };
         plan.look_again = deferred.iter().map(cycles_to_go).min();
         deferred.is_empty()

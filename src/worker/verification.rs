@@ -154,6 +154,7 @@ fn explain(verdict: Verdict) -> (Option<Figures>, String, i32) {
         Verdict::Helped(Some(figures)) => timed(figures, "It helps", 0),
         Verdict::Helped(None) => (None, "It is in use. There is no earlier time to compare with.".into(), 0),
         Verdict::Slower(figures) => timed(figures, "It made statements slower", DISQUALIFYING_STRIKES),
+        Verdict::SlowedOthers(figures) => timed(figures, "It helped some statements, and made others slower", 1),
         Verdict::SlowedWrites(figures) => timed(figures, "It cost the table's writes more than it saved", 1),
         Verdict::NoGain(figures) => timed(figures, "It did not help", 1),
         Verdict::Unused => (None, "The statements that it was built for do not use it.".into(), 1),

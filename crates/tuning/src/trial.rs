@@ -17,6 +17,7 @@ const TIMED_CYCLES: f64 = 3.0;
 const SURE_CYCLES: f64 = 10.0;
 /// After this long, a verdict does not wait for the rarer statements.
 const LONG_ENOUGH: Cycle = 30;
+const REPRIEVE: Cycle = 20;
 /// No review starts for this long, which would disturb the times.
 const QUIET_CYCLES: Cycle = 5;
 
@@ -78,6 +79,8 @@ pub enum Verdict {
     /// Without figures where no earlier time is known.
     Helped(Option<Figures>),
     Slower(Figures),
+    /// By less than it saved the rest.
+    SlowedOthers(Figures),
     /// The figures count calls, and give the time before.
     Unfinished(Figures),
     SlowedWrites(Figures),
@@ -165,7 +168,10 @@ impl Trial {
             return Some(Verdict::Unfinished(Figures { calls, ms_before: before, ..figures(&unfinished) }));
         }
         if !slower.is_empty() && lost(&slower) * HARM > gain {
-            return Some(Verdict::Slower(figures(&slower)));
+            // Where it gains more than it loses, a review may yet give the losers an index of their own.
+            let is_net_gain = gain > lost(&slower);
+            let verdict = if is_net_gain { Verdict::SlowedOthers } else { Verdict::Slower };
+            return (!is_net_gain || now - self.started >= REPRIEVE).then(|| verdict(figures(&slower)));
         }
         if self.saved_ms_per_second.is_some() {
             self.comparisons.retain(|_, it| !it.is_timed());

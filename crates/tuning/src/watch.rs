@@ -129,6 +129,12 @@ impl Watch {
         self.habit(id).is_some_and(|habit| habit.has_repeated() && self.is_present(habit))
     }
 
+    /// Whether it is expected, and shows no sign of having left. Only such a statement is worth a build.
+    pub fn is_lively(&self, id: StatementId) -> bool {
+        let is_recent = |it: &Habit| 2.0 * f64::from(self.cycle - it.last_seen) <= it.patience(self.longest_patience);
+        self.habit(id).is_some_and(|habit| self.expects(habit) && is_recent(habit))
+    }
+
     /// Whether it is silent now, and known to come back.
     pub fn is_awaited(&self, id: StatementId) -> bool {
         self.habit(id).is_some_and(|it| self.expects(it) && it.costly_absence > 0 && it.last_seen < self.cycle)

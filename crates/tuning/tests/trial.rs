@@ -44,7 +44,9 @@ fn a_gain_is_kept_with_its_figures() {
 
 #[test]
 fn harm_to_another_statement_outweighs_a_larger_gain() {
-    let Some(Verdict::Slower(figures)) = verdict(&[HELPED, (Part::Reader, true, 1.0, 10.0, 50.0)]) else { panic!() };
+    let Some(Verdict::SlowedOthers(figures)) = verdict(&[HELPED, (Part::Reader, true, 1.0, 10.0, 50.0)]) else {
+        panic!()
+    };
     assert_eq!(figures.statements, [(1, 0)]);
 }
 
