@@ -1,4 +1,5 @@
 # make, make install and make installcheck follow PostgreSQL's habits, PG_CONFIG= and DESTDIR= included.
+# CUDA=1 builds the trainer for NVIDIA GPUs and CUDA=0 without; by default it does where the machine has their driver.
 # make demo, make test, make lint and make bench first install what they need.
 
 PG_CONFIG ?= $(firstword $(wildcard /usr/lib/postgresql/15/bin/pg_config) pg_config)
@@ -6,12 +7,17 @@ CARGO ?= cargo
 export CARGO_TARGET_DIR := target
 
 LIBRARY := target/release/libstis.so
+TRAINER := target/release/stis-trainer
+CUDA ?= $(if $(wildcard /proc/driver/nvidia/version),1,0)
+# The oldest toolkit whose functions are looked for. None is needed to build.
+export CUDARC_CUDA_VERSION ?= 12000
 SOURCES := Cargo.toml Cargo.lock $(shell find src crates/*/src crates/*/Cargo.toml -type f)
 REGRESS := $(sort $(basename $(notdir $(wildcard pg_regress/sql/*.sql))))
 PYTHON := target/venv/bin/python
 
 # pgrx reads the server's headers through this.
 WITH_SERVER = PGRX_PG_CONFIG_PATH="$$(command -v $(PG_CONFIG))"
+BUILT_FOR = { $(PG_CONFIG); echo CUDA=$(CUDA); }
 LIBRARY_DIR = $(DESTDIR)$(shell $(PG_CONFIG) --pkglibdir)
 EXTENSION_DIR = $(DESTDIR)$(shell $(PG_CONFIG) --sharedir)/extension
 
@@ -21,24 +27,25 @@ all: $(LIBRARY)
 
 # Up to date after make, so that sudo make install needs no cargo.
 $(LIBRARY): $(SOURCES) target/pg_config
-	$(WITH_SERVER) $(CARGO) build --release --locked
+	$(WITH_SERVER) $(CARGO) build --release --locked --workspace $(if $(filter 1,$(CUDA)),--features stis-trainer/cuda)
 	@touch $@
 
-# Changes only when PG_CONFIG names another server.
+# Changes only when PG_CONFIG names another server, or CUDA is switched.
 target/pg_config: FORCE
 	@$(PG_CONFIG) --version | grep -q ' 15\.' || { echo 'stis needs PostgreSQL 15: set PG_CONFIG to its pg_config' >&2; exit 1; }
 	@mkdir -p target
-	@$(PG_CONFIG) | cmp -s - $@ || $(PG_CONFIG) > $@
+	@$(BUILT_FOR) | cmp -s - $@ || $(BUILT_FOR) > $@
 
 FORCE:
 
 install: $(LIBRARY)
 	install -d '$(LIBRARY_DIR)' '$(EXTENSION_DIR)'
 	install -m 755 $(LIBRARY) '$(LIBRARY_DIR)/stis.so'
+	install -m 755 $(TRAINER) '$(LIBRARY_DIR)'
 	install -m 644 stis.control sql/stis--*.sql '$(EXTENSION_DIR)'
 
 uninstall:
-	rm -f '$(LIBRARY_DIR)/stis.so' '$(EXTENSION_DIR)/stis.control' '$(EXTENSION_DIR)'/stis--*.sql
+	rm -f '$(LIBRARY_DIR)/stis.so' '$(LIBRARY_DIR)/stis-trainer' '$(EXTENSION_DIR)/stis.control' '$(EXTENSION_DIR)'/stis--*.sql
 
 # Against the running server that the PG* variables name.
 installcheck:
@@ -60,7 +67,7 @@ run-demo: $(LIBRARY)
 	@PG_CONFIG='$(PG_CONFIG)' $(PYTHON) -m bench.demo
 
 run-test: $(LIBRARY)
-	$(CARGO) test --locked --workspace --exclude stis
+	$(CARGO) test --release --locked --workspace --exclude stis
 	PG_CONFIG='$(PG_CONFIG)' $(PYTHON) -m pytest
 
 run-lint:

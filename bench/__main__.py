@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench import drift, quality
+from bench import drift, learning, quality
 from bench.overhead import overhead
 from bench.scale import scale
 from bench.workload import SERVER_SETTINGS
@@ -19,6 +19,7 @@ def main() -> None:
         "scale": scale,
         "drift": drift.taxi,
         "reaction": drift.reaction,
+        "learning": learning.taxi,
     }
     parser = argparse.ArgumentParser(prog="make bench BENCH=", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all of them if nothing is given")

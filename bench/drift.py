@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from bench.judge import try_answer, weighted_total
 from bench.quality import from_traffic
@@ -45,36 +46,47 @@ def follow(connection: Connection, quiet_seconds: float, report: Callable[[str],
 
 def taxi(cluster: Cluster) -> None:
     workload, names = read_workload(TAXI / "workload.sql"), ["dispatch", "analytics", "dispatch"]
-    with cluster.database() as pristine:
-        load_taxi(cluster, pristine)
-        settled = []
-        with cluster.database(pristine) as live, cluster.connect(live) as connection:
-            start_worker(connection, live)
-            with Clients(cluster, live, {}) as clients:
-                for name in names:
-                    print(f"  {name}", flush=True)
-                    clients.mix = mix(phase(workload, name))
-                    seconds = follow(connection, QUIET_SECONDS, print)
-                    indexes = "SELECT pg_get_indexdef(index_name::regclass) || ';' FROM stis_indexes"
-                    settled.append((name, seconds, "".join(ddl for (ddl,) in connection.execute(indexes))))
-                rows = len(connection.execute(HISTORY).fetchall())
-                time.sleep(50)
-                print(f"  50 more cycles: {len(connection.execute(HISTORY).fetchall()) - rows} changes")
-                for name in names[1:] * 8:
-                    clients.mix = mix(phase(workload, name))
-                    time.sleep(4)
-                print(
-                    f"  then alternating every 4 cycles: {len(connection.execute(HISTORY).fetchall()) - rows} changes"
-                )
-                print(f"  client errors: {len(clients.errors)}", flush=True)
+    with cluster.database() as live, ExitStack() as copies:
+        load_taxi(cluster, live)
+        settled: list[tuple[str, float, str]] = []
+        for name in names:
+            print(f"  {name}", flush=True)
+            with cluster.connect(live) as connection, Clients(cluster, live, mix(phase(workload, name))):
+                if not settled:
+                    start_worker(connection, live)
+                seconds = follow(connection, QUIET_SECONDS, print)
+            # Ingest has grown the tables, and the advice must face the same ones.
+            settled.append((name, seconds, copies.enter_context(cluster.database(live))))
 
-        for name, seconds, indexes in settled:
+        with cluster.connect(live) as connection, Clients(cluster, live, mix(phase(workload, names[-1]))) as clients:
+            rows = len(connection.execute(HISTORY).fetchall())
+            time.sleep(50)
+            changes = connection.execute(HISTORY).fetchall()[rows:]
+            print(f"  50 more cycles: {len(changes)} changes", *changes, sep="\n    ", flush=True)
+            rows += len(changes)
+            for name in names[1:] * 8:
+                clients.mix = mix(phase(workload, name))
+                time.sleep(4)
+            changes = connection.execute(HISTORY).fetchall()[rows:]
+            print(f"  then alternating every 4 cycles: {len(changes)} changes", *changes, sep="\n    ", flush=True)
+
+        for name, seconds, copy in settled:
+            own = "SELECT {} || ';' FROM stis_indexes"
+            indexes = cluster.psql(copy, own.format("pg_get_indexdef(index_name::regclass)"))
+            cluster.psql(
+                copy,
+                cluster.psql(copy, own.format("'DROP INDEX ' || index_name")) + "DROP EXTENSION stis; VACUUM ANALYZE",
+            )
             statements = phase(workload, name)
-            advice = "\n".join(from_traffic(cluster, pristine, statements, "100MB", share=0.1).steps)
-            trials = [try_answer(cluster, pristine, statements, answer, 10) for answer in (indexes, advice)]
-            own, advised = (weighted_total(trial.ms, statements) for trial in trials)
-            sizes = " and ".join(f"{sum(trial.sizes.values()) / 2**20:.0f}" for trial in trials)
-            print(f"  {name}: settled in {seconds:.0f} s, at {own / advised:.2f} of the advice's time; {sizes} MB")
+            advice = "\n".join(from_traffic(cluster, copy, statements, "100MB", share=0.1).steps)
+            # Each twice and by turns, since the machine's speed drifts by more than the difference.
+            trials = [try_answer(cluster, copy, statements, answer, 10) for answer in (indexes, advice) * 2]
+            best = [{s.name: min(trial.ms[s.name] for trial in trials[side::2]) for s in statements} for side in (0, 1)]
+            reached, advised = (weighted_total(ms, statements) for ms in best)
+            worst = max(statements, key=lambda s: s.calls * (best[0][s.name] - best[1][s.name])).name
+            sizes = " and ".join(f"{sum(trial.sizes.values()) / 2**20:.0f}" for trial in trials[:2])
+            print(f"  {name}: settled in {seconds:.0f} s, at {reached / advised:.2f} of the advice's time; {sizes} MB")
+            print(f"    most behind on {worst}: {best[0][worst]:.3g} ms against {best[1][worst]:.3g}", flush=True)
 
 
 def reaction(cluster: Cluster) -> None:

@@ -61,15 +61,21 @@ def taxi(cluster: Cluster) -> None:
         compare(cluster, database, heavy, own, [], timeout_s=10)
 
 
-def tpcds(cluster: Cluster, folder: Path) -> None:
-    """`folder` holds the TPC's schema.sql and queries/, and the peers' answers/."""
-    workload, schema = read_workload(folder / "queries"), (folder / "schema.sql").read_text()
-    with cluster.database() as database, tempfile.TemporaryDirectory() as rows:
-        cluster.psql(database, schema)
+def load_tpcds(cluster: Cluster, database: str, folder: Path) -> None:
+    schema = (folder / "schema.sql").read_text()
+    cluster.psql(database, schema)
+    with tempfile.TemporaryDirectory() as rows:
         for table in (line.split()[2] for line in schema.splitlines()):
             subprocess.run(["tpcgen-cli", "tpcds", "csv", "-q", "-s", "1", "-T", table, "-o", rows], check=True)
             cluster.psql(database, f"\\copy {table} FROM '{rows}/{table}.csv' CSV HEADER")
-        cluster.psql(database, "VACUUM ANALYZE")
+    cluster.psql(database, "VACUUM ANALYZE")
+
+
+def tpcds(cluster: Cluster, folder: Path) -> None:
+    """`folder` holds the TPC's schema.sql and queries/, and the peers' answers/."""
+    workload = read_workload(folder / "queries")
+    with cluster.database() as database:
+        load_tpcds(cluster, database, folder)
         own = {f"stis, {budget}": from_queries(cluster, database, workload, budget) for budget in ["360MB", "1000MB"]}
         peers = [folder / "answers" / f"{name}.sql" for name in ["extend-wide-1000", "index-advisor"]]
         compare(cluster, database, workload, own, [path for path in peers if path.exists()], timeout_s=5)

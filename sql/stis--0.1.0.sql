@@ -26,6 +26,12 @@ RETURNS SETOF text
 LANGUAGE c AS 'MODULE_PATHNAME', 'stis_explain';
 COMMENT ON FUNCTION stis_explain IS 'The plan of a statement with hypothetical or hidden indexes.';
 
+CREATE FUNCTION stis_train(budget text DEFAULT NULL, queries text[] DEFAULT NULL, calls float8[] DEFAULT NULL)
+RETURNS TABLE (device text, seconds float8, held_out bigint, cost_error float8, hit_f1 float8)
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_train';
+COMMENT ON FUNCTION stis_train IS 'Trains the benefit network and the index policy, and waits for it.';
+REVOKE ALL ON FUNCTION stis_train FROM PUBLIC;
+
 CREATE FUNCTION stis_reset() RETURNS void
 LANGUAGE c AS 'MODULE_PATHNAME', 'stis_reset';
 COMMENT ON FUNCTION stis_reset IS 'Forgets the traffic captured in this database.';
@@ -45,7 +51,8 @@ CREATE FUNCTION stis_status()
 RETURNS TABLE (
     mode text, worker text, worker_pid int, waiting_for text, drift float8, last_look timestamptz,
     last_review timestamptz, budget_bytes bigint, used_bytes bigint, capturing boolean, statements bigint,
-    statements_expected bigint, statements_skipped bigint, samples_dropped bigint, statements_evicted bigint)
+    statements_expected bigint, statements_skipped bigint, samples_dropped bigint, statements_evicted bigint,
+    model_trained_at timestamptz, device text)
 LANGUAGE c AS 'MODULE_PATHNAME', 'stis_status';
 COMMENT ON FUNCTION stis_status IS 'The row of the view stis_status, less the progress of a build.';
 
@@ -69,7 +76,7 @@ CREATE FUNCTION stis_keep(index regclass) RETURNS void
 LANGUAGE c AS 'MODULE_PATHNAME', 'stis_keep';
 COMMENT ON FUNCTION stis_keep IS 'Takes one of the worker''s indexes out of its hands.';
 
--- Both tables hold names, since OIDs do not outlive a dump, and have no keys, so that a restore cannot collide with
+-- These tables hold names, since OIDs do not outlive a dump, and have no keys, so that a restore cannot collide with
 -- what the worker has written meanwhile.
 
 CREATE SCHEMA stis_internal;
@@ -121,9 +128,17 @@ CREATE TABLE stis_internal.stis_log (
 CREATE INDEX log_by_time ON stis_internal.stis_log (at);
 COMMENT ON TABLE stis_internal.stis_log IS 'The rows of stis_history.';
 
+CREATE TABLE stis_internal.stis_models (
+    kind text NOT NULL,
+    trained_at timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    device text NOT NULL,
+    model bytea NOT NULL);
+COMMENT ON TABLE stis_internal.stis_models IS 'Trained weights, each with its format version and checksum.';
+
 -- Whoever runs pg_dump must be able to read them, so they hold no statement's text and no value.
 GRANT USAGE ON SCHEMA stis_internal TO PUBLIC;
-GRANT SELECT ON stis_internal.stis_ledger, stis_internal.stis_log TO PUBLIC;
+GRANT SELECT ON ALL TABLES IN SCHEMA stis_internal TO PUBLIC;
+SELECT pg_catalog.pg_extension_config_dump('stis_internal.stis_models', '');
 SELECT pg_catalog.pg_extension_config_dump('stis_internal.stis_ledger', '');
 SELECT pg_catalog.pg_extension_config_dump('stis_internal.stis_log', '');
 

@@ -4,6 +4,7 @@ mod advise;
 mod analyze;
 mod api;
 mod capture;
+mod learn;
 mod pg;
 mod settings;
 mod whatif;

@@ -5,6 +5,7 @@ use std::hash::BuildHasher;
 use std::str::FromStr;
 use std::time::Duration;
 
+use neural::device::Wish;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum, pg_guard, pg_sys};
 use tuning::exclusion::Exclusion;
 use tuning::window::Window;
@@ -27,9 +28,20 @@ impl Mode {
     }
 }
 
+#[derive(Clone, Copy, PostgresGucEnum)]
+enum Device {
+    #[name = c"auto"]
+    Auto,
+    #[name = c"cpu"]
+    Cpu,
+    #[name = c"cuda"]
+    Cuda,
+}
+
 type TextSetting = GucSetting<Option<CString>>;
 
 static MODE: GucSetting<Mode> = GucSetting::<Mode>::new(Mode::Auto);
+static DEVICE: GucSetting<Device> = GucSetting::<Device>::new(Device::Auto);
 static NAPTIME_MS: GucSetting<i32> = GucSetting::<i32>::new(60_000);
 static WINDOW: TextSetting = TextSetting::new(Some(c""));
 static EXCLUDE: TextSetting = TextSetting::new(Some(c""));
@@ -43,6 +55,14 @@ pub fn define(preloading: bool) {
         c"What stis does by itself.",
         c"auto builds and drops indexes, advise only says what it would do, and off also stops capture.",
         &MODE,
+        GucContext::Suset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_enum_guc(
+        c"stis.device",
+        c"Where models are trained.",
+        c"Without a GPU that works, the CPU is used.",
+        &DEVICE,
         GucContext::Suset,
         GucFlags::default(),
     );
@@ -157,6 +177,10 @@ unsafe fn accepts<T: FromStr<Err = String>>(value: *mut *mut c_char, hint: &CStr
 
 pub fn mode() -> Mode {
     MODE.get()
+}
+
+pub fn device() -> Wish {
+    [Wish::Auto, Wish::Cpu, Wish::Cuda][DEVICE.get() as usize]
 }
 
 pub fn naptime() -> Duration {

@@ -13,7 +13,8 @@ from harness.clients import Clients
 ESSAYS = """
     CREATE EXTENSION IF NOT EXISTS stis; CREATE EXTENSION pg_trgm;
     CREATE TABLE essays AS
-    SELECT n, encode(sha512(n::text::bytea) || sha512((-n)::text::bytea), 'base64') AS body FROM generate_series(1, 50000) n;
+    SELECT n, encode(sha512(n::text::bytea) || sha512((-n)::text::bytea), 'base64') AS body
+    FROM generate_series(1, 50000) n;
     ANALYZE essays"""
 SEARCH = "SELECT n FROM essays WHERE lower(body) LIKE '%needle%'"
 IS_BUILDING = "SELECT FROM pg_stat_progress_create_index WHERE phase LIKE 'building%' AND datname = current_database()"

@@ -9,7 +9,7 @@ mod workload;
 
 use std::time::Instant;
 
-use advisor::search::{self, Advice, Request};
+use advisor::search::{self, Advice, Existing, Request, Strategy};
 use itertools::Itertools;
 
 use crate::pg::report::Message;
@@ -36,23 +36,45 @@ pub struct Order {
     pub deadline: Option<Instant>,
 }
 
-/// Says in notices what it skipped and, if there is nothing to create, why.
-pub fn recommend(order: Order) -> Outcome<Vec<Step>> {
-    let mut workshop = Workshop::new()?;
-    let mut workload = Workload::load(order.sources, Vec::new(), &workshop, order.deadline);
-    workload.charge_writes_to_relatives(&mut workshop);
-    let tables = workload.tables();
-    let inventory = Inventory::take(&mut workshop, &tables, order.is_own_traffic)?;
-    let budget = order.budget_bytes.map_or_else(default_budget, Ok)?;
+/// A workload and the indexes that it has, ready for questions to the planner.
+pub struct Study {
+    workshop: Workshop,
+    pub workload: Workload,
+    inventory: Inventory,
+    pub existing: Vec<Existing>,
+    whole_budget: u64,
+    /// What earlier advice has left.
+    pub budget_bytes: u64,
+    deadline: Option<Instant>,
+}
 
-    let existing = inventory.serving(&mut workshop, &tables);
-    let budget_bytes = budget.saturating_sub(inventory.advised_bytes);
-    let mut oracle = Oracle::new(&mut workshop, &workload, &inventory, order.deadline);
-    let advice = search::search(
-        Request { statements: &workload.statements, existing: &existing, incumbents: &[], budget_bytes },
-        &mut oracle,
-    );
+impl Study {
+    pub fn of(order: Order) -> Outcome<Self> {
+        let mut workshop = Workshop::new()?;
+        let mut workload = Workload::load(order.sources, Vec::new(), &workshop, order.deadline);
+        workload.charge_writes_to_relatives(&mut workshop);
+        let tables = workload.tables();
+        let inventory = Inventory::take(&mut workshop, &tables, order.is_own_traffic)?;
+        let whole_budget = order.budget_bytes.map_or_else(default_budget, Ok)?;
+        let (existing, budget_bytes) =
+            (inventory.serving(&mut workshop, &tables), whole_budget.saturating_sub(inventory.advised_bytes));
+        Ok(Self { workshop, workload, inventory, existing, whole_budget, budget_bytes, deadline: order.deadline })
+    }
+
+    pub fn oracle(&mut self) -> Oracle<'_> {
+        Oracle::new(&mut self.workshop, &self.workload, &self.inventory, self.deadline)
+    }
+}
+
+/// Says in notices what it skipped and, if there is nothing to create, why.
+pub fn recommend(order: Order, strategy: Strategy) -> Outcome<Vec<Step>> {
+    let Study { mut workshop, workload, inventory, existing, whole_budget: budget, budget_bytes, deadline } =
+        Study::of(order)?;
+    let mut oracle = Oracle::new(&mut workshop, &workload, &inventory, deadline);
+    let request = Request { statements: &workload.statements, existing: &existing, incumbents: &[], budget_bytes };
+    let advice = search::search(request, strategy, &mut oracle);
     let (built, failures) = oracle.finish(&advice);
+    Message::plain(format!("stis: {} planner calls", advice.planner_calls)).debug();
 
     let skipped = workload.skipped.iter().cloned().chain(failures).unique_by(|(source, _)| *source).collect_vec();
     report_skipped(&workload, &skipped);

@@ -3,6 +3,7 @@
 
 mod condition;
 mod filter;
+mod mentions;
 pub mod operand;
 pub mod postgis;
 mod relation;
@@ -64,6 +65,10 @@ fn scan(relation: &Relation) -> Scan {
     let arms = restrictions.iter().flat_map(|&clause| condition::arms(clause));
     Scan {
         table: relation.family.to_u32(),
+        pages: relation.info.pages.into(),
+        rows: relation.info.tuples,
+        selectivity: relation.info.rows / relation.info.tuples.max(1.0),
+        mentions: mentions::of(relation, &conditions),
         alternatives: arms
             .map(|arm| condition::all_of(relation, arm.into_iter()))
             .filter(|arm| !arm.is_empty())

@@ -59,6 +59,12 @@ impl<'a> Relation<'a> {
         (self.root.raw() as usize, self.family_entry)
     }
 
+    /// This table or its parent, if the column is one of theirs.
+    pub fn table_of(&self, column: Ptr<pg_sys::Var>) -> Option<Oid> {
+        let entries = [(self.info.relid, self.table), (self.family_entry, self.family)];
+        entries.into_iter().find(|it| (it.0, 0) == (column.varno as u32, column.varlevelsup)).map(|it| it.1)
+    }
+
     pub fn restrictions(&self) -> impl Iterator<Item = Node> {
         clauses(self.info.list(|it| it.baserestrictinfo))
     }

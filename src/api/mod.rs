@@ -3,12 +3,14 @@
 mod arguments;
 mod recommend;
 mod traffic;
+mod train;
 mod what_if;
 mod worker;
 
 use crate::pg::call::sql_function;
 
 sql_function!(stis_recommend, pg_finfo_stis_recommend, recommend::recommend);
+sql_function!(stis_train, pg_finfo_stis_train, train::train);
 sql_function!(stis_what_if, pg_finfo_stis_what_if, what_if::what_if);
 sql_function!(stis_explain, pg_finfo_stis_explain, what_if::explain);
 sql_function!(stis_workload, pg_finfo_stis_workload, traffic::workload);

@@ -2,20 +2,26 @@
 
 use std::time::{Duration, Instant};
 
+use advisor::search::Strategy;
+use learning::Guide;
+use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_sys;
 
 use super::arguments;
 use crate::advise::{self, Order};
 use crate::capture::Pause;
+use crate::learn::models;
 use crate::pg::call::Call;
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, spi};
+use crate::pg::sandbox::Outcome;
 
 pub fn recommend(call: &Call) -> Outcome<()> {
     let (_pause, start) = (Pause::new(), Instant::now());
-    let budget_bytes = call.argument::<String>(0).as_deref().map(budget).transpose()?;
-    call.argument::<String>(3).as_deref().map(check_method).transpose()?;
+    let budget_bytes = call.argument::<String>(0).as_deref().map(arguments::budget).transpose()?;
+    let (guide, is_alone) = method(call.argument::<String>(3).as_deref().unwrap_or("auto"))?;
+    let strategy = guide
+        .as_ref()
+        .map_or(Strategy::Search, |it| if is_alone { Strategy::Proposal(it) } else { Strategy::Both(it) });
     let deadline = call.argument(4).map(time_limit).transpose()?.and_then(|limit| start.checked_add(limit));
     let queries = call.argument(1);
     let is_own_traffic = queries.is_none();
@@ -24,7 +30,9 @@ pub fn recommend(call: &Call) -> Outcome<()> {
         Message::plain("no index to create: \"queries\" holds no statement with any calls").notice();
         return Ok(());
     }
-    for (number, step) in (1_i32..).zip(advise::recommend(Order { sources, is_own_traffic, budget_bytes, deadline })?) {
+    for (number, step) in
+        (1_i32..).zip(advise::recommend(Order { sources, is_own_traffic, budget_bytes, deadline }, strategy)?)
+    {
         call.emit(&[
             &number,
             &step.action,
@@ -39,24 +47,18 @@ pub fn recommend(call: &Call) -> Outcome<()> {
     Ok(())
 }
 
-fn budget(size: &str) -> Outcome<u64> {
-    let hint = "Give a size such as '500MB' or '2 GB'.";
-    let parse = || Ok(spi::single::<i64>("SELECT pg_size_bytes($1)", &[size]).unwrap_or(0));
-    let bytes = sandbox::neutral(pg::current_role(), parse).map_err(|fault| fault.in_argument("budget").hint(hint))?;
-    u64::try_from(bytes).map_err(|_| Message::bad_argument("budget", "it is negative").hint(hint))
-}
-
-fn check_method(method: &str) -> Outcome<()> {
-    match method.trim().to_ascii_lowercase().as_str() {
-        "auto" | "search" => Ok(()),
+/// Returns the model, if one is to be used, and whether it is to choose alone.
+fn method(name: &str) -> Outcome<(Option<Guide>, bool)> {
+    let guide = || Outcome::Ok(models::load()?.and_then(|model| model.guide()));
+    match name.trim().to_ascii_lowercase().as_str() {
+        "search" => Ok((None, false)),
+        "auto" => Ok((guide()?, false)),
         "ddpg" => {
-            let fault = Message::unsupported("\"ddpg\" needs a trained policy, and this version cannot train one");
-            Err(fault.in_argument("method").hint("Use 'auto' or 'search'."))
+            let fault = Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "\"ddpg\" needs a trained policy");
+            Ok((Some(guide()?.ok_or_else(|| fault.in_argument("method").hint("Call stis_train() first."))?), true))
         }
-        _ => {
-            Err(Message::bad_argument("method", format!("\"{method}\" is not a method"))
-                .hint("Use 'auto' or 'search'."))
-        }
+        _ => Err(Message::bad_argument("method", format!("\"{name}\" is not a method"))
+            .hint("Use 'auto', 'search' or 'ddpg'.")),
     }
 }
 

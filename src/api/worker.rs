@@ -10,7 +10,8 @@ use crate::settings;
 use crate::worker::{requests, status};
 
 pub fn status(call: &Call) -> Outcome<()> {
-    let (store, worker) = (capture::store(), status::read()?);
+    let _pause = Pause::new();
+    let (store, worker, model) = (capture::store(), status::read()?, crate::learn::models::summary()?);
     let statements = store.map(|store| capture::visible_entries(store).len() as i64);
     let losses = store.map(|store| store.losses());
     call.emit(&[
@@ -29,6 +30,8 @@ pub fn status(call: &Call) -> Outcome<()> {
         &(worker.skipped_statements as i64),
         &losses.map(|it| it.dropped as i64),
         &losses.map(|it| it.evicted as i64),
+        &model.trained_at,
+        &model.device,
     ]);
     Ok(())
 }

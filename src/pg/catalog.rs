@@ -227,3 +227,32 @@ fn with_open<T>(table: Oid, read: impl FnOnce(pg_sys::Relation) -> T) -> T {
     unsafe { pg_sys::relation_close(relation, pg_sys::NoLock as _) };
     result
 }
+
+/// One of the extension's tables.
+#[derive(Clone, Copy)]
+pub struct OwnTable {
+    pub owner: Oid,
+    oid: Oid,
+}
+
+/// Needs neutral settings.
+pub fn own_table(name: &str) -> Option<OwnTable> {
+    let sql = "SELECT t.relowner, t.oid FROM pg_class t
+               JOIN pg_depend d ON (d.classid, d.objid, d.deptype) = (t.tableoid, t.oid, 'e')
+               JOIN pg_extension e ON e.oid = d.refobjid WHERE e.extname = 'stis' AND t.relname = $1::name";
+    spi::map(sql, &[name], |row| OwnTable { owner: row.get(0), oid: row.get(1) }).pop()
+}
+
+impl OwnTable {
+    /// Before naming it in SQL as a superuser: once the extension is dropped, anyone's table could have that name.
+    pub fn hold(self) {
+        lock(self.oid);
+        if relation(self.oid).is_none() {
+            super::report::Message::new(
+                pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_TABLE,
+                "the extension has been dropped",
+            )
+            .raise();
+        }
+    }
+}

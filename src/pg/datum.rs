@@ -148,6 +148,17 @@ impl FromSql for String {
     }
 }
 
+/// A `bytea`.
+#[derive(Default)]
+pub struct Bytes(pub Vec<u8>);
+
+impl FromSql for Bytes {
+    unsafe fn from_sql(datum: Datum) -> Self {
+        // SAFETY: the caller's.
+        Self(unsafe { Vec::from_datum(datum, false) }.unwrap_or_default())
+    }
+}
+
 impl FromSql for pg_sys::Interval {
     unsafe fn from_sql(datum: Datum) -> Self {
         // SAFETY: the caller's.

@@ -54,3 +54,15 @@ pub fn current_role() -> pg_sys::Oid {
 pub fn check_for_interrupts() {
     pgrx::check_for_interrupts!();
 }
+
+pub fn require_writable(function: &str) -> sandbox::Outcome<()> {
+    // SAFETY: reads a variable.
+    if unsafe { pg_sys::XactReadOnly } {
+        let place = if is_standby() { "on a standby" } else { "in a read-only transaction" };
+        return Err(report::Message::new(
+            pgrx::PgSqlErrorCode::ERRCODE_READ_ONLY_SQL_TRANSACTION,
+            format!("cannot call {function} {place}"),
+        ));
+    }
+    Ok(())
+}

@@ -118,6 +118,25 @@ pub fn wait(time: Duration) {
     super::check_for_interrupts();
 }
 
+/// Or until the other end is closed. A cancel ends the wait with its error.
+pub fn wait_until_readable(pipe: std::os::fd::RawFd) {
+    let events = pg_sys::WL_LATCH_SET | pg_sys::WL_SOCKET_READABLE | pg_sys::WL_EXIT_ON_PM_DEATH;
+    // SAFETY: the process's own latch.
+    while unsafe { pg_sys::WaitLatchOrSocket(pg_sys::MyLatch, events as _, pipe, -1, pg_sys::PG_WAIT_EXTENSION) } as u32
+        & pg_sys::WL_LATCH_SET
+        != 0
+    {
+        wait(Duration::ZERO);
+    }
+}
+
+/// Where the server loads extensions from.
+pub fn library_folder() -> std::path::PathBuf {
+    // SAFETY: set once, when the server starts.
+    let path = unsafe { CStr::from_ptr((&raw const pg_sys::pkglib_path).cast()) };
+    <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(path.to_bytes()).into()
+}
+
 /// Returns whether a reload had been asked for.
 pub fn reload_settings() -> bool {
     // SAFETY: the flag is written by a signal handler on this thread.

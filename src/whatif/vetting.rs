@@ -62,14 +62,17 @@ impl Workshop {
         if let (Method::Brin, Some(source)) = (definition.method, source) {
             // The planner goes by correlation, which stays high when every range holds one stray row.
             let key = &definition.columns[0].operand.sql;
+            // As many neighbours among the sampled pages as a range has stand for one, less the span that is their due.
             let sql = format!(
-                "SELECT greatest(avg(span) - 1.0 / greatest(count(*), 1), 0)::float8 FROM (
-                     SELECT max(place) - min(place) AS span FROM (
-                         SELECT (ctid::text::point)[0] AS page, percent_rank() OVER (ORDER BY {key}) AS place
-                         FROM {} WHERE {key} IS NOT NULL) ranked GROUP BY page) pages",
+                "SELECT avg(excess)::float8 FROM (
+                     SELECT max(place) - min(place) - count(*) / sum(count(*)) OVER () AS excess FROM (
+                         SELECT place, (page - 1) / least({BRIN_RANGE_PAGES}, 1 + max(page) OVER () / 8) AS run FROM (
+                             SELECT dense_rank() OVER (ORDER BY (ctid::text::point)[0]) AS page,
+                                    percent_rank() OVER (ORDER BY {key}) AS place
+                             FROM {} WHERE {key} IS NOT NULL) ranked) placed GROUP BY run) runs",
                 source.sampled()
             );
-            if 1.0 - (1.0 - self.check(source, sql)?).powi(BRIN_RANGE_PAGES as i32) > WIDEST_RANGE {
+            if self.check(source, sql)? > WIDEST_RANGE {
                 return refuse("the rows are not stored in its order");
             }
         }

@@ -10,7 +10,8 @@ use pgrx::pg_sys::Oid;
 use super::ledger::{Decision, Intent};
 use super::obstacles;
 use super::owned::{self, Owned};
-use super::plan::{Build, Plan, Retirement};
+use super::plan::{Build, Plan};
+use super::retirement::Retirement;
 use super::status::Activity;
 use super::tuner::Tuner;
 use super::{hooks, memory};
@@ -36,6 +37,7 @@ impl Tuner {
             plan.retirements.into_iter().partition(|it| it.awaits_successor);
         let (mut free, mut hindrance) = (plan.free_bytes, None);
         idle.reverse();
+        let rivals = plan.builds.iter().flat_map(|build| build.decision.statements.clone()).collect_vec();
         for build in &plan.builds {
             let mut trial = build.trial.clone();
             for &(table, bytes) in &build.tables {
@@ -46,7 +48,7 @@ impl Tuner {
                     transaction::run(|| obstacles::before_build(table, bytes, build.milliseconds(bytes), is_requested));
                 let Ok(_lock) = lock.map_err(|obstacle| hindrance = Some(obstacle)) else { continue };
                 while let Some(victim) = idle.pop_if(|_| free < bytes as i64) {
-                    self.retire(&victim, build.decision.statements.clone())?.then(|| free += victim.index.bytes as i64);
+                    self.retire(&victim, rivals.clone())?.then(|| free += victim.index.bytes as i64);
                 }
 
                 if free + succeeded.iter().map(|it| it.index.bytes as i64).sum::<i64>() < bytes as i64 {
@@ -59,7 +61,6 @@ impl Tuner {
             }
         }
         succeeded.retain(|_| hindrance.is_none());
-        let rivals = plan.builds.iter().flat_map(|build| build.decision.statements.clone()).collect_vec();
         for victim in idle.iter().rev().chain(&succeeded) {
             if !victim.is_for_room || free < 0 && hindrance.is_none() {
                 self.retire(victim, rivals.clone())?.then(|| free += victim.index.bytes as i64);
@@ -163,6 +164,9 @@ impl Tuner {
     /// Carries out the decision to drop it that is in the ledger. Returns whether that is off its hands.
     pub fn finish_drop(&mut self, index: &Owned) -> Outcome<bool> {
         self.set_activity(Activity::Dropping);
+        if let Some(known) = self.memory.indexes.get(&index.name) {
+            self.memory.trials.iter_mut().for_each(|trial| trial.excuse(&known.serves));
+        }
         let Some(is_gone) = self.tolerate(drop_if_free(index, self.old_age()))?.flatten() else { return Ok(false) };
         transaction::run(|| {
             if is_gone {

@@ -27,8 +27,7 @@ const LEDGER: &str = "stis_internal.stis_ledger";
 const LOG: &str = "stis_internal.stis_log";
 
 pub struct Ledger {
-    pub owner: Oid,
-    table: Oid,
+    pub table: catalog::OwnTable,
 }
 
 /// A row of the history to be.
@@ -99,18 +98,11 @@ fn number(value: Option<f64>) -> String {
 impl Ledger {
     /// `None` where the extension is not installed.
     pub fn find() -> Option<Self> {
-        let sql = "SELECT t.relowner, t.oid FROM pg_class t
-                   JOIN pg_depend d ON (d.classid, d.objid, d.deptype) = (t.tableoid, t.oid, 'e')
-                   JOIN pg_extension e ON e.oid = d.refobjid WHERE e.extname = 'stis' AND t.relname = 'stis_ledger'";
-        spi::map(sql, &[], |row| Self { owner: row.get(0), table: row.get(1) }).pop()
+        catalog::own_table("stis_ledger").map(|table| Self { table })
     }
 
     fn query<T>(&self, sql: &str, arguments: &[&str], read: impl FnMut(spi::Row) -> T) -> Vec<T> {
-        // Once the extension is dropped, anyone's tables could have these names.
-        catalog::lock(self.table);
-        if catalog::relation(self.table).is_none() {
-            Message::new(pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_TABLE, "the extension has been dropped").raise();
-        }
+        self.table.hold();
         spi::change(sql, arguments, read)
     }
 

@@ -12,6 +12,7 @@ mod owned;
 mod plan;
 mod recovery;
 pub mod requests;
+mod retirement;
 mod review;
 pub mod status;
 mod survey;

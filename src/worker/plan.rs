@@ -9,18 +9,22 @@ use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tuning::drift::Drift;
-use tuning::room::{self, Spare};
+use tuning::room;
 use tuning::trial::{Comparison, Part, Trial};
 use tuning::{Cycle, StatementId, Tally};
 
 use super::ledger::{Bars, Decision, Gain, Row};
-use super::owned::Owned;
+use super::retirement::Retirement;
 use super::review::Review;
 use crate::advise::rounded;
 use crate::pg::{self, catalog};
 use crate::whatif::{Hypothetical, Scenario};
 
 const BYSTANDERS: usize = 20;
+/// For so long after a statement first ran, no index is given up for it while others without evidence yet have this
+/// share of the time.
+const ARRIVAL_CYCLES: Cycle = 25;
+const UNPROVEN_SHARE: f64 = 0.2;
 /// Starting the executor and one descent.
 const LEAST_MS: f64 = 0.01;
 
@@ -55,28 +59,12 @@ pub struct Build {
     would_have_saved_ms: f64,
 }
 
-pub struct Retirement {
-    pub index: Owned,
-    pub reason: String,
-    pub is_for_room: bool,
-    /// Whether its statements need it until a build of this plan has taken over.
-    pub awaits_successor: bool,
-    /// Whether another index can do all that it does.
-    pub is_covered: bool,
-}
-
 /// A statement's predicted time a call with the indexes that exist, and with those chosen.
 #[derive(Clone, Copy)]
 struct Times {
     now: f64,
     then: f64,
     cost_now: f64,
-}
-
-impl Retirement {
-    pub fn new(index: &Owned, reason: String) -> Self {
-        Self { index: index.clone(), reason, is_for_room: false, awaits_successor: false, is_covered: false }
-    }
 }
 
 impl Build {
@@ -89,7 +77,7 @@ impl Build {
         self.affected.iter().any(|id| trial.comparisons.contains_key(id))
     }
 
-    fn bytes(&self) -> u64 {
+    pub fn bytes(&self) -> u64 {
         self.tables.iter().map(|it| it.1).sum()
     }
 }
@@ -98,7 +86,7 @@ impl Review<'_> {
     /// Inside the review's transaction.
     pub fn plan(&self, drift: Drift, rows: &[Row]) -> Plan {
         let mut plan = Plan {
-            free_bytes: self.scope.budget_bytes() as i64 - self.scope.survey.used_bytes as i64,
+            free_bytes: self.scope.budget_bytes as i64 - self.scope.survey.used_bytes as i64,
             ..Plan::default()
         };
         let times = self.times(&mut plan.users);
@@ -120,6 +108,11 @@ impl Review<'_> {
             && plan.builds.iter().map(|it| it.saves_ms).sum::<f64>() < WORTH_A_CHANGE * total_ms
         {
             plan.builds.retain(|build| build.trial.is_none());
+        }
+        if plan.builds.iter().map(Build::bytes).sum::<u64>() as i64 > plan.free_bytes
+            && self.is_still_arriving(&plan, &times)
+        {
+            (plan.builds, plan.look_again, displaces) = (Vec::new(), Some(ARRIVAL_CYCLES / 5), false);
         }
         self.share_out_upkeep(&mut plan.builds);
         self.retire(&mut plan, rows, displaces, drift);
@@ -263,7 +256,15 @@ impl Review<'_> {
         let stands_as_one = displaces
             && plan.builds.iter().all(is_proven)
             && room::repayment(total(|it| it.would_have_saved_ms), total(|it| it.whole_ms)) >= 1.0;
-        let repayment = |build: &Build| match self.scope.is_requested() || stands_as_one || build.trial.is_none() {
+        // Over the budget, an index in use is about to go, and its smaller successor is owed whatever it saves.
+        let served: FxHashSet<_> = plan.users.values().flatten().filter(|_| plan.free_bytes < 0).collect();
+        let is_successor =
+            |build: &Build| !served.is_empty() && build.decision.statements.iter().all(|id| served.contains(id));
+        let repayment = |build: &Build| match self.scope.is_requested()
+            || stands_as_one
+            || is_successor(build)
+            || build.trial.is_none()
+        {
             true => 1.0,
             false => room::repayment(build.would_have_saved_ms, build.whole_ms),
         };
@@ -282,6 +283,21 @@ impl Review<'_> {
         deferred.is_empty()
     }
 
+    /// Whether a new mix has only begun to show, so that what would be given up for it might be wanted back at once.
+    fn is_still_arriving(&self, plan: &Plan, times: &[Times]) -> bool {
+        let (watch, statements) = (&self.scope.memory.watch, &self.workload.statements);
+        let time = |wanted: &dyn Fn(StatementId) -> bool| {
+            (0..statements.len())
+                .filter(|&it| wanted(self.id(it)))
+                .map(|it| statements[it].calls * times[it].now)
+                .sum::<f64>()
+        };
+        let is_new = |id: &StatementId| watch.habit(*id).is_some_and(|habit| habit.tenure() < ARRIVAL_CYCLES);
+        !self.scope.is_requested()
+            && plan.builds.iter().any(|build| build.decision.statements.iter().all(is_new))
+            && time(&|id| !watch.is_expected(id)) > UNPROVEN_SHARE * time(&|_| true)
+    }
+
     /// Turns each trial's predicted upkeep into its part of all that is added to the table.
     fn share_out_upkeep(&self, builds: &mut [Build]) {
         let upkeep = |build: &Build| build.trial.as_ref().map_or(0.0, |trial| trial.share_of_upkeep) + 1e-12;
@@ -290,75 +306,5 @@ impl Review<'_> {
             let share = upkeep(build) / totals[&build.index.table];
             build.trial.iter_mut().for_each(|trial| trial.share_of_upkeep = share);
         }
-    }
-
-    fn retire(&self, plan: &mut Plan, rows: &[Row], displaces: bool, drift: Drift) {
-        let scope = &self.scope;
-        let chosen = self.chosen.iter().flat_map(|index| {
-            index
-                .extents
-                .keys()
-                .filter_map(|&table| Some((scope.incumbent(table, &index.definition.index)?, &index.definition.index)))
-        });
-        let chosen = chosen.collect_vec();
-        let is_spare = |it: &&Owned| {
-            self.workload.hidden.contains(&it.oid)
-                && !scope.protected.contains(&it.oid)
-                && chosen.iter().all(|(kept, _)| kept.oid != it.oid)
-        };
-        let row = |index: &Owned| rows.iter().find(|row| row.name == index.name);
-        let is_in_use = |index: &Owned| plan.users.contains_key(&index.oid);
-        let needless = |index: &Owned| {
-            let served = &scope.memory.indexes.get(&index.name)?.serves;
-            let definition = &scope.incumbents_on(index.table).find(|it| it.1.oid == index.oid)?.0;
-            let is_heard = !served.is_empty() && served.iter().all(|id| self.ids.contains(id));
-            let successors = chosen
-                .iter()
-                .filter(|(it, _)| it.table == index.table && row(it).is_some_and(|row| row.state == "active"));
-            let covering = successors
-                .clone()
-                .find(|(_, wider)| Index { table: definition.table, ..(*wider).clone() }.covers(definition));
-            let has_its_statements = |(other, _): &&(&Owned, _)| {
-                other.oid.to_u32() > index.oid.to_u32()
-                    && plan.users.get(&other.oid).is_some_and(|users| served.is_subset(users))
-            };
-            let reason = match covering
-                .or_else(|| successors.clone().find(has_its_statements).filter(|_| is_heard && !is_in_use(index)))
-            {
-                Some((other, _)) => format!("{} has taken over its statements.", other.name),
-                None => (displaces && is_heard && is_in_use(index)).then(|| "It costs more than it saves.".into())?,
-            };
-            Some(Retirement { is_covered: covering.is_some(), ..Retirement::new(index, reason) })
-        };
-        // A predecessor waits for the review after its successor's trial.
-        let is_quiet = plan.builds.is_empty() && (displaces || !drift.may_be_noise());
-        let (mut retirements, mut spares) = (Vec::new(), Vec::new());
-        for index in scope.survey.own.iter().filter(is_spare) {
-            match needless(index).filter(|_| is_quiet) {
-                Some(retirement) => retirements.push(retirement),
-                None => spares.push(index),
-            }
-        }
-
-        let freed: u64 = retirements.iter().map(|it| it.index.bytes).sum();
-        let needed = plan.builds.iter().map(Build::bytes).sum::<u64>() as i64 - plan.free_bytes - freed as i64;
-        let describe = |index: &&Owned| {
-            let worth = row(index).map_or(0.0, |row| row.predicted_ms_per_hour);
-            Spare { bytes: index.bytes, is_in_use: is_in_use(index), worth }
-        };
-        let reason =
-            if plan.builds.is_empty() { "The indexes are over the budget." } else { "The budget has a better use." };
-        let helped: FxHashSet<_> = plan.builds.iter().flat_map(|build| &build.decision.statements).collect();
-        let awaits_successor =
-            |it: &Owned| plan.users.get(&it.oid).is_some_and(|users| users.iter().any(|id| helped.contains(id)));
-        let victims = room::victims(&spares.iter().map(describe).collect_vec(), needed.max(0) as u64)
-            .into_iter()
-            .map(|it| spares[it]);
-        retirements.extend(victims.map(|it| Retirement {
-            is_for_room: true,
-            awaits_successor: awaits_successor(it),
-            ..Retirement::new(it, reason.into())
-        }));
-        plan.retirements = retirements;
     }
 }

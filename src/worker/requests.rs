@@ -42,7 +42,7 @@ pub fn revert(index: Oid) -> Outcome<()> {
 }
 
 pub fn keep(index: Oid) -> Outcome<()> {
-    require_writable("stis_keep()")?;
+    pg::require_writable("stis_keep()")?;
     with_own(index, |ledger, name, caller| {
         if owned::find(index).is_some_and(|it| !it.is_valid) {
             let fault = Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, format!("{name} is not valid"));
@@ -70,7 +70,7 @@ fn with_own(index: Oid, change: impl FnOnce(&Ledger, &str, &str) -> Outcome<()>)
         return Err(fault.hint("stis_indexes lists those that are. Use DROP INDEX for any other."));
     }
     let ledger = sandbox::neutral(caller, || Ledger::find().ok_or_else(missing))?;
-    sandbox::as_owner(ledger.owner, || {
+    sandbox::as_owner(ledger.table.owner, || {
         ledger.take_stock();
         let caller: Option<String> = spi::single("SELECT $1::oid::regrole::text", &[&caller.to_u32().to_string()]);
         change(&ledger, &name, &caller.unwrap_or_default())
@@ -81,14 +81,5 @@ fn require_worker(function: &str) -> Outcome<()> {
     let fault =
         Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "stis has no worker, because it was not preloaded");
     board().ok_or_else(|| fault.hint("Add stis to shared_preload_libraries and restart the server."))?;
-    require_writable(function)
-}
-
-fn require_writable(function: &str) -> Outcome<()> {
-    // SAFETY: reads a variable.
-    if unsafe { pg_sys::XactReadOnly } {
-        let place = if pg::is_standby() { "on a standby" } else { "in a read-only transaction" };
-        return Err(Message::new(ERRCODE_READ_ONLY_SQL_TRANSACTION, format!("cannot call {function} {place}")));
-    }
-    Ok(())
+    pg::require_writable(function)
 }

@@ -8,9 +8,9 @@ use advisor::search::{self, Advice, Request};
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
+use tuning::StatementId;
 use tuning::memory::Memory;
 use tuning::tables::SMALL_PAGES;
-use tuning::{StatementId, room};
 
 use super::ledger::Bars;
 use super::owned::Owned;
@@ -38,7 +38,8 @@ pub struct Review<'a> {
 pub struct Scope<'a> {
     pub survey: &'a Survey,
     pub memory: &'a Memory,
-    pub bars: Bars,
+    pub bars: &'a Bars,
+    pub budget_bytes: u64,
     /// The roles that asked; with none, the worker acts by itself.
     requesters: &'a [Oid],
     inventory: Inventory,
@@ -50,7 +51,13 @@ pub struct Scope<'a> {
 
 impl<'a> Review<'a> {
     /// Inside a transaction.
-    pub fn run(survey: &'a Survey, memory: &'a Memory, bars: Bars, requesters: &'a [Oid]) -> Outcome<Self> {
+    pub fn run(
+        survey: &'a Survey,
+        memory: &'a Memory,
+        bars: &'a Bars,
+        requesters: &'a [Oid],
+        budget_bytes: u64,
+    ) -> Outcome<Self> {
         let (deadline, mut workshop) = (Some(Instant::now() + TIME_LIMIT), Workshop::new()?);
         let competing =
             survey.own.iter().filter(|it| it.is_valid && !it.is_relied_on && may_change(survey, requesters, it.table));
@@ -75,6 +82,7 @@ impl<'a> Review<'a> {
             survey,
             memory,
             bars,
+            budget_bytes,
             requesters,
             inventory,
             incumbents: incumbents.into_iter().collect(),
@@ -86,11 +94,11 @@ impl<'a> Review<'a> {
             let held = family.members.iter().filter_map(|member| scope.incumbents.get(&member.oid)).flatten();
             incumbents.extend(held.map(|(index, _)| Index { table: table.to_u32(), ..index.clone() }).unique());
         }
-        let budget_bytes = scope.budget_bytes().saturating_sub(survey.used_bytes - at_stake);
+        let budget_bytes = budget_bytes.saturating_sub(survey.used_bytes - at_stake);
         let request =
             Request { statements: &workload.statements, existing: &existing, incumbents: &incumbents, budget_bytes };
         let mut oracle = Oracle::new(&mut workshop, &workload, &scope, deadline);
-        let advice = search::search(request, &mut oracle);
+        let advice = search::search(request, search::Strategy::Search, &mut oracle);
         let (chosen, failures) = oracle.finish(&advice);
         let skipped = workload.skipped.iter().chain(&failures).map(|(source, _)| source).unique().count();
         Ok(Self { scope, workload, ids, advice, chosen, skipped })
@@ -122,12 +130,6 @@ fn may_change(survey: &Survey, requesters: &[Oid], table: Oid) -> bool {
 }
 
 impl<'a> Scope<'a> {
-    /// A small excess is left as it is.
-    pub fn budget_bytes(&self) -> u64 {
-        let Survey { used_bytes, budget_bytes, .. } = *self.survey;
-        if room::is_over_budget(used_bytes, budget_bytes) { budget_bytes } else { budget_bytes.max(used_bytes) }
-    }
-
     pub fn is_requested(&self) -> bool {
         !self.requesters.is_empty()
     }

@@ -198,8 +198,15 @@ impl Tuner {
         process::show_activity(&format!("stis: reviewing the indexes, because {}", drift.description()));
         let (plan, is_short_of_space, skipped_statements) = transaction::run(|| {
             self.leave_no_statistics();
-            let review = Review::run(survey, &self.memory, bars, requesters)?;
-            Outcome::Ok((review.plan(drift, &rows), review.advice.smallest_left_out.is_some(), review.skipped))
+            let under = |budget_bytes| {
+                let review = Review::run(survey, &self.memory, &bars, requesters, budget_bytes)?;
+                Outcome::Ok((review.plan(drift, &rows), review.advice.smallest_left_out.is_some(), review.skipped))
+            };
+            // A small excess is no reason for a change, but a change that is made anyway ends it.
+            let Survey { used_bytes, budget_bytes, .. } = *survey;
+            let lenient =
+                (used_bytes > budget_bytes && !present.is_over_budget).then(|| under(used_bytes)).transpose()?;
+            lenient.filter(|it| it.0.builds.is_empty()).map_or_else(|| under(budget_bytes), Ok)
         })?;
         for index in &survey.own {
             let users = plan.users.get(&index.oid).into_iter().flatten();

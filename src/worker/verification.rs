@@ -9,7 +9,7 @@ use tuning::trial::{Figures, Verdict};
 
 use super::ledger::{DISQUALIFYING_STRIKES, Decision, Gain};
 use super::owned::Owned;
-use super::plan::Retirement;
+use super::retirement::Retirement;
 use super::survey::Survey;
 use super::tuner::Tuner;
 use super::{memory, obstacles};

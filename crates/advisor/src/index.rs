@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use itertools::Itertools;
 
 pub type TableId = u32;
@@ -9,7 +11,7 @@ pub type TableId = u32;
 /// A quarter of the server's default: still only kilobytes, and a short time window reads a quarter as much.
 pub const BRIN_RANGE_PAGES: u32 = 32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Method {
     Btree,
     Hash,
@@ -28,7 +30,7 @@ impl Method {
 }
 
 /// A column, or an expression in parentheses.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Operand {
     pub sql: Arc<str>,
     /// The columns that it reads, quoted.
@@ -52,7 +54,7 @@ impl Operand {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Key {
     pub operand: Operand,
     /// `None` for the operand's own.
@@ -90,7 +92,7 @@ pub(crate) fn starting_ascending(keys: &[Key]) -> Vec<Key> {
     keys.iter().map(|key| if flip { key.mirrored() } else { key.clone() }).collect()
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Index {
     pub table: TableId,
     pub method: Method,

@@ -11,5 +11,5 @@ pub mod upkeep;
 pub mod workload;
 
 pub use index::{BRIN_RANGE_PAGES, Index, Key, Method, Operand, TableId};
-pub use shape::{Condition, Filter, Scan, Test};
+pub use shape::{Clause, Condition, Filter, Scan, Test};
 pub use trie::IndexSet;

@@ -1,8 +1,10 @@
 //! What a statement asks of one table, after views, subqueries and row policies have been flattened into it.
 
+use serde::{Deserialize, Serialize};
+
 use crate::index::{Index, Key, Method, Operand, TableId};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Test {
     /// `=` or `IS NULL`: the keys after it are still in order.
     Equal,
@@ -16,7 +18,7 @@ pub enum Test {
     Nearest,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Condition {
     pub operand: Operand,
     pub test: Test,
@@ -39,7 +41,7 @@ impl Condition {
 }
 
 /// A condition that may stand in an index's predicate, because it holds no private or passing value.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Filter {
     pub condition: Operand,
     pub selectivity: f64,
@@ -47,9 +49,25 @@ pub struct Filter {
     pub pins: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Clause {
+    Target,
+    Where,
+    GroupBy,
+    Having,
+    OrderBy,
+    Join,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Scan {
     pub table: TableId,
+    pub pages: f64,
+    pub rows: f64,
+    /// The share of rows that pass its own conditions.
+    pub selectivity: f64,
+    /// Its columns, quoted, by where the statement has them.
+    pub mentions: Vec<(Clause, std::sync::Arc<str>)>,
     /// All of these hold.
     pub conditions: Vec<Condition>,
     /// The arms of its ORs.
@@ -60,6 +78,7 @@ pub struct Scan {
     /// The columns that it reads; `None` if no index could supply them all.
     pub columns: Option<Vec<Operand>>,
     /// Extensions, not installed, with an operator class for one of its conditions.
+    #[serde(skip)]
     pub wanted_extensions: Vec<&'static str>,
 }
 

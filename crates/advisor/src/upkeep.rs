@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::index::{Index, Method, TableId};
 
 /// Vacuum's later removal of an entry, against its insertion.
@@ -9,7 +11,7 @@ const REMOVAL: f64 = 0.2;
 /// A row version that is not heap-only: more WAL, and only vacuum can free it.
 const LOST_HOT_UPDATE: f64 = 1.0;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Change {
     Insert,
     /// Of these columns, quoted.
@@ -17,7 +19,7 @@ pub enum Change {
     Delete,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Write {
     pub table: TableId,
     pub change: Change,

@@ -2,6 +2,8 @@
 
 use itertools::Itertools;
 
+use serde::{Deserialize, Serialize};
+
 use crate::index::Operand;
 use crate::shape::Scan;
 use crate::upkeep::Write;
@@ -14,7 +16,7 @@ pub(crate) const OVERHEAD_EFFORT: f64 = 10.0;
 const TELLING_EFFORT: f64 = 300.0;
 
 /// What the planner says of one statement under one set of indexes.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Price {
     /// The planner picks the plan with the least.
     pub cost: f64,
@@ -30,7 +32,7 @@ pub struct Observation {
 }
 
 /// A statement with one set of values.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Statement {
     pub calls: f64,
     /// The part of the statement's calls that these values stand for.

@@ -4,7 +4,7 @@ mod common;
 
 use common::{btree, seeded};
 use proptest::prelude::*;
-use stis_advisor::search::{Advice, Answer, CandidateId, Measurement, Plan, Planner, Request, search};
+use stis_advisor::search::{Advice, Answer, CandidateId, Measurement, Plan, Planner, Request, Strategy, search};
 use stis_advisor::workload::{Price, Statement};
 use stis_advisor::{Condition, Index, Method, Scan, Test};
 
@@ -73,7 +73,7 @@ fn advise_beside(
     };
     let statements: Vec<_> = reads.iter().map(statement).collect();
     let mut model = Model { sizes: sizes.to_vec(), reads: reads.to_vec(), admitted: Vec::new(), calls_left };
-    search(Request { statements: &statements, existing: &[], incumbents, budget_bytes }, &mut model)
+    search(Request { statements: &statements, existing: &[], incumbents, budget_bytes }, Strategy::Search, &mut model)
 }
 
 fn tables(advice: &Advice) -> Vec<u32> {

@@ -139,6 +139,13 @@ impl Trial {
         }
     }
 
+    /// These statements lose another index, and this one is not to be blamed for that.
+    pub fn excuse<'a>(&mut self, statements: impl IntoIterator<Item = &'a StatementId>) {
+        for id in statements {
+            self.comparisons.entry(*id).and_modify(|it| it.before = Tally::default());
+        }
+    }
+
     pub(crate) fn needs_quiet(&self, now: Cycle) -> bool {
         self.saved_ms_per_second.is_none() && now - self.started < QUIET_CYCLES
     }

@@ -30,9 +30,9 @@ pub struct Watch {
     /// Whether the calls since the last look met a build, and say nothing of before or after.
     is_disturbed: bool,
     last_drop: Cycle,
-    /// Drops up to this cycle made room for traffic that has since left.
-    undone_until: Cycle,
-    /// The statements that later drops made room for.
+    /// Traffic that left up to this cycle has been let back in, and so are its stragglers.
+    readmitted_until: Cycle,
+    /// The statements that drops made room for.
     rivals: BTreeSet<StatementId>,
 }
 
@@ -51,8 +51,9 @@ impl Watch {
             return BTreeMap::new();
         }
         self.cycle += 1;
+        let is_any_held = self.habits.values().any(|habit| habit.held_until > self.cycle);
         for &id in news.keys() {
-            self.welcome_back(id);
+            self.welcome_back(id, is_any_held);
         }
         for (id, habit) in &mut self.habits {
             habit.record(self.cycle, news.get(id).copied().unwrap_or_default(), seconds, longest_patience);
@@ -83,32 +84,31 @@ impl Watch {
         news.filter(|(_, usage)| usage.calls + usage.finished > 0.0).collect()
     }
 
-    fn welcome_back(&mut self, id: StatementId) {
+    fn welcome_back(&mut self, id: StatementId, is_any_held: bool) {
         let Some(habit) = self.habits.get_mut(&id) else { return };
         let absence = self.cycle - habit.last_seen;
-        if !habit.has_evidence() || f64::from(absence) <= habit.patience(self.longest_patience) {
+        let overdue = f64::from(absence) / habit.patience(self.longest_patience);
+        if !habit.has_evidence() || overdue <= 1.0 {
             return;
         }
         habit.start_afresh();
-        // A rare statement is now and then silent for longer than its patience by chance, but hardly for twice as long.
-        if f64::from(absence) > 2.0 * habit.patience(self.longest_patience)
-            && habit.is_settled
-            && habit.last_seen < self.last_drop
-        {
+        // A rare statement is now and then overdue by chance, but hardly by as much again, or just when others return.
+        if (overdue > 2.0 || is_any_held) && habit.is_settled && habit.last_seen < self.last_drop {
             (habit.costly_absence, habit.is_settled) = (absence, false);
-            if absence < RECENT_ABSENCE && habit.last_seen >= self.undone_until {
+            if absence < RECENT_ABSENCE && habit.last_seen > self.readmitted_until {
                 habit.held_until = self.cycle + LONGEST_HOLD;
             }
         }
     }
 
     fn release_after_shift(&mut self) {
-        let has_left = |id: &&StatementId| self.habits.get(id).is_none_or(|it| self.cycle - it.last_seen >= SHIFT);
-        let remaining = self.rivals.len() - self.rivals.iter().filter(has_left).count();
-        if remaining * 2 < self.rivals.len().max(1) {
+        let is_there = |id: &&StatementId| self.habits.get(id).is_some_and(|it| self.cycle - it.last_seen < SHIFT);
+        if self.rivals.iter().filter(is_there).count() * 2 < self.rivals.len().max(1) {
             self.rivals.clear();
-            self.undone_until = self.last_drop;
-            self.habits.values_mut().for_each(|habit| habit.held_until = 0);
+            for habit in self.habits.values_mut().filter(|habit| habit.held_until > self.cycle) {
+                let left_at = std::mem::take(&mut habit.held_until) - LONGEST_HOLD - habit.costly_absence;
+                self.readmitted_until = self.readmitted_until.max(left_at + 1);
+            }
         }
     }
 
@@ -170,6 +170,10 @@ impl Watch {
     /// `rivals` are the statements whose new indexes get the space.
     pub fn note_drop(&mut self, rivals: impl IntoIterator<Item = StatementId>) {
         self.last_drop = self.cycle;
+        // Only of a frequent statement does a short silence say that it has left.
+        let is_frequent =
+            |id: &StatementId| self.habits.get(id).is_some_and(|it| self.cycle - it.last_seen < SHIFT / 3);
+        let rivals: Vec<_> = rivals.into_iter().filter(is_frequent).collect();
         self.rivals.extend(rivals);
     }
 }

@@ -42,7 +42,7 @@ pub struct Explorer<'a> {
     pub problem: Problem<'a>,
     pub plans: Vec<KnownPlans>,
     pub planner: &'a mut dyn Planner,
-    calls: usize,
+    pub calls: usize,
     existing: IndexSet,
     /// `None` for an index that was turned down.
     ids: FxHashMap<Index, Option<CandidateId>>,
@@ -69,13 +69,24 @@ impl<'a> Explorer<'a> {
         }
     }
 
+    /// Admits a statement's own candidates.
+    pub fn admit_for(&mut self, statement: usize) -> Vec<CandidateId> {
+        let scans = &self.problem.request.statements[statement].scans;
+        let indexes = scans.iter().flat_map(candidates::for_scan).unique().collect_vec();
+        self.proposed[statement] = indexes.into_iter().filter_map(|index| self.admit(index, statement)).collect();
+        self.proposed[statement].clone()
+    }
+
+    /// Admits every statement's, and asks the planner nothing.
+    pub fn admit_all(&mut self) {
+        self.heaviest_tables_first().into_iter().for_each(|statement| drop(self.admit_for(statement)));
+    }
+
     /// Finds each statement's best plans, from the fastest to the leanest.
     pub fn survey(&mut self) {
-        let statements = self.problem.request.statements;
         self.allow(2 * LEAST_CALLS, WORK_FOR_SURVEY);
         for number in self.heaviest_tables_first() {
-            let indexes = statements[number].scans.iter().flat_map(candidates::for_scan).unique().collect_vec();
-            let own = indexes.into_iter().filter_map(|index| self.admit(index, number)).collect_vec();
+            let own = self.admit_for(number);
             let matching = |wanted: fn(&Index) -> bool| {
                 own.iter().copied().filter(|&id| wanted(&self.problem.candidates[id].index)).collect_vec()
             };
@@ -85,10 +96,9 @@ impl<'a> Explorer<'a> {
             for offered in [&own, &plain, &single] {
                 self.ask(number, offered.clone());
             }
-            for offered in [single, plain, own.clone()] {
+            for offered in [single, plain, own] {
                 self.climb_down(number, &[], offered);
             }
-            self.proposed[number] = own;
         }
     }
 
@@ -275,7 +285,7 @@ impl<'a> Explorer<'a> {
         readers.filter(|&it| statements[it].scans.iter().any(|scan| scan.may_use(&candidate.index))).collect()
     }
 
-    fn usable_by_each(&self, chosen: &[CandidateId]) -> Vec<Vec<CandidateId>> {
+    pub fn usable_by_each(&self, chosen: &[CandidateId]) -> Vec<Vec<CandidateId>> {
         let mut usable = vec![Vec::new(); self.plans.len()];
         for &id in chosen {
             self.possible_users(id).into_iter().for_each(|statement| usable[statement].push(id));

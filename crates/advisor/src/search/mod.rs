@@ -6,6 +6,7 @@
 //! with what it learned.
 
 mod explore;
+mod lessons;
 mod optimize;
 mod plans;
 mod problem;
@@ -13,9 +14,14 @@ mod selection;
 
 use itertools::Itertools;
 
+use serde::{Deserialize, Serialize};
+
 use crate::index::Index;
 use crate::workload::{Clock, Price, Statement};
 use explore::Explorer;
+pub use lessons::{Lessons, Sample, lessons};
+pub use problem::{Candidate, Problem};
+pub use selection::Score;
 use selection::Selection;
 
 /// Of asking the planner about the best set so far.
@@ -38,7 +44,21 @@ pub trait Planner {
     fn out_of_time(&mut self) -> bool;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// A learned model, which chooses among the problem's candidates without the planner.
+pub trait Proposer {
+    fn propose(&self, problem: &Problem) -> Vec<CandidateId>;
+}
+
+#[derive(Clone, Copy)]
+pub enum Strategy<'a> {
+    Search,
+    /// The planner only checks the proposal, and strikes out what it would not use.
+    Proposal(&'a dyn Proposer),
+    /// The search, with the proposal as one more set to start from.
+    Both(&'a dyn Proposer),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Measurement {
     pub bytes: u64,
     pub table_bytes: u64,
@@ -46,7 +66,7 @@ pub struct Measurement {
     pub entries_per_row: f64,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     pub price: Price,
     /// Of those offered; sorted.
@@ -61,7 +81,7 @@ pub struct Answer {
     pub work: u64,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Existing {
     pub index: Index,
     /// Whether it came from earlier advice.
@@ -108,29 +128,28 @@ pub struct Advice {
     pub smallest_left_out: Option<u64>,
     /// Whether incumbents that would be used were given up for a better set.
     pub displaces: bool,
+    pub planner_calls: usize,
     pub timed_out: bool,
 }
 
-pub fn search(request: Request, planner: &mut dyn Planner) -> Advice {
+pub fn search(request: Request, strategy: Strategy, planner: &mut dyn Planner) -> Advice {
     let mut explorer = Explorer::new(request, planner);
-    explorer.survey();
     let incumbents = explorer.admit_incumbents();
-    if !incumbents.is_empty() {
-        explorer.probe_around(&incumbents);
-    }
-    let best_set = |explorer: &mut Explorer, start: &[CandidateId]| {
-        optimize::best_set(&explorer.problem, &explorer.plans, start, &mut || explorer.planner.out_of_time())
+    let proposal = |proposer: &dyn Proposer, explorer: &Explorer| {
+        proposer.propose(&explorer.problem).into_iter().sorted().collect_vec()
     };
-    let mut chosen = best_set(&mut explorer, &incumbents);
-    for _ in 0..MOST_ROUNDS {
-        if !explorer.probe_around(&chosen) {
-            break;
+    let mut chosen = match strategy {
+        Strategy::Search => best_found(&mut explorer, &incumbents),
+        Strategy::Proposal(proposer) => {
+            explorer.admit_all();
+            proposal(proposer, &explorer)
         }
-        chosen = best_set(&mut explorer, &chosen);
-    }
-    if explorer.probe_merges(&chosen) {
-        chosen = best_set(&mut explorer, &chosen);
-    }
+        Strategy::Both(proposer) => {
+            let found = best_found(&mut explorer, &incumbents);
+            let proposed = if explorer.planner.out_of_time() { found.clone() } else { proposal(proposer, &explorer) };
+            better_of(&mut explorer, found, &proposed)
+        }
+    };
     let smallest_left_out = optimize::smallest_left_out(Selection::of(&explorer.problem, &explorer.plans, &chosen));
     let modest = (!incumbents.is_empty()).then(|| modest_change(&mut explorer, &incumbents, &chosen));
     let displaces = modest == Some(None);
@@ -142,8 +161,41 @@ pub fn search(request: Request, planner: &mut dyn Planner) -> Advice {
         prices: plans.iter().map(|plan| plan.price).collect(),
         smallest_left_out: optimize::smallest_left_out(selection).or(smallest_left_out),
         displaces,
+        planner_calls: explorer.calls,
         timed_out: explorer.planner.out_of_time(),
     }
+}
+
+fn best_set(explorer: &mut Explorer, start: &[CandidateId]) -> Vec<CandidateId> {
+    optimize::best_set(&explorer.problem, &explorer.plans, start, &mut || explorer.planner.out_of_time())
+}
+
+fn best_found(explorer: &mut Explorer, start: &[CandidateId]) -> Vec<CandidateId> {
+    explorer.survey();
+    if !start.is_empty() {
+        explorer.probe_around(start);
+    }
+    let mut chosen = best_set(explorer, start);
+    for _ in 0..MOST_ROUNDS {
+        if !explorer.probe_around(&chosen) {
+            break;
+        }
+        chosen = best_set(explorer, &chosen);
+    }
+    if explorer.probe_merges(&chosen) {
+        chosen = best_set(explorer, &chosen);
+    }
+    chosen
+}
+
+/// Improves on `proposed`, and takes that only if the planner's own plans for it beat those for `found`.
+fn better_of(explorer: &mut Explorer, mut found: Vec<CandidateId>, proposed: &[CandidateId]) -> Vec<CandidateId> {
+    explorer.settle(&mut found);
+    explorer.probe_around(proposed);
+    let mut improved = best_set(explorer, proposed);
+    explorer.settle(&mut improved);
+    let value = |set| Selection::of(&explorer.problem, &explorer.plans, set).score.value;
+    if value(&improved) > value(&found) { improved } else { found }
 }
 
 /// The incumbents with what fits beside them, unless `best` is so much faster that it is worth the churn.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::{CandidateId, Measurement, Request};
+use super::{CandidateId, Measurement, Request, Score};
 use crate::index::{Index, TableId};
 use crate::upkeep::{self, Kept, Write};
 use crate::workload::{Clock, OVERHEAD_EFFORT, Statement};
@@ -19,6 +19,11 @@ const LEAST_RENT: f64 = 0.15;
 const RENT_PER_TABLE: f64 = 0.5;
 /// Beside earlier advice the rent is higher, so that estimates near the line do not bring new advice on every call.
 const RENT_BESIDE_ADVICE: f64 = 2.0;
+
+/// A saving of a page or so earns no rent, however many statements have it.
+const UNFELT_EFFORT: f64 = 6.0;
+/// Time lost by a statement counts for more than time gained.
+const SLOWDOWN_WEIGHT: f64 = 2.0;
 
 pub struct Problem<'a> {
     pub request: Request<'a>,
@@ -44,6 +49,7 @@ pub struct Candidate {
     pub bytes: u64,
     pub rent: f64,
     pub proposer: usize,
+    pub measured: Measurement,
     insertion: f64,
 }
 
@@ -96,10 +102,24 @@ impl<'a> Problem<'a> {
             bytes: measured.bytes,
             rent: if self.tables[table].advised_before { rent * RENT_BESIDE_ADVICE } else { rent },
             proposer,
+            measured,
             insertion: upkeep::insertion(index.method, measured.entries_per_row),
             index,
         });
         self.candidates.len() - 1
+    }
+
+    /// What it is worth that a statement goes from one effort to another.
+    pub fn change_of_plan(&self, statement: usize, efforts: [f64; 2]) -> Score {
+        let (Statement { price, share, .. }, weight) = (&self.request.statements[statement], self.weights[statement]);
+        let [before, after] = efforts.map(|effort| effort + (SLOWDOWN_WEIGHT - 1.0) * (effort - price.effort).max(0.0));
+        let felt = |effort: f64| OVERHEAD_EFFORT + effort.max((effort + UNFELT_EFFORT).min(price.effort));
+        Score {
+            value: weight.value * (before - after),
+            milliseconds: weight.milliseconds * (before - after),
+            surplus: share * (felt(before) / felt(after)).ln(),
+            ..Score::default()
+        }
     }
 
     pub fn readers_of(&self, table: TableId) -> &[usize] {

@@ -3,12 +3,6 @@
 use super::CandidateId;
 use super::plans::KnownPlans;
 use super::problem::Problem;
-use crate::workload::OVERHEAD_EFFORT;
-
-/// A saving of a page or so earns no rent, however many statements have it.
-const UNFELT_EFFORT: f64 = 6.0;
-/// Time lost by a statement counts for more than time gained.
-const SLOWDOWN_WEIGHT: f64 = 2.0;
 
 /// A set's merits against building nothing.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,14 +18,17 @@ pub struct Score {
 }
 
 impl Score {
-    pub fn since(self, earlier: Self) -> Self {
-        Self {
-            value: self.value - earlier.value,
-            milliseconds: self.milliseconds - earlier.milliseconds,
-            upkeep: self.upkeep - earlier.upkeep,
-            surplus: self.surplus - earlier.surplus,
-            bytes: self.bytes - earlier.bytes,
-        }
+    pub fn add(&mut self, other: Self, times: f64) {
+        self.value += other.value * times;
+        self.milliseconds += other.milliseconds * times;
+        self.upkeep += other.upkeep * times;
+        self.surplus += other.surplus * times;
+        self.bytes += (other.bytes as f64 * times) as i64;
+    }
+
+    pub fn since(mut self, earlier: Self) -> Self {
+        self.add(earlier, -1.0);
+        self
     }
 
     /// Of a difference: whether the change is a gain that repays its rent and, without any bonus, its upkeep.
@@ -217,16 +214,8 @@ impl<'a> Selection<'a> {
 
     fn replan(&mut self, statement: usize, place: usize) {
         let from = self.current[statement];
-        let statement_now = &self.problem.request.statements[statement];
-        let present = statement_now.price.effort;
         let efforts = [from, place].map(|place| self.plans[statement].by_cost[place].price.effort);
-        let [before, after] = efforts.map(|effort| effort + (SLOWDOWN_WEIGHT - 1.0) * (effort - present).max(0.0));
-        let weight = self.problem.weights[statement];
-        let felt = |effort: f64| OVERHEAD_EFFORT + effort.max((effort + UNFELT_EFFORT).min(present));
-        let speed_up = felt(before) / felt(after);
-        self.score.value += weight.value * (before - after);
-        self.score.milliseconds += weight.milliseconds * (before - after);
-        self.score.surplus += statement_now.share * speed_up.ln();
+        self.score.add(self.problem.change_of_plan(statement, efforts), 1.0);
         self.journal.push(Edit::Replanned { statement, from });
         self.switch_plan(statement, place);
     }

@@ -1,0 +1,94 @@
+//! The benefit network: what a set of indexes does for a statement.
+//!
+//! Attention over the clauses sums the statement up. Each index that it could use is encoded against it, and a GRU
+//! reads those in the order of their tables. A batch holds sets of one length, so nothing is padded.
+
+use burn::nn::attention::{MhaInput, MultiHeadAttention, MultiHeadAttentionConfig};
+use burn::nn::gru::{Gru, GruConfig};
+use burn::nn::{Linear, LinearConfig};
+use burn::prelude::*;
+use burn::tensor::activation::{log_sigmoid, sigmoid};
+use neural::Mlp;
+
+use crate::features::{PAIR_WIDTH, TOKEN_WIDTH, TOKENS};
+
+const WIDTH: usize = 48;
+const HEADS: usize = 4;
+/// The logarithm of a ratio is predicted within these.
+const LOG_RATIOS: [f64; 2] = [-16.0, 3.0];
+/// An error in a ratio decides between indexes, and one in its logarithm between an index and a better one.
+const LOG_WEIGHT: f64 = 0.25;
+
+#[derive(Module, Debug)]
+pub struct Network<B: Backend> {
+    embedding: Linear<B>,
+    attention: MultiHeadAttention<B>,
+    pair: Mlp<B>,
+    gru: Gru<B>,
+    ratios: Mlp<B>,
+    hits: Mlp<B>,
+}
+
+/// A row for each set.
+pub struct Output<B: Backend> {
+    /// Of cost and of latency, against no new index.
+    pub log_ratios: Tensor<B, 2>,
+    /// For each index, the logit of its being in the plan.
+    pub hits: Tensor<B, 2>,
+}
+
+impl<B: Backend> Network<B> {
+    pub fn new(device: &B::Device) -> Self {
+        Self {
+            embedding: LinearConfig::new(TOKEN_WIDTH, WIDTH).init(device),
+            attention: MultiHeadAttentionConfig::new(WIDTH, HEADS).with_dropout(0.0).init(device),
+            pair: Mlp::new(&[PAIR_WIDTH + WIDTH, 2 * WIDTH, 2 * WIDTH, WIDTH], device),
+            gru: GruConfig::new(WIDTH, WIDTH, true).init(device),
+            ratios: Mlp::new(&[2 * WIDTH, 2 * WIDTH, 2], device),
+            hits: Mlp::new(&[3 * WIDTH, WIDTH, 1], device),
+        }
+    }
+
+    /// From a row of tokens for each statement.
+    pub fn statements(&self, tokens: Tensor<B, 2>) -> Tensor<B, 2> {
+        let count = tokens.dims()[0];
+        let embedded =
+            self.embedding.forward(tokens.reshape([count * TOKENS, TOKEN_WIDTH])).reshape([count, TOKENS, WIDTH]);
+        let attended = self.attention.forward(MhaInput::self_attn(embedded.clone())).context;
+        (embedded + attended).sum_dim(1).reshape([count, WIDTH])
+    }
+
+    /// From each pair's features and its row of `statements`.
+    pub fn pairs(&self, features: Tensor<B, 2>, statements: Tensor<B, 2>) -> Tensor<B, 2> {
+        self.pair.forward(Tensor::cat(vec![features, statements], 1))
+    }
+
+    /// From rows of `pairs`, `length` for each set.
+    pub fn sets(&self, pairs: Tensor<B, 2>, length: usize) -> Output<B> {
+        let count = pairs.dims()[0] / length;
+        let steps = pairs.reshape([count, length, WIDTH]);
+        let last = self.gru.forward(steps.clone(), None).narrow(1, length - 1, 1);
+        let summary = Tensor::cat(vec![last, steps.clone().max_dim(1)], 2);
+        let beside = Tensor::cat(vec![steps, summary.clone().repeat_dim(1, length)], 2);
+        // Shifted so that an untrained network says that nothing changes.
+        let [least, most] = LOG_RATIOS;
+        let logits = self.ratios.forward(summary.reshape([count, 2 * WIDTH])) + (-least / most).ln();
+        Output {
+            log_ratios: sigmoid(logits) * (most - least) + least,
+            hits: self.hits.forward(beside.reshape([count * length, 3 * WIDTH])).reshape([count, length]),
+        }
+    }
+}
+
+impl<B: Backend> Output<B> {
+    /// `hits` are ones and zeros.
+    pub fn loss(self, log_ratios: Tensor<B, 2>, hits: Tensor<B, 2>) -> Tensor<B, 1> {
+        let log_ratios = log_ratios.clamp(LOG_RATIOS[0], LOG_RATIOS[1]);
+        // Above one, the ratio itself would dwarf every gain.
+        let gain = |log: Tensor<B, 2>| log.clamp_max(0.0).exp();
+        let in_ratios = (gain(self.log_ratios.clone()) - gain(log_ratios.clone())).abs().mean();
+        let in_logarithms = (self.log_ratios - log_ratios).abs().mean();
+        let in_hits = (self.hits.clone() * (-hits + 1.0) - log_sigmoid(self.hits)).mean();
+        in_ratios + in_logarithms * LOG_WEIGHT + in_hits
+    }
+}

@@ -1,0 +1,286 @@
+//! What the policy acts on: a set of indexes that it changes step by step, priced by the benefit network.
+//!
+//! The legal actions are to add an index, to add columns to one, and to drop one. Each is a point in a space of a few
+//! features. The actor gives a direction in that space, and the action that lies farthest along it is taken.
+
+use advisor::search::{CandidateId, Problem, Score};
+use itertools::Itertools;
+use neural::ddpg::{Sizes, Transition};
+use rustc_hash::FxHashMap;
+
+use crate::estimator::{Estimator, Prediction};
+
+pub const SIZES: Sizes = Sizes { state: 10, action: 5, hidden: 64 };
+
+/// Gains mostly shrink as the set grows, so only so many leaders are priced again at a time.
+const REPRICED: usize = 8;
+/// An index must do this much for a statement by itself to be considered for it.
+const FELT_RATIO: f64 = 0.98;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Phase {
+    /// By the planner's cost, with the two adding actions.
+    Cost,
+    /// By latency and the upkeep of writes, with dropping allowed.
+    Latency,
+}
+
+/// What holds for every episode on one workload.
+pub struct World<'a> {
+    pub problem: &'a Problem<'a>,
+    estimator: &'a Estimator<'a>,
+    /// For each candidate, the statements that it could help, with what it does for each alone.
+    helps: Vec<Vec<(usize, Prediction)>>,
+}
+
+/// One workload to choose for.
+#[derive(Clone)]
+pub struct Task {
+    pub phase: Phase,
+    pub budget_bytes: u64,
+    /// For each statement, a factor on its weight.
+    pub emphasis: Vec<f64>,
+}
+
+pub struct Outcome {
+    pub members: Vec<CandidateId>,
+    /// The share of the workload's weighted time that they save.
+    pub reward: f64,
+    pub transitions: Vec<Transition>,
+}
+
+#[derive(Clone, Default)]
+struct Action {
+    adds: Option<CandidateId>,
+    removes: Vec<CandidateId>,
+    gain: Score,
+    plans: Vec<(usize, Prediction)>,
+    /// Whether it was priced against the present set.
+    is_current: bool,
+}
+
+struct Episode<'a> {
+    world: &'a World<'a>,
+    task: &'a Task,
+    members: Vec<CandidateId>,
+    plans: Vec<Prediction>,
+    score: Score,
+    /// The workload's weighted time without new indexes.
+    whole: f64,
+    /// To add each candidate that has not been a member, and to drop each member.
+    actions: FxHashMap<CandidateId, Action>,
+}
+
+impl<'a> World<'a> {
+    pub fn new(problem: &'a Problem<'a>, estimator: &'a Estimator<'a>) -> Self {
+        let alone = estimator.inputs.pairs.iter().map(|&(statement, id)| (statement, vec![id])).collect_vec();
+        let mut helps = vec![Vec::new(); problem.candidates.len()];
+        for (&(statement, id), prediction) in estimator.inputs.pairs.iter().zip(estimator.predict(&alone)) {
+            helps[id]
+                .extend((prediction.ratios.iter().any(|&ratio| ratio < FELT_RATIO)).then_some((statement, prediction)));
+        }
+        Self { problem, estimator, helps }
+    }
+
+    /// The space that all worthwhile indexes would take. A larger budget leaves nothing to choose.
+    pub fn appetite(&self) -> u64 {
+        let task = Task {
+            phase: Phase::Cost,
+            budget_bytes: u64::MAX,
+            emphasis: vec![1.0; self.problem.request.statements.len()],
+        };
+        let members = self.play(&task, |_| vec![1.0]).members;
+        members.iter().map(|&id| self.problem.candidates[id].bytes).sum()
+    }
+
+    /// `steer` turns a state into a direction.
+    pub fn play(&self, task: &Task, mut steer: impl FnMut(&[f32]) -> Vec<f32>) -> Outcome {
+        let (mut episode, mut transitions) = (Episode::new(self, task), Vec::<Transition>::new());
+        loop {
+            let state = episode.state();
+            let direction = steer(&state);
+            let Some(action) = episode.farthest(&direction) else { break };
+            transitions.last_mut().into_iter().for_each(|last| last.next = Some(state.clone()));
+            let reward = (action.gain.value / episode.whole) as f32;
+            transitions.push(Transition { state, action: direction, reward, next: None });
+            episode.take(action);
+        }
+        Outcome { reward: episode.score.value / episode.whole, members: episode.members, transitions }
+    }
+}
+
+impl<'a> Episode<'a> {
+    fn new(world: &'a World<'a>, task: &'a Task) -> Self {
+        let problem = world.problem;
+        let worth = |(number, it): (usize, &advisor::workload::Statement)| {
+            task.emphasis[number] * problem.weights[number].value * it.price.effort
+        };
+        let mut episode = Self {
+            world,
+            task,
+            members: Vec::new(),
+            plans: vec![Prediction::default(); task.emphasis.len()],
+            score: Score::default(),
+            whole: problem.request.statements.iter().enumerate().map(worth).sum::<f64>().max(1e-9),
+            actions: FxHashMap::default(),
+        };
+        for (id, helps) in world.helps.iter().enumerate() {
+            let action = episode.price(Some(id), Vec::new(), helps.clone());
+            episode.actions.extend(action.gain.pays().then_some((id, action)));
+        }
+        episode
+    }
+
+    fn price(&self, adds: Option<CandidateId>, removes: Vec<CandidateId>, plans: Vec<(usize, Prediction)>) -> Action {
+        let (problem, mut gain) = (self.world.problem, Score::default());
+        for (statement, plan) in &plans {
+            let effort = problem.request.statements[*statement].price.effort;
+            let efforts = [&self.plans[*statement], plan].map(|it| effort * it.ratios[self.task.phase as usize]);
+            gain.add(problem.change_of_plan(*statement, efforts), self.task.emphasis[*statement]);
+        }
+        for (&id, sign) in adds.iter().map(|id| (id, 1.0)).chain(removes.iter().map(|id| (id, -1.0))) {
+            let candidate = &problem.candidates[id];
+            gain.add(Score { surplus: -candidate.rent, bytes: candidate.bytes as i64, ..Score::default() }, sign);
+        }
+        if let Some(&id) = adds.iter().chain(&removes).next().filter(|_| self.task.phase == Phase::Latency) {
+            let table = problem.candidates[id].table;
+            let before = self.members.iter().copied().filter(|&it| problem.candidates[it].table == table).collect_vec();
+            let after = before.iter().copied().filter(|it| !removes.contains(it)).chain(adds).collect_vec();
+            gain.upkeep = problem.upkeep(table, &after) - problem.upkeep(table, &before);
+            gain.value -= gain.upkeep;
+        }
+        Action { adds, removes, gain, plans, is_current: true }
+    }
+
+    /// Asks the network about these actions, under the present set.
+    fn reprice(&mut self, ids: &[CandidateId]) {
+        let (candidates, helps) = (&self.world.problem.candidates, &self.world.helps);
+        let covers = |wider: CandidateId, id: CandidateId| candidates[wider].index.covers(&candidates[id].index);
+        let changes = ids.iter().map(|&id| match self.members.contains(&id) {
+            true => (None, vec![id]),
+            false => (Some(id), self.members.iter().copied().filter(|&member| covers(id, member)).collect_vec()),
+        });
+        let with_questions = changes.map(|(adds, removes)| {
+            let affected = adds.iter().chain(&removes).flat_map(|&id| helps[id].iter().map(|it| it.0));
+            let loses = |statement: usize| self.plans[statement].uses.iter().any(|id| removes.contains(id));
+            let question = |statement: usize| {
+                // A plan that keeps its indexes has already turned the other members down.
+                let could_use =
+                    |id: &&CandidateId| helps[**id].iter().any(|it| it.0 == statement) && !removes.contains(id);
+                let kept = if loses(statement) {
+                    self.members.iter().filter(could_use).copied().collect()
+                } else {
+                    self.plans[statement].uses.clone()
+                };
+                (statement, kept.into_iter().chain(adds).sorted().collect_vec())
+            };
+            let affected =
+                affected.sorted().dedup().filter(|&it| self.task.emphasis[it] > 0.0 && (adds.is_some() || loses(it)));
+            let questions = affected.map(question).collect_vec();
+            (adds, removes, questions)
+        });
+        let changes = with_questions.collect_vec();
+        let questions = changes.iter().flat_map(|change| change.2.iter().cloned()).collect_vec();
+        let mut answers = self.world.estimator.predict(&questions).into_iter();
+        for (&id, (adds, removes, questions)) in ids.iter().zip(changes) {
+            let is_new = |(statement, plan): &(usize, Prediction)| {
+                adds.is_some_and(|id| plan.uses.contains(&id))
+                    || self.plans[*statement].uses.iter().any(|id| removes.contains(id))
+            };
+            let plans = questions.iter().map(|it| it.0).zip(answers.by_ref()).filter(is_new).collect();
+            let action = self.price(adds, removes, plans);
+            self.actions.insert(id, action);
+        }
+    }
+
+    fn is_legal(&self, action: &Action) -> bool {
+        let is_worthwhile = match action.adds {
+            Some(_) => action.gain.pays(),
+            None => self.task.phase == Phase::Latency && !Score::default().since(action.gain).pays(),
+        };
+        is_worthwhile && self.score.bytes + action.gain.bytes <= self.task.budget_bytes.min(i64::MAX as u64) as i64
+    }
+
+    fn features(&self, action: &Action) -> [f64; SIZES.action] {
+        let share = |part: f64, whole: f64| (part.abs() / whole.max(1e-9)).clamp(1e-6, 1e3).ln();
+        let Action { gain, adds, removes, .. } = action;
+        [
+            share(gain.value, self.whole),
+            share(gain.bytes as f64, self.task.budget_bytes as f64),
+            gain.upkeep / gain.milliseconds.abs().max(gain.upkeep.abs()).max(1e-9),
+            f64::from(adds.is_some() && !removes.is_empty()),
+            f64::from(adds.is_none()),
+        ]
+    }
+
+    fn farthest(&mut self, direction: &[f32]) -> Option<Action> {
+        loop {
+            // A member's worth can also fall, and an index that did not fit may now replace a member.
+            let is_open = |(id, it): &(&CandidateId, &Action)| {
+                self.is_legal(it) || !it.is_current && (it.gain.pays() || self.members.contains(id))
+            };
+            let reach =
+                |it: &Action| self.features(it).iter().zip(direction).map(|(a, &b)| a * f64::from(b)).sum::<f64>();
+            let ranked = self.actions.iter().filter(is_open).map(|(&id, it)| (reach(it), id));
+            let leaders = ranked
+                .k_largest_by(REPRICED, |a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)))
+                .map(|it| it.1)
+                .collect_vec();
+            if self.actions[leaders.first()?].is_current {
+                return self.actions.remove(&leaders[0]);
+            }
+            self.reprice(&leaders.into_iter().filter(|id| !self.actions[id].is_current).collect_vec());
+        }
+    }
+
+    fn take(&mut self, action: Action) {
+        let (candidates, helps) = (&self.world.problem.candidates, &self.world.helps);
+        let mut is_changed = vec![false; self.plans.len()];
+        for (statement, plan) in action.plans {
+            (self.plans[statement], is_changed[statement]) = (plan, true);
+        }
+        self.members.retain(|id| !action.removes.contains(id));
+        self.members.extend(action.adds);
+        self.score.add(action.gain, 1.0);
+        let table = action.adds.iter().chain(&action.removes).map(|&id| candidates[id].table).next();
+        let is_covered =
+            |id: CandidateId| action.adds.is_some_and(|new| candidates[new].index.covers(&candidates[id].index));
+        self.actions.retain(|&id, _| !is_covered(id));
+        for (&id, other) in &mut self.actions {
+            other.is_current &= Some(candidates[id].table) != table && !helps[id].iter().any(|it| is_changed[it.0]);
+        }
+        self.actions
+            .extend(action.adds.filter(|_| self.task.phase == Phase::Latency).map(|id| (id, Action::default())));
+    }
+
+    fn state(&self) -> Vec<f32> {
+        let (budget, legal) = (
+            self.task.budget_bytes.max(1) as f64,
+            self.actions.values().filter(|it| it.adds.is_some() && self.is_legal(it)).collect_vec(),
+        );
+        let left = (budget - self.score.bytes as f64).max(1.0);
+        let best = |merit: fn(Score) -> f64| {
+            legal
+                .iter()
+                .map(|it| it.gain)
+                .max_by(|a, b| merit(*a).total_cmp(&merit(*b)).then(a.bytes.cmp(&b.bytes)))
+                .unwrap_or_default()
+        };
+        let (largest, densest) = (best(|it| it.value), best(Score::density));
+        let wanted = legal.iter().map(|it| it.gain.bytes).sum::<i64>() as f64;
+        let log = |value: f64| value.clamp(1e-4, 1e4).ln() / 5.0;
+        let state = [
+            left / budget,
+            self.score.value / self.whole,
+            largest.value / self.whole,
+            largest.bytes as f64 / left,
+            densest.value / self.whole,
+            densest.bytes as f64 / left,
+            log(densest.density() * left / self.whole),
+            log(wanted / left),
+            log(1.0 + legal.len() as f64),
+            f64::from(self.task.phase == Phase::Latency),
+        ];
+        state.map(|it| it as f32).to_vec()
+    }
+}

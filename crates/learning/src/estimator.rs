@@ -1,0 +1,116 @@
+//! The benefit network, set up for one workload and its candidates.
+
+use std::cell::RefCell;
+
+use advisor::search::{CandidateId, Problem};
+use burn::prelude::*;
+use itertools::Itertools;
+use neural::Cpu;
+use rustc_hash::FxHashMap;
+
+use crate::benefit::Network;
+use crate::features::{self, PAIR_WIDTH, TOKEN_WIDTH, TOKENS};
+
+/// Bounds the memory of one pass.
+const BATCH: usize = 2048;
+const MOST_REMEMBERED: usize = 200_000;
+
+/// A statement, and candidates that it could use, sorted.
+pub type Question = (usize, Vec<CandidateId>);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Prediction {
+    /// Of cost and of latency.
+    pub ratios: [f64; 2],
+    pub uses: Vec<CandidateId>,
+}
+
+impl Default for Prediction {
+    fn default() -> Self {
+        Self { ratios: [1.0; 2], uses: Vec::new() }
+    }
+}
+
+/// Every statement and every candidate that it could use, as the network takes them.
+pub struct Inputs<B: Backend> {
+    pub tokens: Tensor<B, 2>,
+    pub features: Tensor<B, 2>,
+    /// For each row of `features`.
+    pub pairs: Vec<(usize, CandidateId)>,
+    rows: FxHashMap<(usize, CandidateId), usize>,
+}
+
+impl<B: Backend> Inputs<B> {
+    /// `None` if there is no such pair.
+    pub fn of(problem: &Problem, device: &B::Device) -> Option<Self> {
+        let (statements, mut pairs, mut values) = (problem.request.statements, Vec::new(), Vec::new());
+        for (id, candidate) in problem.candidates.iter().enumerate().sorted_by_key(|(_, it)| it.table) {
+            for &statement in problem.readers_of(candidate.index.table) {
+                if let Some(features) = features::pair(&statements[statement], candidate) {
+                    pairs.push((statement, id));
+                    values.extend(features);
+                }
+            }
+        }
+        let tokens = statements.iter().flat_map(features::tokens).collect();
+        (!pairs.is_empty()).then(|| Self {
+            tokens: neural::tensor(tokens, [statements.len(), TOKENS * TOKEN_WIDTH], device),
+            features: neural::tensor(values, [pairs.len(), PAIR_WIDTH], device),
+            rows: pairs.iter().copied().zip(0..).collect(),
+            pairs,
+        })
+    }
+
+    /// Those of the set's members that the statement could use, in the order of their tables.
+    pub fn rows(&self, statement: usize, set: &[CandidateId]) -> Vec<usize> {
+        set.iter().filter_map(|&id| self.rows.get(&(statement, id)).copied()).sorted().collect()
+    }
+}
+
+pub struct Estimator<'a> {
+    network: &'a Network<Cpu>,
+    pub inputs: Inputs<Cpu>,
+    encoded: Tensor<Cpu, 2>,
+    answers: RefCell<FxHashMap<Question, Prediction>>,
+}
+
+impl<'a> Estimator<'a> {
+    pub fn new(network: &'a Network<Cpu>, problem: &Problem) -> Option<Self> {
+        let device = Default::default();
+        let inputs = Inputs::of(problem, &device)?;
+        let statements = network.statements(inputs.tokens.clone());
+        let encode = |(number, pairs): (usize, &[(usize, CandidateId)])| {
+            let own = statements.clone().select(0, neural::rows(pairs.iter().map(|pair| pair.0), &device));
+            network.pairs(inputs.features.clone().narrow(0, number * BATCH, pairs.len()), own)
+        };
+        let encoded = Tensor::cat(inputs.pairs.chunks(BATCH).enumerate().map(encode).collect(), 0);
+        Some(Self { network, inputs, encoded, answers: RefCell::default() })
+    }
+
+    pub fn predict(&self, questions: &[Question]) -> Vec<Prediction> {
+        let mut answers = self.answers.borrow_mut();
+        if answers.len() > MOST_REMEMBERED {
+            answers.clear();
+        }
+        let open =
+            questions.iter().filter(|it| !answers.contains_key(it)).map(|it| (it, self.inputs.rows(it.0, &it.1)));
+        for (length, alike) in open.into_group_map_by(|(_, rows)| rows.len()).into_iter().filter(|group| group.0 > 0) {
+            for batch in alike.chunks(BATCH) {
+                let rows = neural::rows(batch.iter().flat_map(|(_, rows)| rows.iter().copied()), &Default::default());
+                let output = self.network.sets(self.encoded.clone().select(0, rows), length);
+                let (ratios, hits) = (neural::read(output.log_ratios.exp()), neural::read(output.hits));
+                for ((question, rows), (ratios, hits)) in batch.iter().zip(ratios.chunks(2).zip(hits.chunks(length))) {
+                    let used =
+                        rows.iter().zip(hits).filter(|(_, hit)| **hit > 0.0).map(|(&row, _)| self.inputs.pairs[row].1);
+                    let prediction =
+                        Prediction { ratios: [ratios[0].into(), ratios[1].into()], uses: used.sorted().collect() };
+                    answers.insert(
+                        (*question).clone(),
+                        Some(prediction).filter(|it| !it.uses.is_empty()).unwrap_or_default(),
+                    );
+                }
+            }
+        }
+        questions.iter().map(|question| answers.get(question).cloned().unwrap_or_default()).collect()
+    }
+}

@@ -1,0 +1,13 @@
+//! Index selection as Xu, Qiao, Chen et al. learn it (Radio Communications Technology 49(4), 2023): a benefit network
+//! stands in for the planner, and a DDPG policy chooses against it. docs/learning.md explains both.
+
+pub mod benefit;
+pub mod encoding;
+mod episode;
+mod estimator;
+mod features;
+pub mod job;
+mod model;
+pub mod training;
+
+pub use model::{Accuracy, Guide, Model};

@@ -1,0 +1,194 @@
+//! Training, in rounds: first the benefit network on the planner's answers, then the policy against that network, by
+//! cost and then by latency. Each round leaves a checkpoint to go on from.
+
+use std::ops::Range;
+
+use advisor::search::{Problem, Request, Sample};
+use burn::optim::{AdamConfig, GradientsParams, Optimizer};
+use burn::tensor::backend::AutodiffBackend;
+use fastrand::Rng;
+use itertools::Itertools;
+use neural::Weights;
+use neural::ddpg::{Agent, Policy};
+
+use crate::benefit::Network;
+use crate::episode::{Phase, SIZES, Task, World};
+use crate::estimator::{Estimator, Inputs};
+use crate::job::{Checkpoint, Job};
+use crate::{Accuracy, Model};
+
+const BENEFIT_ROUNDS: usize = 10;
+const ROUNDS_A_PHASE: usize = 5;
+pub const ROUNDS: usize = BENEFIT_ROUNDS + 2 * ROUNDS_A_PHASE;
+
+const BATCH: usize = 128;
+/// The benefit network sees each sample so many times, within these numbers of steps.
+const EPOCHS: usize = 100;
+const STEPS: Range<usize> = 500..20_000;
+const RATE: f64 = 3e-3;
+const HELD_OUT: usize = 10;
+
+/// A round of the policy is so many turns of playing some steps and learning from as many batches.
+const TURNS: usize = 8;
+const STEPS_A_TURN: usize = 250;
+const MOST_EPISODES_A_TURN: usize = 50;
+const DISCOUNT: f64 = 0.99;
+const REPLAY: usize = 20_000;
+const EXPLORATION: f32 = 0.8;
+/// The tasks by which the best actor of a phase is known.
+const TEST_TASKS: std::ops::RangeInclusive<usize> = 4..=60;
+/// Their number is this over the candidates', since a small problem's episodes are short and differ more.
+const TEST_EFFORT: usize = 15_000;
+
+pub fn stage(rounds_done: usize) -> &'static str {
+    match rounds_done.checked_sub(BENEFIT_ROUNDS).map(|rounds| rounds / ROUNDS_A_PHASE) {
+        None => "training the benefit network",
+        Some(0) => "training the policy on cost",
+        Some(_) => "training the policy on latency",
+    }
+}
+
+/// `report` gets the model and the rounds done. `None` if there is nothing to learn from, or training diverged.
+pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: &mut dyn FnMut(&Model, usize)) -> Option<()> {
+    let request = Request {
+        statements: &job.statements,
+        existing: &job.existing,
+        incumbents: &[],
+        budget_bytes: job.budget_bytes,
+    };
+    let (problem, mut random) = (job.lessons.problem(request), Rng::with_seed(job.seed));
+    let Checkpoint { mut model, rounds_done, .. } = job.start.clone();
+    let mut samples = job.lessons.samples.iter().collect_vec();
+    random.shuffle(&mut samples);
+    let (held_out, samples) = samples.split_at(samples.len() / HELD_OUT);
+
+    let rounds = rounds_done..BENEFIT_ROUNDS;
+    fit::<B>(&problem, samples, rounds, &mut model, &mut random, device, report)?;
+    let guide = model.guide()?;
+    let estimator = Estimator::new(&guide.network, &problem)?;
+    model.accuracy = accuracy(&problem, &estimator, held_out);
+
+    let world = World::new(&problem, &estimator);
+    let budget = job.budget_bytes.min(world.appetite());
+    let mut agent = Agent::<B>::new(SIZES, &model.policy, DISCOUNT, REPLAY, device)?;
+    for (phase, first) in [(Phase::Cost, BENEFIT_ROUNDS), (Phase::Latency, BENEFIT_ROUNDS + ROUNDS_A_PHASE)] {
+        let count = (TEST_EFFORT / problem.candidates.len()).clamp(*TEST_TASKS.start(), *TEST_TASKS.end());
+        let tests = (0..count).map(|_| task(&problem, budget, phase, &mut random)).collect_vec();
+        let merit =
+            |policy: &Policy| tests.iter().map(|it| world.play(it, |state| policy.act(state)).reward).sum::<f64>();
+        let mut best = merit(&Policy::new(SIZES, &model.policy)?);
+        for round in rounds_done.max(first)..first + ROUNDS_A_PHASE {
+            for _ in 0..TURNS {
+                explore(&world, budget, phase, &mut agent, &mut random)?;
+            }
+            let saved = agent.save();
+            let reached = merit(&Policy::new(SIZES, &saved)?);
+            if reached >= best {
+                (best, model.policy) = (reached, saved);
+            }
+            report(&model, round + 1);
+        }
+    }
+    Some(())
+}
+
+fn fit<B: AutodiffBackend>(
+    problem: &Problem,
+    samples: &[&Sample],
+    rounds: Range<usize>,
+    model: &mut Model,
+    random: &mut Rng,
+    device: &B::Device,
+    report: &mut dyn FnMut(&Model, usize),
+) -> Option<()> {
+    let inputs = Inputs::<B>::of(problem, device)?;
+    let with_rows = samples
+        .iter()
+        .map(|&it| (it, inputs.rows(it.statement, &it.offered)))
+        .filter(|it| !it.1.is_empty())
+        .collect_vec();
+    let by_length = with_rows.iter().into_group_map_by(|it| it.1.len());
+    let steps = (with_rows.len() * EPOCHS / BATCH).clamp(STEPS.start, STEPS.end) / BENEFIT_ROUNDS;
+    let (mut network, mut optimizer) = (model.benefit.load(Network::<B>::new(device))?, AdamConfig::new().init());
+    for round in rounds {
+        for step in 0..steps {
+            let length = random.choice(&with_rows)?.1.len();
+            let batch = (0..BATCH).filter_map(|_| random.choice(&by_length[&length]).copied()).collect_vec();
+            let statements = batch.iter().map(|it| it.0.statement).sorted().dedup().collect_vec();
+            let encoded =
+                network.statements(inputs.tokens.clone().select(0, neural::rows(statements.iter().copied(), device)));
+            let places =
+                batch.iter().flat_map(|it| vec![statements.partition_point(|&other| other < it.0.statement); length]);
+            let features =
+                inputs.features.clone().select(0, neural::rows(batch.iter().flat_map(|it| it.1.clone()), device));
+            let output = network.sets(network.pairs(features, encoded.select(0, neural::rows(places, device))), length);
+
+            let ratios = batch.iter().flat_map(|it| ratios(problem, it.0).map(|ratio| ratio.ln() as f32)).collect();
+            let hits = batch
+                .iter()
+                .flat_map(|(it, rows)| rows.iter().map(|&row| f32::from(it.plan.uses.contains(&inputs.pairs[row].1))));
+            let loss = output.loss(
+                neural::tensor(ratios, [BATCH, 2], device),
+                neural::tensor(hits.collect(), [BATCH, length], device),
+            );
+            let left = 1.0 - (round * steps + step) as f64 / (BENEFIT_ROUNDS * steps) as f64;
+            let gradients = GradientsParams::from_grads(loss.backward(), &network);
+            network = optimizer.step(RATE * left, network, gradients);
+        }
+        model.benefit = Weights::of(&network);
+        report(model, round + 1);
+    }
+    Some(())
+}
+
+/// Of cost, and of the effort that stands for latency.
+fn ratios(problem: &Problem, sample: &Sample) -> [f64; 2] {
+    let (before, after) = (problem.request.statements[sample.statement].price, sample.plan.price);
+    [(after.cost, before.cost), (after.effort, before.effort)].map(|(after, before)| after.max(1e-3) / before.max(1e-3))
+}
+
+fn accuracy(problem: &Problem, estimator: &Estimator, samples: &[&Sample]) -> Accuracy {
+    let predictions = estimator.predict(&samples.iter().map(|it| (it.statement, it.offered.clone())).collect_vec());
+    let both = || samples.iter().zip(&predictions);
+    let error: f64 =
+        both().map(|(it, predicted)| (ratios(problem, it)[0].min(2.0) - predicted.ratios[0].min(2.0)).abs()).sum();
+    let hits = both().map(|(it, predicted)| [!it.plan.uses.is_empty(), !predicted.uses.is_empty()]).collect_vec();
+    let (agreed, claimed) =
+        (hits.iter().filter(|it| **it == [true; 2]).count(), hits.iter().flatten().filter(|&&it| it).count());
+    Accuracy {
+        samples: samples.len(),
+        cost_error: error / samples.len().max(1) as f64,
+        hit_f1: 2.0 * agreed as f64 / claimed.max(1) as f64,
+    }
+}
+
+/// Another mix of the same statements, under another budget, so that the policy learns to choose and not one choice.
+fn task(problem: &Problem, budget: u64, phase: Phase, random: &mut Rng) -> Task {
+    let (presence, tightness) = (0.4 + 0.6 * random.f64(), (random.f64() * 3.0 - 2.0).exp2());
+    let emphasis = |_| if random.f64() < presence { (random.f64() * 6.0 - 3.0).exp2() } else { 0.0 };
+    let emphasis = problem.request.statements.iter().map(emphasis).collect();
+    Task { phase, budget_bytes: (budget as f64 * tightness) as u64, emphasis }
+}
+
+fn explore<B: AutodiffBackend>(
+    world: &World,
+    budget: u64,
+    phase: Phase,
+    agent: &mut Agent<B>,
+    random: &mut Rng,
+) -> Option<()> {
+    let (policy, mut transitions) = (Policy::new(SIZES, &agent.save())?, Vec::new());
+    for _ in 0..MOST_EPISODES_A_TURN {
+        let (task, spread) = (task(world.problem, budget, phase, random), EXPLORATION * 2.0 * random.f32());
+        let stray = |part: f32, random: &mut Rng| (part + spread * (random.f32() * 2.0 - 1.0)).clamp(-1.0, 1.0);
+        transitions.extend(
+            world.play(&task, |state| policy.act(state).into_iter().map(|it| stray(it, random)).collect()).transitions,
+        );
+        if transitions.len() >= STEPS_A_TURN {
+            break;
+        }
+    }
+    agent.remember(&transitions);
+    (0..STEPS_A_TURN).for_each(|_| drop(agent.learn(BATCH, random)));
+    Some(())
+}

@@ -1,0 +1,24 @@
+//! With `--features cuda` this tries the GPU, and without one tests the way back to the CPU.
+
+use burn::tensor::backend::AutodiffBackend;
+use stis_neural::device::{self, Wish, Work};
+
+struct Slope;
+
+impl Work for Slope {
+    type Output = (Vec<f32>, String);
+
+    fn run<B: AutodiffBackend>(self, device: B::Device, place: String) -> Self::Output {
+        let x = stis_neural::tensor::<B, 1>(vec![3.0], [1], &device).require_grad();
+        (stis_neural::read(x.grad(&x.clone().square().backward()).expect("a gradient")), place)
+    }
+}
+
+#[test]
+fn work_runs_where_it_can_and_says_why() {
+    assert_eq!(device::run(Wish::Cpu, Slope), (vec![6.0], "cpu".into()));
+    let (slope, place) = device::run(Wish::Cuda, Slope);
+    println!("{place}");
+    assert_eq!(slope, [6.0]);
+    assert!(place == "cuda" || place.starts_with("cpu, because "));
+}

@@ -1,0 +1,51 @@
+//! Trains what the server sends on standard input, and answers with checkpoints on standard output.
+//!
+//! It is a program of its own because a server process that dies of a signal restarts the whole server, and neither a
+//! GPU driver's fault nor the out-of-memory killer can be caught.
+
+mod benchmark;
+
+use std::io::{stdin, stdout};
+use std::process::{ExitCode, exit};
+
+use burn::tensor::backend::AutodiffBackend;
+use learning::job::{self, Checkpoint, Job};
+use neural::device::{self, Wish, Work};
+
+const LOWEST_PRIORITY: i32 = 19;
+
+struct Training(Job);
+
+impl Work for Training {
+    type Output = Option<()>;
+
+    fn run<B: AutodiffBackend>(self, device: B::Device, place: String) -> Option<()> {
+        learning::training::train::<B>(&self.0, &device, &mut |model, rounds_done| {
+            let checkpoint = Checkpoint { model: model.clone(), rounds_done, place: place.clone() };
+            job::send(&mut stdout(), &checkpoint).unwrap_or_else(|_| exit(0));
+        })
+    }
+}
+
+fn main() -> ExitCode {
+    let outcome = match std::env::args().nth(1).as_deref() {
+        Some("train") => train(),
+        Some("benchmark") => {
+            [Wish::Cpu, Wish::Cuda].into_iter().for_each(|wish| device::run(wish, benchmark::Benchmark(wish)));
+            Ok(())
+        }
+        _ => Err("usage: stis-trainer benchmark".into()),
+    };
+    outcome.inspect_err(|cause| eprintln!("stis-trainer: {cause}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn train() -> Result<(), Box<dyn std::error::Error>> {
+    rustix::process::setpriority_process(None, LOWEST_PRIORITY)?;
+    let job: Job = job::receive(&mut stdin())?;
+    // The pipe closes when the parent ends, however it does. A postmaster that adopts this process must see it exit well.
+    std::thread::spawn(|| {
+        drop(std::io::copy(&mut stdin(), &mut std::io::sink()));
+        exit(0)
+    });
+    Ok(device::run(job.device, Training(job)).ok_or("training diverged, or had nothing to learn from")?)
+}

@@ -1,0 +1,56 @@
+//! The table `stis_models`.
+
+use learning::Model;
+use learning::job::Checkpoint;
+use pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_TABLE;
+
+use crate::pg::datum::Bytes;
+use crate::pg::report::Message;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, catalog, spi};
+
+const MODELS: &str = "stis_internal.stis_models";
+
+/// The model's device and age.
+#[derive(Default)]
+pub struct Summary {
+    pub device: Option<String>,
+    pub trained_at: Option<i64>,
+}
+
+fn select<T>(columns: &str, read: impl FnMut(spi::Row) -> T) -> Outcome<Option<T>> {
+    let sql = format!("SELECT {columns} FROM {MODELS} WHERE kind = 'index' ORDER BY trained_at");
+    sandbox::neutral(pg::current_role(), || Ok(spi::map(&sql, &[], read).pop()))
+}
+
+/// One that cannot be read counts as none, with a notice.
+pub fn load() -> Outcome<Option<Model>> {
+    let model = select("model", |row| Model::from_bytes(&row.get::<Bytes>(0).0))?;
+    let report = |cause| {
+        Message::plain(format!("the index model cannot be read: {cause}")).hint("stis_train() replaces it.").notice()
+    };
+    Ok(model.and_then(|model| model.map_err(report).ok()))
+}
+
+pub fn summary() -> Outcome<Summary> {
+    Ok(select("device, trained_at", |row| Summary { device: row.optional(0), trained_at: row.optional(1) })?
+        .unwrap_or_default())
+}
+
+/// In place of the last. If that one cannot be read it is set aside, since another release may know its format.
+pub fn store(trained: &Checkpoint) -> Outcome<()> {
+    let is_unreadable = select("model", |row| Model::from_bytes(&row.get::<Bytes>(0).0).is_err())? == Some(true);
+    let table = sandbox::neutral(pg::current_role(), || Ok(catalog::own_table("stis_models")))?;
+    let table = table.ok_or_else(|| Message::new(ERRCODE_UNDEFINED_TABLE, "the extension has been dropped"))?;
+    let bytes: String = trained.model.to_bytes().iter().map(|byte| format!("{byte:02x}")).collect();
+    let sql = format!(
+        "WITH replaced AS (DELETE FROM {MODELS} WHERE kind = CASE WHEN {is_unreadable} THEN 'unreadable index' ELSE 'index' END),
+              set_aside AS (UPDATE {MODELS} SET kind = 'unreadable index' WHERE kind = 'index' AND {is_unreadable})
+         INSERT INTO {MODELS} (kind, device, model) VALUES ('index', $1, decode($2, 'hex'))"
+    );
+    sandbox::as_owner(table.owner, || {
+        table.hold();
+        spi::change(&sql, &[&trained.place, &bytes], |_| ());
+    });
+    Ok(())
+}
