@@ -12,7 +12,6 @@ use pgrx::pg_sys::{self, Oid};
 use rustc_hash::FxHashSet;
 use tuning::drift::Drift;
 use tuning::memory::{Findings, Memory, Present};
-use tuning::room;
 
 use super::board::{Board, NOT_WANTED, Seat, board};
 use super::ledger::Ledger;
@@ -134,7 +133,8 @@ impl Tuner {
             time: pg::clock(),
             naptime: settings::naptime().as_micros() as i64,
             catalog: rustc_hash::FxBuildHasher.hash_one((survey.signature, &bars)),
-            is_over_budget: room::is_over_budget(survey.used_bytes, survey.budget_bytes),
+            budget_bytes: survey.budget_bytes,
+            is_over_budget: self.memory.is_over_budget(survey.used_bytes, survey.budget_bytes),
         };
         let Some(drift) = self.memory.drift(present) else { return Ok(false) };
         let may_act = is_requested || settings::mode() == Mode::Auto;

@@ -21,6 +21,11 @@ const REST: f64 = 5.0;
 const LONGEST_REST: f64 = 100.0;
 /// New statements are worth a review once they have taken this share of the time that one takes.
 const WORTH_A_REVIEW: f64 = 0.1;
+/// Estimates err and indexes grow, so only a total this far over the budget is brought back under it.
+const TOLERATED_EXCESS: f64 = 1.1;
+/// A new index is packed tight, and grows fastest at first. For so many cycles after a change, more is tolerated.
+const GRACE: Cycle = 200;
+const EXCESS_IN_GRACE: f64 = 1.25;
 const LONGEST_RETRY: Cycle = 32;
 /// A request that keeps being cut short is given up after so many.
 const MOST_TRIES: u32 = 7;
@@ -69,6 +74,8 @@ pub struct Reviews {
     /// Whether the budget kept out an index that was worth building.
     was_short_of_space: bool,
     was_over_budget: bool,
+    /// Of the last review that changed anything, with its budget.
+    changed_at: Option<(Cycle, u64)>,
     resume_at: Option<Cycle>,
     /// In a row.
     unfinished: u32,
@@ -81,6 +88,7 @@ pub struct Present {
     pub time: Microseconds,
     pub naptime: Microseconds,
     pub catalog: u64,
+    pub budget_bytes: u64,
     pub is_over_budget: bool,
 }
 
@@ -97,6 +105,12 @@ impl Memory {
     pub fn request(&mut self, role: u32) {
         self.requests.insert(role);
         self.tries = 0;
+    }
+
+    pub fn is_over_budget(&self, bytes: u64, budget: u64) -> bool {
+        let is_in_grace =
+            self.reviews.changed_at.is_some_and(|(cycle, then)| self.watch.cycle - cycle < GRACE && budget >= then);
+        bytes as f64 > budget as f64 * if is_in_grace { EXCESS_IN_GRACE } else { TOLERATED_EXCESS }
     }
 
     /// The reason for a review, if one is due.
@@ -155,6 +169,10 @@ impl Memory {
             catalog: present.catalog,
             was_short_of_space: findings.is_short_of_space,
             was_over_budget: present.is_over_budget,
+            changed_at: findings
+                .has_changes
+                .then_some((self.watch.cycle, present.budget_bytes))
+                .or(self.reviews.changed_at),
             skipped_statements: findings.skipped_statements,
             ..self.reviews
         };

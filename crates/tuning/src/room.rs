@@ -2,14 +2,8 @@
 
 use itertools::Itertools;
 
-/// Estimates err and indexes grow, so only a total this far over the budget is brought back under it.
-const TOLERATED_EXCESS: f64 = 1.1;
 /// Traffic is taken to last so many times as long as it has been watched.
 const FORESIGHT: f64 = 10.0;
-
-pub fn is_over_budget(bytes: u64, budget: u64) -> bool {
-    bytes as f64 > budget as f64 * TOLERATED_EXCESS
-}
 
 /// The part of a build that its gain will repay, given what it would have saved so far. One or more is enough.
 pub fn repayment(would_have_saved_ms: f64, build_ms: f64) -> f64 {

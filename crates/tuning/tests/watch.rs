@@ -28,10 +28,12 @@ impl Database {
         }
         self.time += 1_000_000;
         self.memory.watch.observe(&self.totals, 1.0, 1e4);
-        let present = Present { time: self.time, naptime: 1_000_000, catalog: 0, is_over_budget: false };
+        let present =
+            Present { time: self.time, naptime: 1_000_000, catalog: 0, budget_bytes: 100, is_over_budget: false };
         let drift = self.memory.drift(present)?;
         self.memory.start_review(self.time);
-        self.memory.note_findings(present, Findings { is_short_of_space: true, ..Findings::default() });
+        self.memory
+            .note_findings(present, Findings { is_short_of_space: true, has_changes: true, ..Findings::default() });
         self.memory.finish_review(None);
         Some(drift)
     }
@@ -118,6 +120,18 @@ fn a_weekly_report_is_awaited_once_it_has_lost_an_index() {
     database.phase([1, 7], 30);
     database.phase(DAY, WEEK);
     assert!(database.memory.watch.is_awaited((7, 0)));
+}
+
+#[test]
+fn growth_past_the_budget_is_tolerated_for_a_while_and_a_smaller_budget_is_not() {
+    let mut database = Database::default();
+    database.phase(DAY, 20);
+    let verdicts = |it: &Database| {
+        [(105, 100), (120, 100), (130, 100), (100, 85)].map(|(bytes, budget)| it.memory.is_over_budget(bytes, budget))
+    };
+    assert_eq!(verdicts(&database), [false, false, true, true]);
+    database.phase(DAY, 200);
+    assert_eq!(verdicts(&database), [false, true, true, true]);
 }
 
 #[test]
