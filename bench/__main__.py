@@ -19,6 +19,7 @@ def main() -> None:
         "scale": scale,
         "drift": drift.taxi,
         "reaction": drift.reaction,
+        "worker": drift.size,
         "learning": learning.taxi,
     }
     parser = argparse.ArgumentParser(prog="make bench BENCH=", description=__doc__)

@@ -3,14 +3,17 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import product
 
 from bench.judge import try_answer, weighted_total
 from bench.quality import from_traffic
+from bench.scale import many_partitions, many_tables, measure
 from bench.workload import TAXI, Statement, load_taxi, read_workload
 from harness.clients import Clients, Mix
 from harness.cluster import Cluster, Connection
 
 QUIET_SECONDS = 40
+VIEWS = ["stis_status", "stis_indexes", "stis_history"]
 HISTORY = """
     SELECT extract(epoch FROM at)::float8, action, table_name, definition, reason FROM stis_history
     WHERE action NOT IN ('create', 'verify') ORDER BY at"""
@@ -104,3 +107,20 @@ def reaction(cluster: Cluster) -> None:
                 while not (rows := connection.execute(HISTORY).fetchall()):
                     time.sleep(0.2)
             print(f"  one client that pauses {pause:.0f} s: the build starts after {rows[0][0] - start:.0f} s")
+
+
+def size(cluster: Cluster) -> None:
+    """From stis_apply() to its last build, and then the views."""
+    is_done = "SELECT worker = 'idle' AND last_review IS NOT NULL FROM stis_status"
+    for setup, factor in product([many_tables, many_partitions], [1, 10]):
+        with cluster.database() as database, cluster.connect(database) as connection:
+            connection.execute("CREATE EXTENSION stis")
+            setup(cluster, database, factor)
+            start = time.perf_counter()
+            connection.execute("SELECT stis_apply()")
+            while not connection.execute(is_done).fetchall()[0][0]:
+                time.sleep(1)
+            seconds = time.perf_counter() - start
+            count = connection.execute("SELECT count(*) FROM stis_indexes").fetchall()[0][0]
+            views = [f"{it} {measure(cluster, database, f'TABLE {it}')[0] * 1000:.0f} ms" for it in VIEWS]
+            print(f"  {setup.__name__} x{factor}: {count} indexes in {seconds:.0f} s;", ", ".join(views), flush=True)

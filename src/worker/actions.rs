@@ -96,13 +96,14 @@ impl Tuner {
             return Err(fault);
         }
         self.finish_build(&name, table, build.index.stored().any(|operand| !operand.is_column()))?;
-        Ok(transaction::run(owned::all).iter().find(|index| index.name == name).map(|index| index.bytes))
+        let size = || spi::single::<i64>("SELECT pg_relation_size(to_regclass($1))", &[&name]);
+        Ok(transaction::run(size).map(|bytes| bytes as u64))
     }
 
     /// Returns the index's full name and its DDL. The table may have changed since the review, so it is checked again.
     fn write_intent(&self, build: &Build, table: Oid) -> Option<(String, String)> {
         // An index that someone has just dropped must be on record first, or this could be its replacement.
-        let row = catalog::relation(table).filter(|_| self.ledger.rows().iter().all(|row| row.exists))?;
+        let row = catalog::relation(table).filter(|_| !self.ledger.misses_an_index())?;
         let resolve =
             || Ok(Definition::of(&build.index, table, &Classes::load(), &Memory::new())?.is_safe_unattended());
         sandbox::neutral(row.relowner, resolve).unwrap_or(false).then_some(())?;

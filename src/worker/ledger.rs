@@ -129,6 +129,11 @@ impl Ledger {
         })
     }
 
+    pub fn misses_an_index(&self) -> bool {
+        let sql = format!("SELECT FROM {LEDGER} WHERE state <> 'gone' AND to_regclass(index_name) IS NULL LIMIT 1");
+        !self.query(&sql, &[], |_| ()).is_empty()
+    }
+
     /// Gives each of the worker's indexes a row that is up to date, as after a restore. Returns those that had none.
     pub fn take_stock(&self) -> Vec<String> {
         let own = owned::source();
