@@ -13,6 +13,7 @@ from harness.clients import Clients, Mix
 from harness.cluster import Cluster, Connection
 
 QUIET_SECONDS = 40
+FIRST_CHANGE_SECONDS = 120
 VIEWS = ["stis_status", "stis_indexes", "stis_history"]
 HISTORY = """
     SELECT extract(epoch FROM at)::float8, action, table_name, definition, reason FROM stis_history
@@ -37,11 +38,12 @@ def start_worker(connection: Connection, database: str, budget: str = "100MB") -
 def follow(connection: Connection, quiet_seconds: float, report: Callable[[str], object]) -> float:
     """Until the worker has changed nothing for so long. Returns the seconds to its last change."""
     start = last_change = time.time()
-    while time.time() - last_change < quiet_seconds or connection.execute(IS_BUSY).fetchall()[0][0]:
+    patience: float = FIRST_CHANGE_SECONDS
+    while time.time() - last_change < patience or connection.execute(IS_BUSY).fetchall()[0][0]:
         time.sleep(1)
         for at, action, table, definition, reason in connection.execute(HISTORY).fetchall():
             if at > last_change:
-                last_change = at
+                last_change, patience = at, quiet_seconds
                 verb = "build" if action == "start" else action
                 report(f"    {at - start:4.0f} s  {verb} {table} {definition}: {reason}")
     return last_change - start

@@ -14,6 +14,9 @@ pub const SIZES: Sizes = Sizes { state: 10, action: 5, hidden: 64 };
 
 /// Gains mostly shrink as the set grows, so only so many leaders are priced again at a time.
 const REPRICED: usize = 8;
+/// On the whole budget. A step pays for its space at once and the last gets it all back, which leaves the return as it
+/// is. Otherwise the critic learns of the space only many steps later, and the actor grabs the largest gain first.
+const DEPOSIT: f64 = 1.0;
 /// An index must do this much for a statement by itself to be considered for it.
 const FELT_RATIO: f64 = 0.98;
 
@@ -95,16 +98,18 @@ impl<'a> World<'a> {
 
     /// `steer` turns a state into a direction.
     pub fn play(&self, task: &Task, mut steer: impl FnMut(&[f32]) -> Vec<f32>) -> Outcome {
+        let deposit = |bytes: i64| DEPOSIT * bytes as f64 / task.budget_bytes.max(1) as f64;
         let (mut episode, mut transitions) = (Episode::new(self, task), Vec::<Transition>::new());
         loop {
             let state = episode.state();
             let direction = steer(&state);
             let Some(action) = episode.farthest(&direction) else { break };
             transitions.last_mut().into_iter().for_each(|last| last.next = Some(state.clone()));
-            let reward = (action.gain.value / episode.whole) as f32;
+            let reward = (action.gain.value / episode.whole - deposit(action.gain.bytes)) as f32;
             transitions.push(Transition { state, action: direction, reward, next: None });
             episode.take(action);
         }
+        transitions.last_mut().into_iter().for_each(|last| last.reward += deposit(episode.score.bytes) as f32);
         Outcome { reward: episode.score.value / episode.whole, members: episode.members, transitions }
     }
 }
@@ -126,7 +131,13 @@ impl<'a> Episode<'a> {
         };
         for (id, helps) in world.helps.iter().enumerate() {
             let action = episode.price(Some(id), Vec::new(), helps.clone());
-            episode.actions.extend(action.gain.pays().then_some((id, action)));
+            // One that also slows a statement may pay once another index has taken that statement over.
+            let gains = episode.price(
+                Some(id),
+                Vec::new(),
+                helps.iter().filter(|it| it.1.ratios[task.phase as usize] < 1.0).cloned().collect(),
+            );
+            episode.actions.extend(gains.gain.pays().then_some((id, action)));
         }
         episode
     }
@@ -217,7 +228,11 @@ impl<'a> Episode<'a> {
         loop {
             // A member's worth can also fall, and an index that did not fit may now replace a member.
             let is_open = |(id, it): &(&CandidateId, &Action)| {
-                self.is_legal(it) || !it.is_current && (it.gain.pays() || self.members.contains(id))
+                self.is_legal(it)
+                    || !it.is_current
+                        && (it.gain.pays()
+                            || self.members.contains(id)
+                            || it.plans.iter().any(|plan| plan.1.ratios[1] > 1.0))
             };
             let reach =
                 |it: &Action| self.features(it).iter().zip(direction).map(|(a, &b)| a * f64::from(b)).sum::<f64>();
