@@ -70,7 +70,7 @@ def show_worker(cluster: Cluster, connection: Connection, workload: list[Stateme
             print(f"\nTwo clients send {name} and ingest traffic:", flush=True)
             statements = phase(workload, name)
             clients.mix = mix(statements)
-            follow(connection, quiet_seconds=20, report=partial(print, flush=True))
+            follow(connection, report=partial(print, flush=True))
     print(f"\n{'stis_indexes':48}{'MB':>6}{'speed-up: predicted':>21}{'measured':>10}")
     for index, megabytes, predicted, measured in connection.execute(INDEXES):
         print(f"{index:48}{megabytes:6.1f}{predicted:>21}{measured:>10}")

@@ -35,15 +35,15 @@ def start_worker(connection: Connection, database: str, budget: str = "100MB") -
     connection.execute("CREATE EXTENSION IF NOT EXISTS stis")
 
 
-def follow(connection: Connection, quiet_seconds: float, report: Callable[[str], object]) -> float:
-    """Until the worker has changed nothing for so long. Returns the seconds to its last change."""
+def follow(connection: Connection, report: Callable[[str], object]) -> float:
+    """Until the worker has changed nothing for a while. Returns the seconds to its last change."""
     start = last_change = time.time()
     patience: float = FIRST_CHANGE_SECONDS
     while time.time() - last_change < patience or connection.execute(IS_BUSY).fetchall()[0][0]:
         time.sleep(1)
         for at, action, table, definition, reason in connection.execute(HISTORY).fetchall():
             if at > last_change:
-                last_change, patience = at, quiet_seconds
+                last_change, patience = at, QUIET_SECONDS
                 verb = "build" if action == "start" else action
                 report(f"    {at - start:4.0f} s  {verb} {table} {definition}: {reason}")
     return last_change - start
@@ -59,7 +59,7 @@ def taxi(cluster: Cluster) -> None:
             with cluster.connect(live) as connection, Clients(cluster, live, mix(phase(workload, name))):
                 if not settled:
                     start_worker(connection, live)
-                seconds = follow(connection, QUIET_SECONDS, print)
+                seconds = follow(connection, print)
             # Ingest has grown the tables, and the advice must face the same ones.
             settled.append((name, seconds, copies.enter_context(cluster.database(live))))
 
