@@ -78,11 +78,16 @@ def seconds_per_pass(connection: Connection, workload: list[Statement]) -> float
     return statistics.median(times)
 
 
+def arguments(given: list[Statement] | None) -> list[list[str] | list[float] | None]:
+    """`queries` and `calls`; without statements, those for the captured traffic."""
+    return [[s.text for s in given], [float(s.calls) for s in given]] if given else [None, None]
+
+
 def advise(connection: Connection, workload: list[Statement], budget: str | None, captured: bool) -> Advice:
-    texts, calls = (None, None) if captured else ([s.text for s in workload], [float(s.calls) for s in workload])
+    given = arguments(None if captured else workload)
     start = time.perf_counter()
     query = "SELECT action, ddl, size_bytes FROM stis_recommend(%s, %s, %s)"
-    rows = connection.execute(query, [budget, texts, calls]).fetchall()
+    rows = connection.execute(query, [budget, *given]).fetchall()
     seconds = time.perf_counter() - start
     sizes = {ddl.split(" ON ")[0].split()[-1]: size for action, ddl, size in rows if action == "create"}
     return Advice([row[1] for row in rows], sizes, seconds, seconds / seconds_per_pass(connection, workload))

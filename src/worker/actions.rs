@@ -69,7 +69,7 @@ impl Tuner {
         Ok(hindrance)
     }
 
-    /// Returns its size, or `None` if the build failed or is no longer right. The caller has locked the table.
+    /// Returns its size, or `None` if it is no longer right to build it. The caller has locked the table.
     fn build(&mut self, build: &Build, table: Oid, trial: &mut Option<tuning::trial::Trial>) -> Outcome<Option<u64>> {
         let Some((name, ddl)) = transaction::run(|| self.write_intent(build, table)) else { return Ok(None) };
         self.memory.trials.retain(|other| other.saved_ms_per_second.is_none() || !build.disturbs(other));

@@ -24,7 +24,7 @@ pub struct Owned {
     pub scans: u64,
 }
 
-/// A query for the OIDs of the worker's indexes, and what the ledger says of each.
+/// A query for the worker's indexes: each one's OID, table, name and validity.
 pub fn source() -> String {
     format!(
         "SELECT x.oid, i.indrelid, x.oid::regclass::text AS index_name, i.indisvalid

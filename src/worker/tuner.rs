@@ -60,6 +60,7 @@ pub fn main(argument: u64) {
     }
     seat.activity.store(Activity::Observing as u32, SeqCst);
     seat.pid.store(process::own_pid(), SeqCst);
+    // A launcher that left just now did not see that pid, and so has not ended this process.
     if board.launcher.load(SeqCst) != launcher {
         return;
     }

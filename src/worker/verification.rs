@@ -48,6 +48,9 @@ impl Tuner {
             let is_over = trial.comparisons.is_empty() || f64::from(now - trial.started) > longest;
             !(members(&trial.indexes).is_empty() || trial.saved_ms_per_second.is_some() && is_over)
         });
+        if self.memory.trials.is_empty() {
+            return Ok(false);
+        }
         let timed = self.memory.trials.iter().flat_map(|trial| trial.timed()).unique().collect_vec();
         let (plans, counts_scans): (BTreeMap<StatementId, Vec<Oid>>, _) = transaction::run(|| {
             let counts_scans = spi::single("SELECT current_setting('track_counts')::bool", &[]).unwrap_or(false);
