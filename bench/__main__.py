@@ -20,12 +20,15 @@ def main() -> None:
         "drift": drift.taxi,
         "reaction": drift.reaction,
         "worker": drift.size,
-        "learning": learning.taxi,
+        "learning": lambda cluster: learning.taxi(cluster, range(*arguments.seeds), arguments.measure),
     }
     parser = argparse.ArgumentParser(prog="make bench BENCH=", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all of them if nothing is given")
     parser.add_argument("--tpcds", type=Path, metavar="FOLDER", help="with schema.sql, queries/ and answers/")
     parser.add_argument("--real", type=Path, metavar="FOLDER", help="with the two public data sets, as .csv.gz")
+    parser.add_argument("--tpcds-learning", type=Path, metavar="FOLDER", help="the part learning, on TPC-DS")
+    parser.add_argument("--measure", action="store_true", help="learn from measured latency")
+    parser.add_argument("--seeds", type=int, nargs=2, default=[0, 5], metavar=("FIRST", "END"), help="for learning")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
@@ -33,6 +36,10 @@ def main() -> None:
     chosen = {name: parts[name] for name in arguments.parts}
     if arguments.tpcds:
         chosen["TPC-DS"] = partial(quality.tpcds, folder=arguments.tpcds)
+    if folder := arguments.tpcds_learning:
+        chosen["learning, TPC-DS"] = lambda cluster: learning.tpcds(
+            cluster, folder, range(*arguments.seeds), arguments.measure
+        )
     if arguments.real:
         chosen["real rows"] = partial(quality.real, folder=arguments.real)
     with private_cluster(SERVER_SETTINGS) as cluster:

@@ -26,6 +26,7 @@ class Trial:
     unused: list[str]
     cost: dict[str, float]
     ms: dict[str, float]
+    timed_out: set[str]
 
 
 def median_ms(connection: Connection, statement: Statement, timeout_s: int = 10) -> float:
@@ -45,7 +46,8 @@ def median_ms(connection: Connection, statement: Statement, timeout_s: int = 10)
     return statistics.median(runs[1:] or runs)
 
 
-def try_answer(cluster: Cluster, database: str, workload: list[Statement], answer: str, timeout_s: int) -> Trial:
+def try_answer(cluster: Cluster, database: str, workload: list[Statement], answer: str, timeout_s: int | None) -> Trial:
+    """Without a time limit, no statement is run."""
     with cluster.database(database) as copy, cluster.connect(copy) as connection:
         before = {name for name, _ in connection.execute(INDEXES)}
         cluster.psql(copy, answer)
@@ -55,11 +57,14 @@ def try_answer(cluster: Cluster, database: str, workload: list[Statement], answe
         explained = {s.name: connection.execute(f"EXPLAIN (FORMAT JSON) {s.text}").fetchall() for s in workload}
         plans = {name: rows[0][0][0]["Plan"] for name, rows in explained.items()}
         used = set(re.findall(r'"Index Name": "([^"]+)"', json.dumps(plans)))
+        timed = sorted(workload, key=lambda s: s.writes)
+        ms = {s.name: median_ms(connection, s, timeout_s) for s in timed} if timeout_s else {}
         return Trial(
             sizes=sizes,
             unused=[name for name in sizes if name not in used],
             cost={name: plan["Total Cost"] for name, plan in plans.items()},
-            ms={s.name: median_ms(connection, s, timeout_s) for s in sorted(workload, key=lambda s: s.writes)},
+            ms=ms,
+            timed_out={name for name in ms if ms[name] == (timeout_s or 0) * 1000},
         )
 
 
@@ -69,12 +74,16 @@ def weighted_total(figures: Mapping[str, float], statements: list[Statement]) ->
 
 def score(workload: list[Statement], base: Trial, trial: Trial) -> dict[str, float]:
     reads = [s for s in workload if not s.writes]
-    return {
+    by_cost = {
         "indexes": len(trial.sizes),
         "unused": len(trial.unused),
         "MB": sum(trial.sizes.values()) / 2**20,
         "RAC": statistics.mean(trial.cost[s.name] / base.cost[s.name] for s in reads),
         "cost": weighted_total(trial.cost, reads) / weighted_total(base.cost, reads),
+    }
+    if not trial.ms:
+        return by_cost
+    return by_cost | {
         "RAL": statistics.mean(trial.ms[s.name] / base.ms[s.name] for s in reads),
         "time": weighted_total(trial.ms, workload) / weighted_total(base.ms, workload),
         "slower": sum(trial.ms[s.name] > 1.5 * base.ms[s.name] + 1 for s in reads),

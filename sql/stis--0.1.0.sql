@@ -26,10 +26,13 @@ RETURNS SETOF text
 LANGUAGE c AS 'MODULE_PATHNAME', 'stis_explain';
 COMMENT ON FUNCTION stis_explain IS 'The plan of a statement with hypothetical or hidden indexes.';
 
-CREATE FUNCTION stis_train(budget text DEFAULT NULL, queries text[] DEFAULT NULL, calls float8[] DEFAULT NULL)
-RETURNS TABLE (device text, seconds float8, held_out bigint, cost_error float8, hit_f1 float8)
+CREATE FUNCTION stis_train(
+    budget text DEFAULT NULL, queries text[] DEFAULT NULL, calls float8[] DEFAULT NULL, measure boolean DEFAULT false)
+RETURNS TABLE (
+    device text, seconds float8, held_out bigint, cost_error float8, hit_f1 float8, timings bigint,
+    latency_error float8, planner_latency_error float8)
 LANGUAGE c AS 'MODULE_PATHNAME', 'stis_train';
-COMMENT ON FUNCTION stis_train IS 'Trains the benefit network and the index policy, and waits for it.';
+COMMENT ON FUNCTION stis_train IS 'Trains the benefit network and the index policy, and waits for it. With measure, it builds indexes and runs statements.';
 REVOKE ALL ON FUNCTION stis_train FROM PUBLIC;
 
 CREATE FUNCTION stis_reset() RETURNS void
@@ -52,7 +55,7 @@ RETURNS TABLE (
     mode text, worker text, worker_pid int, waiting_for text, drift float8, last_look timestamptz,
     last_review timestamptz, budget_bytes bigint, used_bytes bigint, capturing boolean, statements bigint,
     statements_expected bigint, statements_skipped bigint, samples_dropped bigint, statements_evicted bigint,
-    model_trained_at timestamptz, device text)
+    model_trained_at timestamptz, model_timings bigint, model_corrects boolean, device text, training text)
 LANGUAGE c AS 'MODULE_PATHNAME', 'stis_status';
 COMMENT ON FUNCTION stis_status IS 'The row of the view stis_status, less the progress of a build.';
 
@@ -132,6 +135,8 @@ CREATE TABLE stis_internal.stis_models (
     kind text NOT NULL,
     trained_at timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
     device text NOT NULL,
+    timings bigint NOT NULL,
+    corrects boolean NOT NULL,
     model bytea NOT NULL);
 COMMENT ON TABLE stis_internal.stis_models IS 'Trained weights, each with its format version and checksum.';
 

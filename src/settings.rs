@@ -5,6 +5,7 @@ use std::hash::BuildHasher;
 use std::str::FromStr;
 use std::time::Duration;
 
+use learning::LeftOut;
 use neural::device::Wish;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum, pg_guard, pg_sys};
 use tuning::exclusion::Exclusion;
@@ -38,10 +39,25 @@ enum Device {
     Cuda,
 }
 
+#[derive(Clone, Copy, PostgresGucEnum)]
+enum Part {
+    #[name = c"nothing"]
+    Nothing,
+    #[name = c"network"]
+    Network,
+    #[name = c"policy"]
+    Policy,
+    #[name = c"policy_training"]
+    PolicyTraining,
+    #[name = c"plans"]
+    Plans,
+}
+
 type TextSetting = GucSetting<Option<CString>>;
 
 static MODE: GucSetting<Mode> = GucSetting::<Mode>::new(Mode::Auto);
 static DEVICE: GucSetting<Device> = GucSetting::<Device>::new(Device::Auto);
+static LEFT_OUT: GucSetting<Part> = GucSetting::<Part>::new(Part::Nothing);
 static NAPTIME_MS: GucSetting<i32> = GucSetting::<i32>::new(60_000);
 static WINDOW: TextSetting = TextSetting::new(Some(c""));
 static EXCLUDE: TextSetting = TextSetting::new(Some(c""));
@@ -65,6 +81,14 @@ pub fn define(preloading: bool) {
         &DEVICE,
         GucContext::Suset,
         GucFlags::default(),
+    );
+    GucRegistry::define_enum_guc(
+        c"stis.debug_leave_out",
+        c"The part of the index model that advice does without.",
+        c"For ablations.",
+        &LEFT_OUT,
+        GucContext::Suset,
+        GucFlags::NO_SHOW_ALL,
     );
     GucRegistry::define_int_guc(
         c"stis.naptime",
@@ -181,6 +205,11 @@ pub fn mode() -> Mode {
 
 pub fn device() -> Wish {
     [Wish::Auto, Wish::Cpu, Wish::Cuda][DEVICE.get() as usize]
+}
+
+pub fn left_out() -> LeftOut {
+    [LeftOut::Nothing, LeftOut::Network, LeftOut::Policy, LeftOut::PolicyTraining, LeftOut::Plans]
+        [LEFT_OUT.get() as usize]
 }
 
 pub fn naptime() -> Duration {

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::oracle::Policy;
 use super::steps::NAME_PREFIX;
+use super::workload::Workload;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, spi};
 use crate::whatif::{Definition, Hypothetical, Purpose, Workshop};
@@ -26,6 +27,8 @@ pub struct RealIndex {
     /// Whether it is the caller's, and no constraint, replica identity, CLUSTER or running build relies on it.
     pub droppable: bool,
 }
+
+type Hidden = Vec<(Oid, RealIndex)>;
 
 pub struct Inventory {
     pub by_table: FxHashMap<Oid, Vec<RealIndex>>,
@@ -65,8 +68,21 @@ impl Policy for Inventory {
 }
 
 impl Inventory {
-    /// Of the members of `tables`, or with `everywhere` of all tables.
-    pub fn take(workshop: &mut Workshop, tables: &[Oid], everywhere: bool) -> Outcome<Self> {
+    /// Of a workload's tables, or with `everywhere` of all. Also returns the indexes that it hides, each with its table,
+    /// and those that serve it.
+    pub fn under(
+        workload: &mut Workload,
+        workshop: &mut Workshop,
+        everywhere: bool,
+    ) -> Outcome<(Self, Hidden, Vec<Existing>)> {
+        workload.charge_writes_to_relatives(workshop);
+        let tables = workload.tables();
+        let mut inventory = Self::take(workshop, &tables, everywhere)?;
+        let (hidden, existing) = (inventory.set_aside(&workload.hidden), inventory.serving(workshop, &tables));
+        Ok((inventory, hidden, existing))
+    }
+
+    fn take(workshop: &mut Workshop, tables: &[Oid], everywhere: bool) -> Outcome<Self> {
         let families = tables.iter().filter_map(|&table| workshop.family(table).ok()).collect_vec();
         let members: rustc_hash::FxHashSet<Oid> = families.iter().flat_map(|it| &it.members).map(|it| it.oid).collect();
         let read = |row: spi::Row| {
@@ -95,8 +111,7 @@ impl Inventory {
         Ok(Self { by_table, advised_bytes })
     }
 
-    /// Removes these indexes, and returns each with its table.
-    pub fn set_aside(&mut self, indexes: &[Oid]) -> Vec<(Oid, RealIndex)> {
+    fn set_aside(&mut self, indexes: &[Oid]) -> Hidden {
         let taken = self.by_table.iter_mut().flat_map(|(&table, all)| {
             all.extract_if(.., |real| indexes.contains(&real.oid)).map(move |real| (table, real)).collect_vec()
         });
@@ -104,7 +119,7 @@ impl Inventory {
     }
 
     /// For each of `tables`, the valid indexes that all its members have.
-    pub fn serving(&self, workshop: &mut Workshop, tables: &[Oid]) -> Vec<Existing> {
+    fn serving(&self, workshop: &mut Workshop, tables: &[Oid]) -> Vec<Existing> {
         let mut existing = Vec::new();
         for (&table, family) in tables.iter().filter_map(|table| Some((table, workshop.family(*table).ok()?))) {
             let on = |member: Oid| {

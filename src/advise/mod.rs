@@ -5,24 +5,27 @@ mod existing;
 mod oracle;
 mod sources;
 mod steps;
+mod study;
 mod workload;
 
 use std::time::Instant;
 
-use advisor::search::{self, Advice, Existing, Request, Strategy};
+use advisor::search::Advice;
 use itertools::Itertools;
+use learning::Loaded;
 
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, catalog, spi};
 use crate::settings;
-use crate::whatif::Workshop;
+
 pub use existing::{IS_RELIED_ON, Inventory, RealIndex};
 pub use oracle::{Oracle, Policy};
 pub use sources::{
     Observed, Source, captured as captured_source, given as given_sources, observed as observed_sources, split,
 };
 pub use steps::{NAME_PREFIX, Step, index_name, rounded};
+pub use study::{Method, Study};
 pub use workload::Workload;
 
 const LEAST_DEFAULT_BUDGET: u64 = 64 << 20;
@@ -36,44 +39,13 @@ pub struct Order {
     pub deadline: Option<Instant>,
 }
 
-/// A workload and the indexes that it has, ready for questions to the planner.
-pub struct Study {
-    workshop: Workshop,
-    pub workload: Workload,
-    inventory: Inventory,
-    pub existing: Vec<Existing>,
-    whole_budget: u64,
-    /// What earlier advice has left.
-    pub budget_bytes: u64,
-    deadline: Option<Instant>,
-}
-
-impl Study {
-    pub fn of(order: Order) -> Outcome<Self> {
-        let mut workshop = Workshop::new()?;
-        let mut workload = Workload::load(order.sources, Vec::new(), &workshop, order.deadline);
-        workload.charge_writes_to_relatives(&mut workshop);
-        let tables = workload.tables();
-        let inventory = Inventory::take(&mut workshop, &tables, order.is_own_traffic)?;
-        let whole_budget = order.budget_bytes.map_or_else(default_budget, Ok)?;
-        let (existing, budget_bytes) =
-            (inventory.serving(&mut workshop, &tables), whole_budget.saturating_sub(inventory.advised_bytes));
-        Ok(Self { workshop, workload, inventory, existing, whole_budget, budget_bytes, deadline: order.deadline })
-    }
-
-    pub fn oracle(&mut self) -> Oracle<'_> {
-        Oracle::new(&mut self.workshop, &self.workload, &self.inventory, self.deadline)
-    }
-}
-
 /// Says in notices what it skipped and, if there is nothing to create, why.
-pub fn recommend(order: Order, strategy: Strategy) -> Outcome<Vec<Step>> {
-    let Study { mut workshop, workload, inventory, existing, whole_budget: budget, budget_bytes, deadline } =
-        Study::of(order)?;
-    let mut oracle = Oracle::new(&mut workshop, &workload, &inventory, deadline);
-    let request = Request { statements: &workload.statements, existing: &existing, incumbents: &[], budget_bytes };
-    let advice = search::search(request, strategy, &mut oracle);
+pub fn recommend(order: Order, method: Method, model: Option<Loaded>) -> Outcome<Vec<Step>> {
+    let (mut study, budget) = Study::of(order)?;
+    study.workload.consult(model);
+    let (advice, oracle) = study.search(method);
     let (built, failures) = oracle.finish(&advice);
+    let Study { workload, policy: inventory, .. } = study;
     Message::plain(format!("stis: {} planner calls", advice.planner_calls)).debug();
 
     let skipped = workload.skipped.iter().cloned().chain(failures).unique_by(|(source, _)| *source).collect_vec();

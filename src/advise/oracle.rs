@@ -23,10 +23,12 @@ pub trait Policy {
 
 pub struct Oracle<'a> {
     workshop: &'a mut Workshop,
-    workload: &'a Workload,
+    pub workload: &'a Workload,
     policy: &'a dyn Policy,
     deadline: Option<Instant>,
     candidates: Vec<Hypothetical>,
+    /// For each of those, as the search gave it.
+    indexes: Vec<Index>,
     /// Places in the workload's sources, with the reason.
     failures: Vec<(usize, Message)>,
 }
@@ -38,13 +40,28 @@ impl<'a> Oracle<'a> {
         policy: &'a dyn Policy,
         deadline: Option<Instant>,
     ) -> Self {
-        Self { workshop, workload, policy, deadline, candidates: Vec::new(), failures: Vec::new() }
+        Self { workshop, workload, policy, deadline, candidates: Vec::new(), indexes: Vec::new(), failures: Vec::new() }
     }
 
     /// The index behind each of the advice's choices, and the statements that stopped planning on the way.
     pub fn finish(self, advice: &Advice) -> (Vec<Hypothetical>, Vec<(usize, Message)>) {
         let mut candidates = self.candidates.into_iter().map(Some).collect_vec();
         (advice.choices.iter().filter_map(|choice| candidates[choice.id].take()).collect(), self.failures)
+    }
+
+    pub fn index(&self, id: CandidateId) -> &Index {
+        &self.indexes[id]
+    }
+
+    pub fn plan_uncorrected(&mut self, statement: usize, offered: &[CandidateId]) -> Option<Answer> {
+        let indexes = offered.iter().map(|&id| &self.candidates[id]).collect_vec();
+        let outcome =
+            self.workload.plannable(statement).plan(Scenario::new(&indexes, &self.workload.hidden), |planned| {
+                let used = planned.indexes();
+                let uses = offered.iter().copied().filter(|&id| used.contains(&self.candidates[id].oid)).collect();
+                Ok(Answer { plan: Plan { price: planned.price(), uses }, work: planned.work })
+            });
+        outcome.map_err(|cause| self.failures.push((self.workload.origins[statement].source, cause))).ok()
     }
 
     /// Through its SQL, so that what is priced is what would be printed.
@@ -66,18 +83,15 @@ impl Planner for Oracle<'_> {
     fn admit(&mut self, index: &Index, proposer: usize) -> Option<Measurement> {
         let (made, measurement) = self.make(index, self.workload.plannable(proposer).role())?;
         self.candidates.push(made);
+        self.indexes.push(index.clone());
         Some(measurement)
     }
 
     fn plan(&mut self, statement: usize, offered: &[CandidateId]) -> Option<Answer> {
-        let indexes = offered.iter().map(|&id| &self.candidates[id]).collect_vec();
-        let outcome =
-            self.workload.plannable(statement).plan(Scenario::new(&indexes, &self.workload.hidden), |planned| {
-                let used = planned.indexes();
-                let uses = offered.iter().copied().filter(|&id| used.contains(&self.candidates[id].oid)).collect();
-                Ok(Answer { plan: Plan { price: planned.price(), uses }, work: planned.work })
-            });
-        outcome.map_err(|cause| self.failures.push((self.workload.origins[statement].source, cause))).ok()
+        let mut answer = self.plan_uncorrected(statement, offered)?;
+        let uses = answer.plan.uses.iter().map(|&id| self.index(id));
+        answer.plan.price = self.workload.corrected(statement, uses, answer.plan.price);
+        Some(answer)
     }
 
     fn out_of_time(&mut self) -> bool {

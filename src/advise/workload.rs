@@ -2,17 +2,19 @@
 
 use std::time::Instant;
 
+use advisor::Index;
 use advisor::upkeep::Write;
-use advisor::workload::{self, Observation};
+use advisor::workload::{self, Observation, Price};
 use itertools::Itertools;
+use learning::{Briefing, Loaded};
 use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::sources::Source;
-use crate::analyze;
 use crate::pg::report::Message;
 use crate::pg::{self, sandbox::Outcome};
 use crate::whatif::{Statement, Workshop};
+use crate::{analyze, settings};
 
 pub struct Workload {
     pub sources: Vec<Source>,
@@ -24,6 +26,8 @@ pub struct Workload {
     pub skipped: Vec<(usize, Message)>,
     /// Existing indexes that it is planned without.
     pub hidden: Vec<Oid>,
+    /// What the database's model says of the statements.
+    pub briefing: Option<Briefing>,
 }
 
 pub struct Origin {
@@ -43,7 +47,16 @@ impl Workload {
             }
         }
         let (statements, origins) = all.into_iter().unzip();
-        Self { sources, statements, origins, skipped, hidden }
+        Self { sources, statements, origins, skipped, hidden, briefing: None }
+    }
+
+    pub fn consult(&mut self, model: Option<Loaded>) {
+        self.briefing = model.map(|model| Briefing::new(model, &mut self.statements, settings::left_out()));
+    }
+
+    /// The price of a plan that uses these new indexes, as the model has it where it knows better than the planner.
+    pub fn corrected<'a>(&self, statement: usize, uses: impl Iterator<Item = &'a Index>, price: Price) -> Price {
+        self.briefing.as_ref().map_or(price, |briefing| briefing.corrected(statement, uses, price))
     }
 
     pub fn source_of(&self, statement: usize) -> &Source {
@@ -102,8 +115,15 @@ fn describe(
 ) -> Outcome<Vec<(workload::Statement, Origin)>> {
     let one = |(variant, (statement, samples)): (usize, &(Statement, usize))| {
         let analyze::Shape { price, indexes, scans, writes } = analyze::shape(statement, hidden, &workshop.classes)?;
-        let statement =
-            workload::Statement { calls: 0.0, share: *samples as f64, price, milliseconds: None, scans, writes };
+        let statement = workload::Statement {
+            calls: 0.0,
+            share: *samples as f64,
+            price,
+            milliseconds: None,
+            is_timed: false,
+            scans,
+            writes,
+        };
         Ok((statement, Origin { source: number, variant, indexes }))
     };
     let (mut variants, faults): (Vec<_>, Vec<_>) = source.variants.iter().enumerate().map(one).partition_result();

@@ -2,13 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use advisor::search::Strategy;
-use learning::Guide;
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_sys;
 
 use super::arguments;
-use crate::advise::{self, Order};
+use crate::advise::{self, Method, Order};
 use crate::capture::Pause;
 use crate::learn::models;
 use crate::pg::call::Call;
@@ -18,10 +16,11 @@ use crate::pg::sandbox::Outcome;
 pub fn recommend(call: &Call) -> Outcome<()> {
     let (_pause, start) = (Pause::new(), Instant::now());
     let budget_bytes = call.argument::<String>(0).as_deref().map(arguments::budget).transpose()?;
-    let (guide, is_alone) = method(call.argument::<String>(3).as_deref().unwrap_or("auto"))?;
-    let strategy = guide
-        .as_ref()
-        .map_or(Strategy::Search, |it| if is_alone { Strategy::Proposal(it) } else { Strategy::Both(it) });
+    let (method, model) = (method(call.argument::<String>(3).as_deref().unwrap_or("auto"))?, models::load()?);
+    if method == Method::Ddpg && model.is_none() {
+        let fault = Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "\"ddpg\" needs a trained policy");
+        return Err(fault.in_argument("method").hint("Call stis_train() first."));
+    }
     let deadline = call.argument(4).map(time_limit).transpose()?.and_then(|limit| start.checked_add(limit));
     let queries = call.argument(1);
     let is_own_traffic = queries.is_none();
@@ -31,7 +30,7 @@ pub fn recommend(call: &Call) -> Outcome<()> {
         return Ok(());
     }
     for (number, step) in
-        (1_i32..).zip(advise::recommend(Order { sources, is_own_traffic, budget_bytes, deadline }, strategy)?)
+        (1_i32..).zip(advise::recommend(Order { sources, is_own_traffic, budget_bytes, deadline }, method, model)?)
     {
         call.emit(&[
             &number,
@@ -47,16 +46,11 @@ pub fn recommend(call: &Call) -> Outcome<()> {
     Ok(())
 }
 
-/// Returns the model, if one is to be used, and whether it is to choose alone.
-fn method(name: &str) -> Outcome<(Option<Guide>, bool)> {
-    let guide = || Outcome::Ok(models::load()?.and_then(|model| model.guide()));
+fn method(name: &str) -> Outcome<Method> {
     match name.trim().to_ascii_lowercase().as_str() {
-        "search" => Ok((None, false)),
-        "auto" => Ok((guide()?, false)),
-        "ddpg" => {
-            let fault = Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "\"ddpg\" needs a trained policy");
-            Ok((Some(guide()?.ok_or_else(|| fault.in_argument("method").hint("Call stis_train() first."))?), true))
-        }
+        "auto" => Ok(Method::Auto),
+        "search" => Ok(Method::Search),
+        "ddpg" => Ok(Method::Ddpg),
         _ => Err(Message::bad_argument("method", format!("\"{name}\" is not a method"))
             .hint("Use 'auto', 'search' or 'ddpg'.")),
     }

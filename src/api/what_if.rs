@@ -6,6 +6,7 @@ use itertools::Itertools;
 use super::arguments;
 use crate::advise::{self, Workload};
 use crate::capture::Pause;
+use crate::learn::models;
 use crate::pg::call::Call;
 use crate::pg::report::Message;
 use crate::pg::sandbox::Outcome;
@@ -19,7 +20,9 @@ pub fn what_if(call: &Call) -> Outcome<()> {
         (arguments::indexes(call.argument(0), &mut workshop)?, arguments::hidden(call.argument(2))?);
     let indexes = indexes.iter().collect_vec();
     let scenario = Scenario::new(&indexes, &hidden);
-    let workload = Workload::load(arguments::sources(call.argument(1), None)?, Vec::new(), &workshop, None);
+    let mut workload = Workload::load(arguments::sources(call.argument(1), None)?, Vec::new(), &workshop, None);
+    // A model's timings are all of adding indexes to those that exist.
+    workload.consult(models::load_timed()?.filter(|_| hidden.is_empty()));
     let clock = Clock::calibrated_on(workload.statements.iter());
     let name = |oid| {
         scenario.find(oid).map(|index| text::decode(index.name.as_bytes())).or_else(|| catalog::relation_name(oid))
@@ -35,6 +38,8 @@ pub fn what_if(call: &Call) -> Outcome<()> {
             let (price, oids) = workload
                 .plannable(number)
                 .plan(scenario, |planned: &Planned| Ok((planned.price(), planned.indexes())))?;
+            let uses = oids.iter().filter_map(|&oid| scenario.find(oid)).map(|it| &it.definition.index);
+            let price = workload.corrected(number, uses, price);
             let figures = [
                 statement.price.cost,
                 price.cost,

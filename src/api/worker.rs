@@ -31,7 +31,10 @@ pub fn status(call: &Call) -> Outcome<()> {
         &losses.map(|it| it.dropped as i64),
         &losses.map(|it| it.evicted as i64),
         &model.trained_at,
+        &model.timings,
+        &model.corrects,
         &model.device,
+        &worker.training,
     ]);
     Ok(())
 }

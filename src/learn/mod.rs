@@ -1,69 +1,87 @@
 //! Training a database's index model, and keeping it.
 
+mod measure;
 pub mod models;
-mod trainer;
+pub mod trainer;
 
-use advisor::search::{self, Request};
+use advisor::search::{self, CandidateId, Lessons};
+use learning::experience::{Experience, Outline, Signature};
 use learning::job::{Checkpoint, Job};
 use learning::{Model, training};
-use pgrx::PgSqlErrorCode::*;
+use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 
-use crate::advise::{Order, Study};
+use crate::advise::{Oracle, Order, Policy, Study};
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, spi};
 use crate::settings;
-use trainer::Trainer;
+use measure::Stopwatch;
 
-/// Times in a row that a trainer may die without getting further.
-const MOST_RESTARTS: usize = 3;
-
-/// Draws what-if samples, trains from the last weights, and stores the result. Tells its progress in notices.
-pub fn train(order: Order) -> Outcome<Checkpoint> {
-    // From the session's generator, so that setseed() makes a run repeatable.
-    let seed = sandbox::neutral(pg::current_role(), || Ok(spi::single::<f64>("SELECT random()", &[])))?
-        .unwrap_or_default()
-        .to_bits();
-    let mut study = Study::of(order)?;
-    let (budget_bytes, existing) = (study.budget_bytes, study.existing.clone());
-    let statements = study.workload.statements.clone();
-    let request = Request { statements: &statements, existing: &existing, incumbents: &[], budget_bytes };
-    let lessons = search::lessons(request, &mut study.oracle(), seed);
-    if lessons.samples.iter().all(|sample| sample.plan.uses.is_empty()) {
-        let fault = Message::new(
-            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-            "there is nothing to learn: no statement would use a new index",
-        );
-        return Err(fault.hint("Let the application run for a while, or pass statements in \"queries\"."));
+/// Trains from the last weights, and stores the result. Tells its progress in notices.
+pub fn train(order: Order, is_to_measure: bool) -> Outcome<Checkpoint> {
+    let (mut study, _) = Study::of(order)?;
+    let ((mut model, seed), budget_bytes) = (start_on(&study)?, study.budget_bytes);
+    let stopwatch = is_to_measure.then(|| Stopwatch::start(&study.workload, &mut model.experience));
+    let job = prepare(&mut study, model, seed, |oracle, lessons, experience| {
+        Message::plain(format!("drew {} what-if samples", lessons.samples.len())).notice();
+        stopwatch.iter().try_for_each(|it| it.time_sets(oracle, lessons, budget_bytes, seed, experience))
+    })?;
+    let mut trained = trainer::see_through(job, |checkpoint| {
+        Message::plain(training::progress(checkpoint.rounds_done)).notice();
+        Ok(())
+    })?;
+    if let Some(stopwatch) = stopwatch {
+        stopwatch.rule_out_slowdowns(&mut study, &mut trained.model)?;
     }
-    Message::plain(format!("drew {} what-if samples", lessons.samples.len())).notice();
-
-    let model = models::load()?.unwrap_or_else(|| Model::untrained(seed));
-    let start = Checkpoint { model, rounds_done: 0, place: String::new() };
-    let trained =
-        see_through(Job { statements, existing, budget_bytes, lessons, device: settings::device(), seed, start })?;
     models::store(&trained)?;
     Ok(trained)
 }
 
-/// A trainer that dies is started again from its last checkpoint.
-fn see_through(mut job: Job) -> Outcome<Checkpoint> {
-    let (mut restarts, mut trainer) = (0, Trainer::start(&job)?);
-    while job.start.rounds_done < training::ROUNDS {
-        if let Some(checkpoint) = trainer.next_checkpoint() {
-            let (stage, done) = (training::stage(job.start.rounds_done), checkpoint.rounds_done);
-            Message::plain(format!("{stage}: round {done} of {}", training::ROUNDS)).notice();
-            (job.start, restarts) = (checkpoint, 0);
-        } else if restarts < MOST_RESTARTS {
-            Message::plain(format!("the trainer ended early ({}); starting it again", trainer.end())).notice();
-            (trainer, restarts) = (Trainer::start(&job)?, restarts + 1);
-        } else {
-            let fault = Message::new(
-                ERRCODE_EXTERNAL_ROUTINE_EXCEPTION,
-                format!("the trainer keeps ending early ({})", trainer.end()),
-            );
-            return Err(fault.hint("The server's log has its output. If the GPU is at fault, set stis.device to cpu."));
-        }
+/// The last model, having met these statements, and a seed.
+pub fn start_on<P>(study: &Study<P>) -> Outcome<(Model, u64)> {
+    // From the session's generator, so that setseed() makes a run repeatable.
+    let random = sandbox::neutral(pg::current_role(), || Ok(spi::single::<f64>("SELECT random()", &[])))?;
+    let seed = random.unwrap_or_default().to_bits();
+    let mut model = models::load()?.map_or_else(|| Model::untrained(seed), |loaded| loaded.model);
+    model.experience.meet(&study.workload.statements);
+    Ok((model, seed))
+}
+
+/// Draws what-if samples. `add_timings` then gets the planner that has their candidates.
+pub fn prepare<P: Policy>(
+    study: &mut Study<P>,
+    mut model: Model,
+    seed: u64,
+    add_timings: impl FnOnce(&mut Oracle, &Lessons, &mut Experience) -> Outcome<()>,
+) -> Outcome<Job> {
+    study.workload.statements.iter_mut().for_each(|it| model.experience.annotate(it, &Signature::of(it)));
+    let (request, mut oracle) = study.open();
+    let lessons = search::lessons(request, &mut oracle, seed);
+    if lessons.samples.iter().all(|sample| sample.plan.uses.is_empty()) {
+        let fault = "there is nothing to learn: no statement would use a new index";
+        return Err(Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, fault)
+            .hint("Let the application run for a while, or pass statements in \"queries\"."));
     }
-    Ok(job.start)
+    model.experience.note_plans(&lessons.problem(request), &lessons);
+    add_timings(&mut oracle, &lessons, &mut model.experience)?;
+    Ok(Job {
+        statements: request.statements.to_vec(),
+        existing: request.existing.to_vec(),
+        incumbents: request.incumbents.to_vec(),
+        budget_bytes: request.budget_bytes,
+        lessons,
+        device: settings::device(),
+        seed,
+        start: Checkpoint { model, rounds_done: 0, place: String::new() },
+    })
+}
+
+/// The statement's plan with these candidates, if it uses any.
+pub fn outline(oracle: &mut Oracle, statement: usize, signature: &Signature, set: &[CandidateId]) -> Option<Outline> {
+    pg::check_for_interrupts();
+    let scans = &oracle.workload.statements[statement].scans;
+    let usable: Vec<_> =
+        set.iter().copied().filter(|&id| scans.iter().any(|it| it.may_use(oracle.index(id)))).collect();
+    let plan = oracle.plan_uncorrected(statement, &usable).map(|it| it.plan).filter(|it| !it.uses.is_empty())?;
+    Some(signature.outline(plan.uses.iter().map(|&id| oracle.index(id)).map(|it| (it.table, it.digest())), plan.price))
 }

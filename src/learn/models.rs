@@ -1,6 +1,6 @@
 //! The table `stis_models`.
 
-use learning::Model;
+use learning::Loaded;
 use learning::job::Checkpoint;
 use pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_TABLE;
 
@@ -11,42 +11,63 @@ use crate::pg::{self, catalog, spi};
 
 const MODELS: &str = "stis_internal.stis_models";
 
-/// The model's device and age.
 #[derive(Default)]
 pub struct Summary {
     pub device: Option<String>,
     pub trained_at: Option<i64>,
+    pub timings: Option<i64>,
+    pub corrects: Option<bool>,
 }
 
-fn select<T>(columns: &str, read: impl FnMut(spi::Row) -> T) -> Outcome<Option<T>> {
-    let sql = format!("SELECT {columns} FROM {MODELS} WHERE kind = 'index' ORDER BY trained_at");
+fn select<T>(columns: &str, condition: &str, read: impl FnMut(spi::Row) -> T) -> Outcome<Option<T>> {
+    let sql = format!("SELECT {columns} FROM {MODELS} WHERE kind = 'index' AND {condition} ORDER BY trained_at");
     sandbox::neutral(pg::current_role(), || Ok(spi::map(&sql, &[], read).pop()))
 }
 
 /// One that cannot be read counts as none, with a notice.
-pub fn load() -> Outcome<Option<Model>> {
-    let model = select("model", |row| Model::from_bytes(&row.get::<Bytes>(0).0))?;
+pub fn load() -> Outcome<Option<Loaded>> {
+    load_where("true")
+}
+
+/// Only if it has timings, which spares the others the reading.
+pub fn load_timed() -> Outcome<Option<Loaded>> {
+    load_where("timings > 0")
+}
+
+fn load_where(condition: &str) -> Outcome<Option<Loaded>> {
+    let model = select("model", condition, |row| Loaded::from_bytes(&row.get::<Bytes>(0).0))?;
     let report = |cause| {
         Message::plain(format!("the index model cannot be read: {cause}")).hint("stis_train() replaces it.").notice()
     };
     Ok(model.and_then(|model| model.map_err(report).ok()))
 }
 
+/// Changes whenever the model does.
+pub fn stamp() -> Outcome<Option<i64>> {
+    select("xmin::text::int8", "true", |row| row.get(0))
+}
+
 pub fn summary() -> Outcome<Summary> {
-    Ok(select("device, trained_at", |row| Summary { device: row.optional(0), trained_at: row.optional(1) })?
-        .unwrap_or_default())
+    Ok(select("device, trained_at, timings, corrects", "true", |row| Summary {
+        device: row.optional(0),
+        trained_at: row.optional(1),
+        timings: row.optional(2),
+        corrects: row.optional(3),
+    })?
+    .unwrap_or_default())
 }
 
 /// In place of the last. If that one cannot be read it is set aside, since another release may know its format.
 pub fn store(trained: &Checkpoint) -> Outcome<()> {
-    let is_unreadable = select("model", |row| Model::from_bytes(&row.get::<Bytes>(0).0).is_err())? == Some(true);
+    let is_unreadable =
+        select("model", "true", |row| Loaded::from_bytes(&row.get::<Bytes>(0).0).is_err())? == Some(true);
     let table = sandbox::neutral(pg::current_role(), || Ok(catalog::own_table("stis_models")))?;
     let table = table.ok_or_else(|| Message::new(ERRCODE_UNDEFINED_TABLE, "the extension has been dropped"))?;
     let bytes: String = trained.model.to_bytes().iter().map(|byte| format!("{byte:02x}")).collect();
-    let sql = format!(
-        "WITH replaced AS (DELETE FROM {MODELS} WHERE kind = CASE WHEN {is_unreadable} THEN 'unreadable index' ELSE 'index' END),
+    let (timings, corrects) = (trained.model.experience.timings(), trained.model.proof.holds());
+    let sql = format!( "WITH replaced AS (DELETE FROM {MODELS} WHERE kind = CASE WHEN {is_unreadable} THEN 'unreadable index' ELSE 'index' END),
               set_aside AS (UPDATE {MODELS} SET kind = 'unreadable index' WHERE kind = 'index' AND {is_unreadable})
-         INSERT INTO {MODELS} (kind, device, model) VALUES ('index', $1, decode($2, 'hex'))"
+         INSERT INTO {MODELS} (kind, device, timings, corrects, model) VALUES ('index', $1, {timings}, {corrects}, decode($2, 'hex'))"
     );
     sandbox::as_owner(table.owner, || {
         table.hold();

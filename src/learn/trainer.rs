@@ -4,16 +4,39 @@ use std::os::fd::AsRawFd;
 use std::process::{Child, Command, Stdio};
 
 use learning::job::{self, Checkpoint, Job};
-use pgrx::PgSqlErrorCode::ERRCODE_EXTERNAL_ROUTINE_INVOCATION_EXCEPTION;
+use learning::training;
+use pgrx::PgSqlErrorCode::{ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, ERRCODE_EXTERNAL_ROUTINE_INVOCATION_EXCEPTION};
 
 use crate::pg::process;
 use crate::pg::report::Message;
 use crate::pg::sandbox::Outcome;
 
-pub struct Trainer(Child);
+/// Times in a row that a trainer may die without getting further.
+const MOST_RESTARTS: usize = 3;
+
+struct Trainer(Child);
+
+/// A trainer that dies is started again from its last checkpoint. An error from `on_round` ends the training.
+pub fn see_through(mut job: Job, mut on_round: impl FnMut(&Checkpoint) -> Outcome<()>) -> Outcome<Checkpoint> {
+    let (mut restarts, mut trainer) = (0, Trainer::start(&job)?);
+    while job.start.rounds_done < training::ROUNDS {
+        if let Some(checkpoint) = trainer.next_checkpoint() {
+            on_round(&checkpoint)?;
+            (job.start, restarts) = (checkpoint, 0);
+        } else if restarts < MOST_RESTARTS {
+            Message::plain(format!("the trainer ended early ({}); starting it again", trainer.end())).notice();
+            (trainer, restarts) = (Trainer::start(&job)?, restarts + 1);
+        } else {
+            let fault = format!("the trainer keeps ending early ({})", trainer.end());
+            return Err(Message::new(ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, fault)
+                .hint("The server's log has its output. If the GPU is at fault, set stis.device to cpu."));
+        }
+    }
+    Ok(job.start)
+}
 
 impl Trainer {
-    pub fn start(job: &Job) -> Outcome<Self> {
+    fn start(job: &Job) -> Outcome<Self> {
         let program = process::library_folder().join("stis-trainer");
         let child = Command::new(&program).arg("train").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut trainer = child.map(Self).map_err(|cause| {
@@ -27,14 +50,14 @@ impl Trainer {
     }
 
     /// `None` once it has died. The wait can be cancelled.
-    pub fn next_checkpoint(&mut self) -> Option<Checkpoint> {
+    fn next_checkpoint(&mut self) -> Option<Checkpoint> {
         let pipe = self.0.stdout.as_mut()?;
         process::wait_until_readable(pipe.as_raw_fd());
         job::receive(pipe).ok()
     }
 
     /// Says how it ended.
-    pub fn end(&mut self) -> String {
+    fn end(&mut self) -> String {
         self.0.kill().and_then(|()| self.0.wait()).map_or_else(|cause| cause.to_string(), |status| status.to_string())
     }
 }

@@ -12,6 +12,9 @@ unsafe extern "C-unwind" {
     pub fn transformIndexStmt(table: Oid, statement: *mut IndexStmt, text: *const c_char) -> *mut IndexStmt;
     pub fn find_all_inheritors(parent: Oid, lock: LOCKMODE, parent_counts: *mut *mut List) -> *mut List;
     pub fn setup_parse_variable_parameters(state: *mut ParseState, types: *mut *mut Oid, count: *mut c_int);
+    pub fn RegisterTimeout(first_free: c_int, handler: extern "C" fn()) -> c_int;
+    pub fn enable_timeout_after(timer: c_int, milliseconds: c_int);
+    pub fn disable_timeout(timer: c_int, keep_indicator: bool);
     pub fn datumGetSize(value: Datum, by_value: bool, length: c_int) -> Size;
 }
 

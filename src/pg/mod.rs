@@ -1,5 +1,6 @@
 //! Wrappers over server internals.
 
+pub mod alarm;
 pub mod call;
 pub mod catalog;
 pub mod classes;

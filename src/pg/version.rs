@@ -1,6 +1,7 @@
 //! Whatever differs between PostgreSQL 15 and later versions. Only 15 is filled in.
 
 use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Oid};
 
@@ -62,5 +63,23 @@ pub fn explain(plan: Ptr<pg_sys::PlannedStmt>, text: &std::ffi::CStr, values: pg
         pg_sys::ExplainOnePlan(plan.raw(), null_mut(), state, text.as_ptr(), values, null_mut(), null(), null());
         pg_sys::ExplainEndOutput(state);
         super::text::read((*(*state).str_).data).unwrap_or_default()
+    }
+}
+
+/// Of utils/timeout.h, which pgrx does not bind.
+pub const USER_TIMEOUT: i32 = 12;
+
+/// Throws the rows away.
+pub fn execute(plan: Ptr<pg_sys::PlannedStmt>, text: &std::ffi::CStr, values: pg_sys::ParamListInfo) {
+    // SAFETY: the steps of a portal, under the caller's snapshot. After an error the rollback frees all.
+    unsafe {
+        let (snapshot, receiver) = (pg_sys::GetActiveSnapshot(), pg_sys::None_Receiver);
+        let query =
+            pg_sys::CreateQueryDesc(plan.raw(), text.as_ptr(), snapshot, null_mut(), receiver, values, null_mut(), 0);
+        pg_sys::ExecutorStart(query, 0);
+        pg_sys::ExecutorRun(query, pg_sys::ScanDirection::ForwardScanDirection, 0, true);
+        pg_sys::ExecutorFinish(query);
+        pg_sys::ExecutorEnd(query);
+        pg_sys::FreeQueryDesc(query);
     }
 }

@@ -1,4 +1,4 @@
-//! Plans a statement again, as the role that ran it. It is never executed.
+//! Plans a statement again, as the role that ran it. Only measured training executes it.
 //!
 //! Each call parses the text anew inside a sandbox of its own, so no lock is held from one call to the next and no
 //! tree can go stale.
@@ -66,6 +66,7 @@ pub struct Planned<'a> {
     pub work: u64,
     text: &'a CStr,
     values: pg_sys::ParamListInfo,
+    is_hypothetical: bool,
 }
 
 impl<'a> Scenario<'a> {
@@ -182,7 +183,13 @@ impl Statement {
                 unsafe { Ptr::new(pg_sys::planner(query.raw(), text.as_ptr(), options as i32, values)) }
             });
             let plans = plans.inspect(|&plan| version::require_table_rights(plan)).collect();
-            read(&Planned { plans, work: planning.work.get(), text: &text, values })
+            read(&Planned {
+                plans,
+                work: planning.work.get(),
+                text: &text,
+                values,
+                is_hypothetical: !scenario.indexes.is_empty(),
+            })
         })
     }
 }
@@ -203,6 +210,15 @@ impl Planned<'_> {
 
     pub fn explain(&self) -> String {
         self.plans.iter().map(|&plan| version::explain(plan, self.text, self.values)).collect()
+    }
+
+    /// Read-only, as the sandbox is.
+    pub fn execute(&self) -> Outcome<()> {
+        if self.is_hypothetical {
+            return Err(Message::unsupported("a plan with hypothetical indexes cannot run"));
+        }
+        self.plans.iter().for_each(|&plan| version::execute(plan, self.text, self.values));
+        Ok(())
     }
 
     pub fn refuse_temporary_tables(&self) -> Outcome<()> {

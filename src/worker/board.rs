@@ -20,6 +20,8 @@ pub struct Board {
     pub launcher: AtomicI32,
     /// The pid of the one tuner that may build.
     pub builder: AtomicI32,
+    /// The pid of the one trainer.
+    pub trainer: AtomicI32,
     pub seats: [Seat; SEATS],
     /// A database and a `Note` in each; zero is free.
     notes: [AtomicU64; 256],

@@ -11,7 +11,7 @@ use nix::sys::signal::Signal;
 use pgrx::pg_sys::{self, Oid};
 
 use super::board::{Board, NOT_WANTED, Note, SEATS, Seat, Stop, board};
-use super::memory;
+use super::files::{self, File};
 use crate::pg::process::{self, Child};
 use crate::pg::report::Message;
 use crate::pg::{self, locks, transaction};
@@ -39,6 +39,9 @@ struct Launcher {
     schedules: BTreeMap<u32, Schedule>,
     next_listing: Instant,
     tuners: [Option<Child>; SEATS],
+    trainer: Option<Child>,
+    /// The databases whose jobs wait for it.
+    jobs: VecDeque<u32>,
     is_short_of_workers: bool,
 }
 
@@ -50,8 +53,9 @@ pub fn main(_: u64) {
         process::wait(WATCH_INTERVAL);
     }
     board.launcher.store(process::own_pid(), SeqCst);
-    let (schedules, tuners) = Default::default();
-    let mut launcher = Launcher { board, schedules, next_listing: Instant::now(), tuners, is_short_of_workers: false };
+    let (schedules, tuners, trainer, jobs) = Default::default();
+    let mut launcher =
+        Launcher { board, schedules, next_listing: Instant::now(), tuners, trainer, jobs, is_short_of_workers: false };
     loop {
         let before = settings::worker_signature();
         if process::reload_settings() && settings::worker_signature() != before {
@@ -60,6 +64,7 @@ pub fn main(_: u64) {
         launcher.collect_tuners();
         launcher.read_notes();
         launcher.start_tuners();
+        launcher.start_trainer();
         launcher.watch_tuners();
         process::wait(launcher.time_to_sleep());
     }
@@ -82,7 +87,11 @@ impl Launcher {
     fn collect_tuners(&mut self) {
         for (seat, tuner) in self.board.seats.iter().zip(&mut self.tuners) {
             let stopped = tuner.take_if(|tuner| tuner.has_stopped());
-            let Some(schedule) = stopped.and(self.schedules.get_mut(&seat.database.load(SeqCst))) else { continue };
+            let database = seat.database.load(SeqCst);
+            let Some(schedule) = stopped.and(self.schedules.get_mut(&database)) else { continue };
+            if !self.jobs.contains(&database) && File::Job.exists(database.into()) {
+                self.jobs.push_back(database);
+            }
             schedule
                 .requesters
                 .extend(Some(Oid::from(seat.requester.load(SeqCst))).filter(|&role| role != Oid::INVALID));
@@ -130,7 +139,7 @@ impl Launcher {
                 Schedule { next_look: now, next_visit: Some(now), is_watched: true, naptime, activity, requesters };
             self.schedules.insert(database, known.remove(&database).unwrap_or(new));
         }
-        known.into_keys().for_each(|database| memory::remove(database.into()));
+        known.into_keys().for_each(|database| files::remove_all(database.into()));
         self.next_listing = now + settings::naptime();
     }
 
@@ -174,6 +183,18 @@ impl Launcher {
                 schedule.next_visit = (!schedule.requesters.is_empty()).then_some(now);
             } else {
                 schedule.next_visit = Some(now + naptime.min(RETRY));
+            }
+        }
+    }
+
+    /// One at a time. Where no worker is free, the job comes up again after the database's next tuner.
+    fn start_trainer(&mut self) {
+        self.trainer.take_if(|trainer| trainer.has_stopped());
+        while self.trainer.is_none()
+            && let Some(database) = self.jobs.pop_front()
+        {
+            if File::Job.exists(database.into()) {
+                self.trainer = Child::start(process::describe("stis trainer", "stis_trainer_main"), database.into());
             }
         }
     }

@@ -1,7 +1,8 @@
-//! The background worker: a launcher, and the tuners that it starts. docs/worker.md says what they do and when.
+//! The background worker: a launcher, and the tuners and the trainer that it starts. docs/worker.md says what they do and when.
 
 mod actions;
 mod board;
+mod files;
 mod hooks;
 mod launcher;
 mod ledger;
@@ -16,6 +17,8 @@ mod retirement;
 mod review;
 pub mod status;
 mod survey;
+mod trainer;
+mod training;
 mod tuner;
 mod verification;
 
@@ -27,6 +30,7 @@ use crate::pg::process::{self, worker_main};
 
 worker_main!(stis_launcher_main, launcher::main);
 worker_main!(stis_tuner_main, tuner::main);
+worker_main!(stis_trainer_main, trainer::main);
 
 pub fn install() {
     board::install();

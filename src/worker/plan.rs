@@ -39,6 +39,8 @@ pub struct Plan {
     pub look_again: Option<Cycle>,
     /// For each of the worker's indexes, the statements that have it in their plans.
     pub users: FxHashMap<Oid, BTreeSet<StatementId>>,
+    /// For each statement, the share of its time under the plan that other indexes would save.
+    pub headroom: BTreeMap<StatementId, f64>,
 }
 
 pub struct Build {
@@ -114,6 +116,10 @@ impl Review<'_> {
         {
             (plan.builds, plan.look_again, displaces) = (Vec::new(), Some(ARRIVAL_CYCLES / 5), false);
         }
+        for (number, statement) in self.workload.statements.iter().enumerate() {
+            let left = self.advice.least_efforts[number] / self.advice.prices[number].effort.max(1e-3);
+            *plan.headroom.entry(self.id(number)).or_default() += statement.share * (1.0 - left).max(0.0);
+        }
         self.share_out_upkeep(&mut plan.builds);
         self.retire(&mut plan, rows, displaces, drift);
         plan
@@ -127,6 +133,8 @@ impl Review<'_> {
                 || workload.plannable(number).plan(Scenario::default(), |it| Ok((it.price(), it.indexes()))).ok();
             let (price, indexes) =
                 (!workload.hidden.is_empty()).then(plan).flatten().unwrap_or((statement.price, Vec::new()));
+            let uses = indexes.iter().filter_map(|index| self.scope.as_named.get(index)).unique();
+            let price = workload.corrected(number, uses, price);
             for index in indexes.into_iter().filter(|index| workload.hidden.contains(index)) {
                 users.entry(index).or_default().insert(self.id(number));
             }

@@ -4,18 +4,20 @@
 use std::time::{Duration, Instant};
 
 use advisor::Index;
-use advisor::search::{self, Advice, Request};
+use advisor::search::{Advice, Guide};
+use advisor::workload::Clock;
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tuning::StatementId;
-use tuning::memory::Memory;
+use tuning::memory::{Findings, Memory};
 use tuning::tables::SMALL_PAGES;
 
 use super::ledger::Bars;
 use super::owned::Owned;
 use super::survey::Survey;
-use crate::advise::{self, Inventory, Observed, Oracle, Policy, Source, Workload};
+use crate::advise::{self, Inventory, Method, Observed, Policy, Source, Study, Workload};
+use crate::learn::models;
 use crate::pg::catalog;
 use crate::pg::sandbox::Outcome;
 use crate::settings;
@@ -31,7 +33,7 @@ pub struct Review<'a> {
     pub advice: Advice,
     /// For each of the advice's choices.
     pub chosen: Vec<Hypothetical>,
-    pub skipped: usize,
+    skipped: usize,
 }
 
 /// What the worker may build, and what it has.
@@ -45,64 +47,87 @@ pub struct Scope<'a> {
     inventory: Inventory,
     /// The worker's indexes that compete, by table.
     incumbents: FxHashMap<Oid, Vec<(Index, &'a Owned)>>,
+    /// The same, each on the table that statements name.
+    pub as_named: FxHashMap<Oid, Index>,
     /// Those that serve expected statements which could not be planned. They stay, and are off the budget already.
     pub protected: FxHashSet<Oid>,
 }
 
+/// With the statement behind each of the workload's sources.
+pub type Brief<'a> = (Study<Scope<'a>>, Vec<StatementId>);
+
 impl<'a> Review<'a> {
     /// Inside a transaction.
-    pub fn run(
-        survey: &'a Survey,
-        memory: &'a Memory,
-        bars: &'a Bars,
-        requesters: &'a [Oid],
-        budget_bytes: u64,
-    ) -> Outcome<Self> {
-        let (deadline, mut workshop) = (Some(Instant::now() + TIME_LIMIT), Workshop::new()?);
-        let competing =
-            survey.own.iter().filter(|it| it.is_valid && !it.is_relied_on && may_change(survey, requesters, it.table));
-        let competing: FxHashMap<Oid, &Owned> = competing.map(|it| (it.oid, it)).collect();
-        let (ids, sources): (Vec<_>, _) = sources(survey, memory, !requesters.is_empty()).into_iter().unzip();
-        let mut workload = Workload::load(sources, competing.keys().copied().collect(), &workshop, deadline);
-        workload.charge_writes_to_relatives(&mut workshop);
-        let tables = workload.tables();
-        let mut inventory = Inventory::take(&mut workshop, &tables, false)?;
-        let hidden = inventory.set_aside(&workload.hidden).into_iter();
-        let incumbents =
-            hidden.filter_map(|(table, it)| Some((table, (it.index?, competing[&it.oid])))).into_group_map();
-        let existing = inventory.serving(&mut workshop, &tables);
-
-        let planned: FxHashSet<_> = workload.origins.iter().map(|origin| ids[origin.source]).collect();
-        let is_unheard = |id: &StatementId| memory.watch.is_expected(*id) && !planned.contains(id);
-        let is_protected =
-            |it: &&&Owned| memory.indexes.get(&it.name).is_some_and(|it| it.serves.iter().any(is_unheard));
-        let protected: FxHashSet<Oid> = competing.values().filter(is_protected).map(|it| it.oid).collect();
-        let at_stake: u64 = competing.values().filter(|it| !protected.contains(&it.oid)).map(|it| it.bytes).sum();
-        let scope = Scope {
-            survey,
-            memory,
-            bars,
-            budget_bytes,
-            requesters,
-            inventory,
-            incumbents: incumbents.into_iter().collect(),
-            protected,
-        };
-
-        let mut incumbents = Vec::new();
-        for (table, family) in tables.iter().filter_map(|&table| Some((table, workshop.family(table).ok()?))) {
-            let held = family.members.iter().filter_map(|member| scope.incumbents.get(&member.oid)).flatten();
-            incumbents.extend(held.map(|(index, _)| Index { table: table.to_u32(), ..index.clone() }).unique());
-        }
-        let budget_bytes = budget_bytes.saturating_sub(survey.used_bytes - at_stake);
-        let request =
-            Request { statements: &workload.statements, existing: &existing, incumbents: &incumbents, budget_bytes };
-        let mut oracle = Oracle::new(&mut workshop, &workload, &scope, deadline);
-        let advice = search::search(request, search::Strategy::Search, &mut oracle);
+    pub fn run((mut study, ids): Brief<'a>) -> Outcome<Self> {
+        study.workload.consult(models::load()?);
+        let (advice, oracle) = study.search(Method::Auto);
         let (chosen, failures) = oracle.finish(&advice);
+        let Study { workload, policy: scope, .. } = study;
         let skipped = workload.skipped.iter().chain(&failures).map(|(source, _)| source).unique().count();
         Ok(Self { scope, workload, ids, advice, chosen, skipped })
     }
+
+    /// Those that do not depend on what the worker does about it.
+    pub fn findings(&self) -> Findings {
+        let (statements, briefing) = (&self.workload.statements, self.workload.briefing.as_ref());
+        let clock = Clock::calibrated_on(statements.iter());
+        let time = |it: usize| statements[it].calls * clock.predict(&statements[it], statements[it].price);
+        let readers = (0..statements.len()).filter(|&it| !statements[it].scans.is_empty());
+        let unknown: f64 = readers.clone().filter(|&it| briefing.is_none_or(|model| !model.knows(it))).map(time).sum();
+        Findings {
+            is_short_of_space: self.advice.smallest_left_out.is_some(),
+            skipped_statements: self.skipped,
+            unknown_share: unknown / readers.map(time).sum::<f64>().max(1e-9),
+            ..Findings::default()
+        }
+    }
+}
+
+/// Inside a transaction.
+pub fn brief<'a>(
+    survey: &'a Survey,
+    memory: &'a Memory,
+    bars: &'a Bars,
+    requesters: &'a [Oid],
+    budget_bytes: u64,
+) -> Outcome<Brief<'a>> {
+    let (deadline, mut workshop) = (Some(Instant::now() + TIME_LIMIT), Workshop::new()?);
+    let competing =
+        survey.own.iter().filter(|it| it.is_valid && !it.is_relied_on && may_change(survey, requesters, it.table));
+    let competing: FxHashMap<Oid, &Owned> = competing.map(|it| (it.oid, it)).collect();
+    let (ids, sources): (Vec<_>, _) = sources(survey, memory, !requesters.is_empty()).into_iter().unzip();
+    let mut workload = Workload::load(sources, competing.keys().copied().collect(), &workshop, deadline);
+    let (inventory, hidden, existing) = Inventory::under(&mut workload, &mut workshop, false)?;
+    let incumbents =
+        hidden.into_iter().filter_map(|(table, it)| Some((table, (it.index?, competing[&it.oid])))).into_group_map();
+
+    let planned: FxHashSet<_> = workload.origins.iter().map(|origin| ids[origin.source]).collect();
+    let is_unheard = |id: &StatementId| memory.watch.is_expected(*id) && !planned.contains(id);
+    let is_protected = |it: &&&Owned| memory.indexes.get(&it.name).is_some_and(|it| it.serves.iter().any(is_unheard));
+    let protected: FxHashSet<Oid> = competing.values().filter(is_protected).map(|it| it.oid).collect();
+    let at_stake: u64 = competing.values().filter(|it| !protected.contains(&it.oid)).map(|it| it.bytes).sum();
+    let mut scope = Scope {
+        as_named: FxHashMap::default(),
+        survey,
+        memory,
+        bars,
+        budget_bytes,
+        requesters,
+        inventory,
+        incumbents: incumbents.into_iter().collect(),
+        protected,
+    };
+
+    let mut incumbents = Vec::new();
+    for (table, family) in workload.tables().into_iter().filter_map(|table| Some((table, workshop.family(table).ok()?)))
+    {
+        let held = family.members.iter().filter_map(|member| scope.incumbents.get(&member.oid)).flatten();
+        let named = held.map(|(index, own)| (own.oid, Index { table: table.to_u32(), ..index.clone() })).collect_vec();
+        incumbents.extend(named.iter().map(|it| it.1.clone()).unique());
+        scope.as_named.extend(named);
+    }
+    let budget_bytes = budget_bytes.saturating_sub(survey.used_bytes - at_stake);
+    Ok((Study { workshop, workload, policy: scope, existing, incumbents, budget_bytes, deadline }, ids))
 }
 
 /// On request, all the captured traffic, as `stis_recommend()` takes it. Calls are those of an hour.

@@ -16,6 +16,7 @@ pub enum Activity {
     Reviewing,
     Building,
     Dropping,
+    Sampling,
 }
 
 pub struct Status {
@@ -29,13 +30,16 @@ pub struct Status {
     pub skipped_statements: usize,
     pub budget_bytes: u64,
     pub used_bytes: u64,
+    pub training: Option<String>,
 }
 
 pub fn read() -> Outcome<Status> {
     let (seat, memory) = (board().and_then(|board| board.seat_in(pg::current_database())), memory::load());
     let activity = match (board(), seat) {
         (None, _) => "not preloaded",
-        (_, Some(seat)) => ["observing", "reviewing", "building", "dropping"][seat.activity.load(SeqCst) as usize],
+        (_, Some(seat)) => {
+            ["observing", "reviewing", "building", "dropping", "sampling"][seat.activity.load(SeqCst) as usize]
+        }
         _ if pg::is_standby() => "standby",
         _ if settings::mode() == Mode::Off => "off",
         (Some(board), _) if board.launcher.load(SeqCst) == 0 => "not running",
@@ -44,6 +48,7 @@ pub fn read() -> Outcome<Status> {
     };
     Ok(Status {
         activity,
+        training: super::training::progress(),
         tuner: seat.map(|seat| seat.pid.load(SeqCst)),
         drift: memory.reviews.ended_at.map(|_| memory.watch.distance()),
         last_look: memory.looked_at,

@@ -16,11 +16,11 @@ use tuning::memory::{Findings, Memory, Present};
 use super::board::{Board, NOT_WANTED, Seat, board};
 use super::ledger::Ledger;
 use super::plan::Plan;
-use super::review::Review;
+use super::review::{self, Review};
 use super::status::Activity;
 use super::survey::Survey;
 use super::verification::STANDBY;
-use super::{memory, recovery};
+use super::{files, memory, recovery, training};
 use crate::capture::Pause;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
@@ -74,9 +74,9 @@ pub fn main(argument: u64) {
     }
 }
 
-unsafe extern "C-unwind" fn leave(_exit_code: c_int, _argument: pg_sys::Datum) {
+pub unsafe extern "C-unwind" fn leave(_exit_code: c_int, _argument: pg_sys::Datum) {
     let Some(board) = board() else { return };
-    for holder in board.seats.iter().map(|seat| &seat.pid).chain([&board.builder]) {
+    for holder in board.seats.iter().map(|seat| &seat.pid).chain([&board.builder, &board.trainer]) {
         let _ = holder.compare_exchange(process::own_pid(), 0, SeqCst, SeqCst);
     }
 }
@@ -92,7 +92,7 @@ fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
         if is_read_only {
             return Ok(longest_absence().as_millis() as u64);
         }
-        memory::remove(pg::current_database());
+        files::remove_all(pg::current_database());
         return Ok(if recovery::sweep_without_ledger() { NOT_WANTED } else { 0 });
     };
     let mut tuner = Tuner { board, seat, ledger, memory: memory::load(), analysed: FxHashSet::default() };
@@ -105,6 +105,7 @@ fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
 
     let is_done = tuner.recover()?;
     if settings::mode() == Mode::Off {
+        training::call_off();
         tuner.memory.requests.clear();
         tuner.memory.waiting_for = None;
         memory::save(&tuner.memory)?;
@@ -113,7 +114,9 @@ fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
     let has_acted = tuner.cycle()?;
     memory::save(&tuner.memory)?;
     let is_unfinished = !is_done || has_acted || !tuner.memory.requests.is_empty();
-    Ok(if is_unfinished { 0 } else { longest_absence().as_millis() as u64 })
+    let absence =
+        tuner.time_to_training().map_or(longest_absence(), |it| it.clamp(settings::naptime(), longest_absence()));
+    Ok(if is_unfinished { 0 } else { absence.as_millis() as u64 })
 }
 
 fn longest_absence() -> Duration {
@@ -124,6 +127,7 @@ impl Tuner {
     /// Returns whether there is more to do soon.
     fn cycle(&mut self) -> Outcome<bool> {
         let survey = transaction::run(|| Survey::take().inspect(|survey| self.observe(survey)))?;
+        self.collect_model()?;
         memory::save(&self.memory)?;
         if self.verify(&survey)? || self.retire_idle(&survey)? {
             return Ok(true);
@@ -137,7 +141,9 @@ impl Tuner {
             budget_bytes: survey.budget_bytes,
             is_over_budget: self.memory.is_over_budget(survey.used_bytes, survey.budget_bytes),
         };
-        let Some(drift) = self.memory.drift(present) else { return Ok(false) };
+        let Some(drift) = self.memory.drift(present) else {
+            return self.train_if_due(&survey, &bars).map(|()| false);
+        };
         let may_act = is_requested || settings::mode() == Mode::Auto;
         self.memory.waiting_for = may_act.then(|| transaction::run(|| self.obstacle(is_requested))).flatten();
         if self.memory.waiting_for.is_some() {
@@ -197,11 +203,11 @@ impl Tuner {
         self.set_activity(Activity::Reviewing);
         let (start, rows) = (Instant::now(), transaction::run(|| self.ledger.rows()));
         process::show_activity(&format!("stis: reviewing the indexes, because {}", drift.description()));
-        let (plan, is_short_of_space, skipped_statements) = transaction::run(|| {
+        let (plan, findings) = transaction::run(|| {
             self.leave_no_statistics();
             let under = |budget_bytes| {
-                let review = Review::run(survey, &self.memory, &bars, requesters, budget_bytes)?;
-                Outcome::Ok((review.plan(drift, &rows), review.advice.smallest_left_out.is_some(), review.skipped))
+                let review = Review::run(review::brief(survey, &self.memory, &bars, requesters, budget_bytes)?)?;
+                Outcome::Ok((review.plan(drift, &rows), review.findings()))
             };
             // A small excess is no reason for a change, but a change that is made anyway ends it.
             let Survey { used_bytes, budget_bytes, .. } = *survey;
@@ -215,8 +221,8 @@ impl Tuner {
         }
         let has_changes = !plan.builds.is_empty() || !plan.retirements.is_empty();
         let milliseconds = start.elapsed().as_secs_f64() * 1000.0;
-        self.memory
-            .note_findings(present, Findings { milliseconds, has_changes, is_short_of_space, skipped_statements });
+        self.memory.note_findings(present, Findings { milliseconds, has_changes, ..findings });
+        self.memory.watch.note_headroom(&plan.headroom);
         Message::plain(format!("stis: reviewed in {milliseconds:.0} ms, because {}", drift.description())).debug();
         Ok(plan)
     }

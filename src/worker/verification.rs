@@ -74,6 +74,9 @@ impl Tuner {
 
         let mut has_dropped = false;
         for (group, verdict, saved, affected) in verdicts {
+            if matches!(verdict, Verdict::Helped(Some(_))) {
+                self.memory.training.want();
+            }
             if verdict == Verdict::Unused && survey.has_standby {
                 group
                     .iter()

@@ -136,6 +136,11 @@ impl Index {
         sql
     }
 
+    /// Of its definition, without its table. Models store it, so it must not change between releases.
+    pub fn digest(&self) -> u32 {
+        crc32fast::hash(self.definition().as_bytes())
+    }
+
     pub fn stored(&self) -> impl Iterator<Item = &Operand> {
         self.keys.iter().map(|key| &key.operand).chain(&self.include)
     }

@@ -41,9 +41,22 @@ pub struct Statement {
     pub price: Price,
     /// Its time a call with those indexes, where that is known.
     pub milliseconds: Option<f64>,
+    /// Whether a model has its times under other indexes.
+    pub is_timed: bool,
     pub scans: Vec<Scan>,
     /// Rows are those of one call.
     pub writes: Vec<Write>,
+}
+
+impl Price {
+    /// Of cost and of effort.
+    pub fn ratios_to(self, before: Self) -> [f64; 2] {
+        [(self.cost, before.cost), (self.effort, before.effort)].map(|(now, before)| now.max(1e-3) / before.max(1e-3))
+    }
+
+    pub fn scaled(self, [cost, effort]: [f32; 2]) -> Self {
+        Self { cost: self.cost * f64::from(cost), effort: self.effort * f64::from(effort) }
+    }
 }
 
 impl Observation {

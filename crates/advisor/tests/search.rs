@@ -68,6 +68,7 @@ fn advise_beside(
         share: 1.0,
         price: Price { cost: SCAN_COST, effort: SCAN_COST },
         milliseconds: None,
+        is_timed: false,
         scans: tables.iter().map(scan).collect(),
         writes: Vec::new(),
     };

@@ -18,6 +18,8 @@ const HEADS: usize = 4;
 const LOG_RATIOS: [f64; 2] = [-16.0, 3.0];
 /// An error in a ratio decides between indexes, and one in its logarithm between an index and a better one.
 const LOG_WEIGHT: f64 = 0.25;
+/// In errors a ratio counts up to this, or one slowdown would dwarf every gain.
+pub const WORST_RATIO: f64 = 2.0;
 
 #[derive(Module, Debug)]
 pub struct Network<B: Backend> {
@@ -31,7 +33,7 @@ pub struct Network<B: Backend> {
 
 /// A row for each set.
 pub struct Output<B: Backend> {
-    /// Of cost and of latency, against no new index.
+    /// Of cost and of effort, against no new index. `latency` goes on from these.
     pub log_ratios: Tensor<B, 2>,
     /// For each index, the logit of its being in the plan.
     pub hits: Tensor<B, 2>,
@@ -83,12 +85,14 @@ impl<B: Backend> Network<B> {
 impl<B: Backend> Output<B> {
     /// `hits` are ones and zeros.
     pub fn loss(self, log_ratios: Tensor<B, 2>, hits: Tensor<B, 2>) -> Tensor<B, 1> {
-        let log_ratios = log_ratios.clamp(LOG_RATIOS[0], LOG_RATIOS[1]);
-        // Above one, the ratio itself would dwarf every gain.
-        let gain = |log: Tensor<B, 2>| log.clamp_max(0.0).exp();
-        let in_ratios = (gain(self.log_ratios.clone()) - gain(log_ratios.clone())).abs().mean();
-        let in_logarithms = (self.log_ratios - log_ratios).abs().mean();
         let in_hits = (self.hits.clone() * (-hits + 1.0) - log_sigmoid(self.hits)).mean();
-        in_ratios + in_logarithms * LOG_WEIGHT + in_hits
+        error_in_ratios(self.log_ratios, log_ratios) + in_hits
     }
+}
+
+/// Both are logarithms.
+pub fn error_in_ratios<B: Backend>(predicted: Tensor<B, 2>, actual: Tensor<B, 2>) -> Tensor<B, 1> {
+    let actual = actual.clamp(LOG_RATIOS[0], LOG_RATIOS[1]);
+    let ratio = |log: Tensor<B, 2>| log.clamp_max(WORST_RATIO.ln()).exp();
+    (ratio(predicted.clone()) - ratio(actual.clone())).abs().mean() + (predicted - actual).abs().mean() * LOG_WEIGHT
 }

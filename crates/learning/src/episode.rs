@@ -8,7 +8,7 @@ use itertools::Itertools;
 use neural::ddpg::{Sizes, Transition};
 use rustc_hash::FxHashMap;
 
-use crate::estimator::{Estimator, Prediction};
+use crate::estimator::{Prediction, Question};
 
 pub const SIZES: Sizes = Sizes { state: 10, action: 5, hidden: 64 };
 
@@ -28,10 +28,12 @@ pub enum Phase {
     Latency,
 }
 
+type Predict<'a> = &'a dyn Fn(&[Question]) -> Vec<Prediction>;
+
 /// What holds for every episode on one workload.
 pub struct World<'a> {
     pub problem: &'a Problem<'a>,
-    estimator: &'a Estimator<'a>,
+    predict: Predict<'a>,
     /// For each candidate, the statements that it could help, with what it does for each alone.
     helps: Vec<Vec<(usize, Prediction)>>,
 }
@@ -75,14 +77,15 @@ struct Episode<'a> {
 }
 
 impl<'a> World<'a> {
-    pub fn new(problem: &'a Problem<'a>, estimator: &'a Estimator<'a>) -> Self {
-        let alone = estimator.inputs.pairs.iter().map(|&(statement, id)| (statement, vec![id])).collect_vec();
+    /// `pairs` are statements, each with a candidate that it could use.
+    pub fn new(problem: &'a Problem<'a>, pairs: &[(usize, CandidateId)], predict: Predict<'a>) -> Self {
+        let alone = pairs.iter().map(|&(statement, id)| (statement, vec![id])).collect_vec();
         let mut helps = vec![Vec::new(); problem.candidates.len()];
-        for (&(statement, id), prediction) in estimator.inputs.pairs.iter().zip(estimator.predict(&alone)) {
+        for (&(statement, id), prediction) in pairs.iter().zip(predict(&alone)) {
             helps[id]
                 .extend((prediction.ratios.iter().any(|&ratio| ratio < FELT_RATIO)).then_some((statement, prediction)));
         }
-        Self { problem, estimator, helps }
+        Self { problem, predict, helps }
     }
 
     /// The space that all worthwhile indexes would take. A larger budget leaves nothing to choose.
@@ -192,7 +195,7 @@ impl<'a> Episode<'a> {
         });
         let changes = with_questions.collect_vec();
         let questions = changes.iter().flat_map(|change| change.2.iter().cloned()).collect_vec();
-        let mut answers = self.world.estimator.predict(&questions).into_iter();
+        let mut answers = (self.world.predict)(&questions).into_iter();
         for (&id, (adds, removes, questions)) in ids.iter().zip(changes) {
             let is_new = |(statement, plan): &(usize, Prediction)| {
                 adds.is_some_and(|id| plan.uses.contains(&id))

@@ -2,13 +2,13 @@
 
 use std::cell::RefCell;
 
-use advisor::search::{CandidateId, Problem};
+use advisor::search::{CandidateId, Plan, Problem};
 use burn::prelude::*;
 use itertools::Itertools;
 use neural::Cpu;
 use rustc_hash::FxHashMap;
 
-use crate::benefit::Network;
+use crate::Briefing;
 use crate::features::{self, PAIR_WIDTH, TOKEN_WIDTH, TOKENS};
 
 /// Bounds the memory of one pass.
@@ -68,15 +68,16 @@ impl<B: Backend> Inputs<B> {
 }
 
 pub struct Estimator<'a> {
-    network: &'a Network<Cpu>,
+    briefing: &'a Briefing,
+    problem: &'a Problem<'a>,
     pub inputs: Inputs<Cpu>,
     encoded: Tensor<Cpu, 2>,
     answers: RefCell<FxHashMap<Question, Prediction>>,
 }
 
 impl<'a> Estimator<'a> {
-    pub fn new(network: &'a Network<Cpu>, problem: &Problem) -> Option<Self> {
-        let device = Default::default();
+    pub fn new(briefing: &'a Briefing, problem: &'a Problem<'a>) -> Option<Self> {
+        let (network, device) = (&briefing.loaded.network, Default::default());
         let inputs = Inputs::of(problem, &device)?;
         let statements = network.statements(inputs.tokens.clone());
         let encode = |(number, pairs): (usize, &[(usize, CandidateId)])| {
@@ -84,33 +85,60 @@ impl<'a> Estimator<'a> {
             network.pairs(inputs.features.clone().narrow(0, number * BATCH, pairs.len()), own)
         };
         let encoded = Tensor::cat(inputs.pairs.chunks(BATCH).enumerate().map(encode).collect(), 0);
-        Some(Self { network, inputs, encoded, answers: RefCell::default() })
+        Some(Self { briefing, problem, inputs, encoded, answers: RefCell::default() })
     }
 
     pub fn predict(&self, questions: &[Question]) -> Vec<Prediction> {
+        self.remembering(questions, |open| {
+            let mut plans = self.plans(open);
+            let made = open.iter().zip(&mut plans).filter_map(|(question, plan)| Some((question.0, plan.as_mut()?)));
+            for (statement, plans) in made.into_group_map() {
+                self.briefing.correct_plans(self.problem, statement, plans);
+            }
+            plans
+        })
+    }
+
+    /// Has `answer` plan those of the questions that are new.
+    pub fn remembering(
+        &self,
+        questions: &[Question],
+        answer: impl FnOnce(&[&Question]) -> Vec<Option<Plan>>,
+    ) -> Vec<Prediction> {
         let mut answers = self.answers.borrow_mut();
         if answers.len() > MOST_REMEMBERED {
             answers.clear();
         }
-        let open =
-            questions.iter().filter(|it| !answers.contains_key(it)).map(|it| (it, self.inputs.rows(it.0, &it.1)));
-        for (length, alike) in open.into_group_map_by(|(_, rows)| rows.len()).into_iter().filter(|group| group.0 > 0) {
+        let open = questions.iter().filter(|it| !answers.contains_key(it)).collect_vec();
+        for (&question, plan) in open.iter().zip(answer(&open)) {
+            let before = self.problem.request.statements[question.0].price;
+            let hit = plan
+                .filter(|it| !it.uses.is_empty())
+                .map(|it| Prediction { ratios: it.price.ratios_to(before), uses: it.uses });
+            answers.insert(question.clone(), hit.unwrap_or_default());
+        }
+        questions.iter().map(|question| answers[question].clone()).collect()
+    }
+
+    /// What the network expects the planner to answer; `None` where the statement could use nothing.
+    fn plans(&self, questions: &[&Question]) -> Vec<Option<Plan>> {
+        let mut plans = vec![None; questions.len()];
+        let with_rows = questions.iter().map(|it| self.inputs.rows(it.0, &it.1)).enumerate();
+        for (length, alike) in
+            with_rows.into_group_map_by(|(_, rows)| rows.len()).into_iter().filter(|group| group.0 > 0)
+        {
             for batch in alike.chunks(BATCH) {
                 let rows = neural::rows(batch.iter().flat_map(|(_, rows)| rows.iter().copied()), &Default::default());
-                let output = self.network.sets(self.encoded.clone().select(0, rows), length);
+                let output = self.briefing.loaded.network.sets(self.encoded.clone().select(0, rows), length);
                 let (ratios, hits) = (neural::read(output.log_ratios.exp()), neural::read(output.hits));
-                for ((question, rows), (ratios, hits)) in batch.iter().zip(ratios.chunks(2).zip(hits.chunks(length))) {
+                for ((at, rows), (ratios, hits)) in batch.iter().zip(ratios.chunks(2).zip(hits.chunks(length))) {
                     let used =
                         rows.iter().zip(hits).filter(|(_, hit)| **hit > 0.0).map(|(&row, _)| self.inputs.pairs[row].1);
-                    let prediction =
-                        Prediction { ratios: [ratios[0].into(), ratios[1].into()], uses: used.sorted().collect() };
-                    answers.insert(
-                        (*question).clone(),
-                        Some(prediction).filter(|it| !it.uses.is_empty()).unwrap_or_default(),
-                    );
+                    let price = self.problem.request.statements[questions[*at].0].price.scaled([ratios[0], ratios[1]]);
+                    plans[*at] = Some(Plan { price, uses: used.sorted().collect() });
                 }
             }
         }
-        questions.iter().map(|question| answers.get(question).cloned().unwrap_or_default()).collect()
+        plans
     }
 }

@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 
+use advisor::Index;
 use advisor::search::{Existing, Lessons};
 use advisor::workload::Statement;
 use neural::device::Wish;
@@ -12,12 +13,13 @@ use traffic::file::Format;
 use crate::Model;
 
 /// Guards against a trainer from another release.
-const FORMAT: Format = Format { mark: b"STISPIPE", version: 1 };
+pub const FORMAT: Format = Format { mark: b"STISPIPE", version: 1 };
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Job {
     pub statements: Vec<Statement>,
     pub existing: Vec<Existing>,
+    pub incumbents: Vec<Index>,
     pub budget_bytes: u64,
     pub lessons: Lessons,
     pub device: Wish,

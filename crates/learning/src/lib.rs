@@ -2,12 +2,17 @@
 //! stands in for the planner, and a DDPG policy chooses against it. docs/learning.md explains both.
 
 pub mod benefit;
+mod briefing;
 pub mod encoding;
 mod episode;
 mod estimator;
+pub mod experience;
 mod features;
 pub mod job;
+mod latency;
 mod model;
 pub mod training;
 
-pub use model::{Accuracy, Guide, Model};
+pub use briefing::{Briefing, LeftOut};
+pub use latency::Proof;
+pub use model::{Accuracy, Loaded, Model};

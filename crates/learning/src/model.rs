@@ -1,6 +1,5 @@
-//! What training leaves, and its use.
+//! What training leaves.
 
-use advisor::search::{CandidateId, Problem, Proposer};
 use burn::prelude::Backend;
 use neural::ddpg::{Policy, Saved};
 use neural::{Cpu, Weights};
@@ -8,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use traffic::file::{Format, Unreadable};
 
 use crate::benefit::Network;
-use crate::episode::{Phase, SIZES, Task, World};
-use crate::estimator::Estimator;
+use crate::episode::SIZES;
+use crate::experience::Experience;
+use crate::latency::{Head, Proof};
 
 /// A change to `Model`, to the networks' layers or to their features needs a new version.
 const FORMAT: Format = Format { mark: b"STISINDX", version: 1 };
@@ -17,23 +17,29 @@ const FORMAT: Format = Format { mark: b"STISINDX", version: 1 };
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Model {
     pub(crate) benefit: Weights,
+    pub(crate) latency: Weights,
     pub(crate) policy: Saved,
+    pub experience: Experience,
     pub accuracy: Accuracy,
+    pub proof: Proof,
 }
 
 /// Of the benefit network, against the planner, on samples that it was not trained on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Accuracy {
     pub samples: usize,
-    /// The mean absolute error of the cost ratio, each capped at two.
+    /// The mean absolute error of the cost ratio.
     pub cost_error: f64,
     /// Of whether a set is hit.
     pub hit_f1: f64,
 }
 
-/// A model, ready to propose.
-pub struct Guide {
+/// A model whose weights are in its networks.
+pub struct Loaded {
+    pub model: Model,
     pub(crate) network: Network<Cpu>,
+    /// If it has proved better than the planner.
+    pub(crate) head: Option<Head<Cpu>>,
     pub(crate) policy: Policy,
 }
 
@@ -43,8 +49,11 @@ impl Model {
         Cpu::seed(&device, seed);
         Self {
             benefit: Weights::of(&Network::<Cpu>::new(&device)),
+            latency: Weights::of(&Head::<Cpu>::new(&device)),
             policy: SIZES.untrained(),
+            experience: Experience::default(),
             accuracy: Accuracy::default(),
+            proof: Proof::default(),
         }
     }
 
@@ -52,24 +61,20 @@ impl Model {
         FORMAT.encode(self)
     }
 
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Unreadable> {
-        FORMAT.decode(bytes).and_then(|model: Self| model.guide().map(|_| model).ok_or(Unreadable::Damaged))
-    }
-
     /// `None` if the weights do not fit the networks, or have diverged.
-    pub fn guide(&self) -> Option<Guide> {
-        Some(Guide {
-            network: self.benefit.load(Network::new(&Default::default()))?,
+    pub fn load(self) -> Option<Loaded> {
+        let device = Default::default();
+        Some(Loaded {
+            network: self.benefit.load(Network::new(&device))?,
+            head: Some(self.latency.load(Head::new(&device))?).filter(|_| self.proof.holds()),
             policy: Policy::new(SIZES, &self.policy)?,
+            model: self,
         })
     }
 }
 
-impl Proposer for Guide {
-    fn propose(&self, problem: &Problem) -> Vec<CandidateId> {
-        let Some(estimator) = Estimator::new(&self.network, problem) else { return Vec::new() };
-        let emphasis = vec![1.0; problem.request.statements.len()];
-        let task = Task { phase: Phase::Latency, budget_bytes: problem.request.budget_bytes, emphasis };
-        World::new(problem, &estimator).play(&task, |state| self.policy.act(state)).members
+impl Loaded {
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Unreadable> {
+        FORMAT.decode::<Model>(bytes)?.load().ok_or(Unreadable::Damaged)
     }
 }

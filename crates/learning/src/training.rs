@@ -11,11 +11,12 @@ use itertools::Itertools;
 use neural::Weights;
 use neural::ddpg::{Agent, Policy};
 
-use crate::benefit::Network;
+use crate::benefit::{Network, WORST_RATIO};
 use crate::episode::{Phase, SIZES, Task, World};
-use crate::estimator::{Estimator, Inputs};
+use crate::estimator::{Estimator, Inputs, Question};
+use crate::experience::Signature;
 use crate::job::{Checkpoint, Job};
-use crate::{Accuracy, Model};
+use crate::{Accuracy, Briefing, LeftOut, Model, latency};
 
 const BENEFIT_ROUNDS: usize = 10;
 const ROUNDS_A_PHASE: usize = 5;
@@ -40,35 +41,44 @@ const TEST_TASKS: std::ops::RangeInclusive<usize> = 4..=60;
 /// Their number is this over the candidates', since a small problem's episodes are short and differ more.
 const TEST_EFFORT: usize = 15_000;
 
-pub fn stage(rounds_done: usize) -> &'static str {
-    match rounds_done.checked_sub(BENEFIT_ROUNDS).map(|rounds| rounds / ROUNDS_A_PHASE) {
-        None => "training the benefit network",
-        Some(0) => "training the policy on cost",
-        Some(_) => "training the policy on latency",
-    }
+/// What the last of so many rounds was about.
+pub fn progress(rounds_done: usize) -> String {
+    let stage = match rounds_done.checked_sub(BENEFIT_ROUNDS + 1).map(|rounds| rounds / ROUNDS_A_PHASE) {
+        None => "the benefit network",
+        Some(0) => "the policy on cost",
+        Some(_) => "the policy on latency",
+    };
+    format!("training {stage}: round {rounds_done} of {ROUNDS}")
 }
 
 /// `report` gets the model and the rounds done. `None` if there is nothing to learn from, or training diverged.
 pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: &mut dyn FnMut(&Model, usize)) -> Option<()> {
+    let Checkpoint { mut model, rounds_done, .. } = job.start.clone();
+    let mut statements = job.statements.clone();
+    statements.iter_mut().for_each(|it| model.experience.annotate(it, &Signature::of(it)));
     let request = Request {
-        statements: &job.statements,
+        statements: &statements,
         existing: &job.existing,
-        incumbents: &[],
+        incumbents: &job.incumbents,
         budget_bytes: job.budget_bytes,
     };
     let (problem, mut random) = (job.lessons.problem(request), Rng::with_seed(job.seed));
-    let Checkpoint { mut model, rounds_done, .. } = job.start.clone();
     let mut samples = job.lessons.samples.iter().collect_vec();
     random.shuffle(&mut samples);
     let (held_out, samples) = samples.split_at(samples.len() / HELD_OUT);
 
+    if rounds_done == 0 {
+        B::seed(device, job.seed);
+        (model.latency, model.proof) = latency::train::<B>(&model.experience, &mut random, device);
+    }
     let rounds = rounds_done..BENEFIT_ROUNDS;
     fit::<B>(&problem, samples, rounds, &mut model, &mut random, device, report)?;
-    let guide = model.guide()?;
-    let estimator = Estimator::new(&guide.network, &problem)?;
+    let briefing = Briefing::new(model.clone().load()?, &mut job.statements.clone(), LeftOut::Nothing);
+    let estimator = Estimator::new(&briefing, &problem)?;
     model.accuracy = accuracy(&problem, &estimator, held_out);
 
-    let world = World::new(&problem, &estimator);
+    let predict = |questions: &[Question]| estimator.predict(questions);
+    let world = World::new(&problem, &estimator.inputs.pairs, &predict);
     let budget = job.budget_bytes.min(world.appetite());
     let mut agent = Agent::<B>::new(SIZES, &model.policy, DISCOUNT, REPLAY, device)?;
     for (phase, first) in [(Phase::Cost, BENEFIT_ROUNDS), (Phase::Latency, BENEFIT_ROUNDS + ROUNDS_A_PHASE)] {
@@ -141,17 +151,16 @@ fn fit<B: AutodiffBackend>(
     Some(())
 }
 
-/// Of cost, and of the effort that stands for latency.
 fn ratios(problem: &Problem, sample: &Sample) -> [f64; 2] {
-    let (before, after) = (problem.request.statements[sample.statement].price, sample.plan.price);
-    [(after.cost, before.cost), (after.effort, before.effort)].map(|(after, before)| after.max(1e-3) / before.max(1e-3))
+    sample.plan.price.ratios_to(problem.request.statements[sample.statement].price)
 }
 
 fn accuracy(problem: &Problem, estimator: &Estimator, samples: &[&Sample]) -> Accuracy {
     let predictions = estimator.predict(&samples.iter().map(|it| (it.statement, it.offered.clone())).collect_vec());
     let both = || samples.iter().zip(&predictions);
-    let error: f64 =
-        both().map(|(it, predicted)| (ratios(problem, it)[0].min(2.0) - predicted.ratios[0].min(2.0)).abs()).sum();
+    let error: f64 = both()
+        .map(|(it, predicted)| (ratios(problem, it)[0].min(WORST_RATIO) - predicted.ratios[0].min(WORST_RATIO)).abs())
+        .sum();
     let hits = both().map(|(it, predicted)| [!it.plan.uses.is_empty(), !predicted.uses.is_empty()]).collect_vec();
     let (agreed, claimed) =
         (hits.iter().filter(|it| **it == [true; 2]).count(), hits.iter().flatten().filter(|&&it| it).count());

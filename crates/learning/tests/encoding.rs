@@ -18,6 +18,7 @@ fn select(scans: &[&[(Clause, &str)]]) -> Statement {
         share: 1.0,
         price,
         milliseconds: None,
+        is_timed: false,
         scans: scans.iter().map(scan).collect(),
         writes: Vec::new(),
     }

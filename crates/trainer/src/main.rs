@@ -11,8 +11,10 @@ use std::process::{ExitCode, exit};
 use burn::tensor::backend::AutodiffBackend;
 use learning::job::{self, Checkpoint, Job};
 use neural::device::{self, Wish, Work};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const LOWEST_PRIORITY: i32 = 19;
+const MOST_BYTES: u64 = 2 << 30;
 
 struct Training(Job);
 
@@ -20,6 +22,11 @@ impl Work for Training {
     type Output = Option<()>;
 
     fn run<B: AutodiffBackend>(self, device: B::Device, place: String) -> Option<()> {
+        // A GPU's driver reserves far more than it uses.
+        if place != "cuda" {
+            let limit = getrlimit(Resource::Data).current.map_or(MOST_BYTES, |bytes| bytes.min(MOST_BYTES));
+            setrlimit(Resource::Data, Rlimit { current: Some(limit), maximum: Some(limit) }).ok()?;
+        }
         learning::training::train::<B>(&self.0, &device, &mut |model, rounds_done| {
             let checkpoint = Checkpoint { model: model.clone(), rounds_done, place: place.clone() };
             job::send(&mut stdout(), &checkpoint).unwrap_or_else(|_| exit(0));
@@ -41,6 +48,8 @@ fn main() -> ExitCode {
 
 fn train() -> Result<(), Box<dyn std::error::Error>> {
     rustix::process::setpriority_process(None, LOWEST_PRIORITY)?;
+    // When memory runs out, the kernel is to end this process and not the server. Only Linux has the file.
+    let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     let job: Job = job::receive(&mut stdin())?;
     // The pipe closes when the parent ends, however it does. A postmaster that adopts this process must see it exit well.
     std::thread::spawn(|| {

@@ -5,6 +5,8 @@ use crate::watch::Watch;
 
 /// The share of time that has moved between statements.
 pub const MIX: f64 = 0.25;
+/// In the share of time that other indexes would save.
+const HEADROOM: f64 = 0.1;
 /// In the share of time that goes to writes.
 const WRITES: f64 = 0.15;
 /// A plan's cost has grown so many times, for a statement with at least `TELLING_SHARE` of the time.
@@ -21,6 +23,7 @@ pub enum Drift {
     OverBudget,
     Unfinished,
     Mix,
+    Stale,
     Writes,
     Costs,
     HitRate,
@@ -29,7 +32,7 @@ pub enum Drift {
 impl Drift {
     /// Whether it can be mere noise around a steady state. The review must then find a large gain to act.
     pub fn may_be_noise(self) -> bool {
-        matches!(self, Self::Mix | Self::Writes | Self::Costs | Self::HitRate)
+        matches!(self, Self::Mix | Self::Stale | Self::Writes | Self::Costs | Self::HitRate)
     }
 
     pub fn description(self) -> &'static str {
@@ -42,6 +45,7 @@ impl Drift {
             Self::OverBudget => "the indexes outgrew the budget",
             Self::Unfinished => "an earlier review left work to do",
             Self::Mix => "the mix of statements changed",
+            Self::Stale => "time moved to statements that other indexes would speed up",
             Self::Writes => "the share of writes changed",
             Self::Costs => "plans became costlier",
             Self::HitRate => "fewer scans use an index",
@@ -80,8 +84,10 @@ impl Watch {
             let costs = it.habit.reviewed.zip(it.habit.recent.cost_per_call());
             it.now >= TELLING_SHARE && costs.is_some_and(|((_, then), now)| now > then * COST)
         };
+        let to_headroom: f64 = shares.iter().map(|it| (it.now - it.then) * it.habit.headroom).sum();
         None.or((to_writes.abs() > WRITES).then_some(Drift::Writes))
             .or((self.distance() > MIX).then_some(Drift::Mix))
+            .or((to_headroom > HEADROOM).then_some(Drift::Stale))
             .or(shares.iter().any(is_costlier).then_some(Drift::Costs))
     }
 

@@ -40,6 +40,8 @@ pub struct Habit {
     pub(crate) is_settled: bool,
     /// Its rate and plan cost in the last review, if it was in it.
     pub(crate) reviewed: Option<(f64, f64)>,
+    /// The share of its time that other indexes were predicted to save, had the review given it all that it could use.
+    pub(crate) headroom: f64,
 }
 
 impl Habit {

@@ -10,6 +10,7 @@ pub mod memory;
 pub mod room;
 pub mod tables;
 mod tally;
+pub mod training;
 pub mod trial;
 pub mod watch;
 pub mod window;

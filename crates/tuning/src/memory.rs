@@ -10,6 +10,7 @@ use traffic::file::Format;
 
 use crate::drift::Drift;
 use crate::tables::Tables;
+use crate::training::Training;
 use crate::trial::Trial;
 use crate::watch::Watch;
 use crate::{Cycle, StatementId};
@@ -40,6 +41,7 @@ pub struct Memory {
     /// The worker's own, by name.
     pub indexes: BTreeMap<String, IndexUse>,
     pub reviews: Reviews,
+    pub training: Training,
     /// The roles whose `stis_apply()` has not been carried out yet.
     pub requests: BTreeSet<u32>,
     /// Of those requests.
@@ -99,6 +101,8 @@ pub struct Findings {
     pub has_changes: bool,
     pub is_short_of_space: bool,
     pub skipped_statements: usize,
+    /// Of the time, in statements that the model does not know.
+    pub unknown_share: f64,
 }
 
 impl Memory {
@@ -111,6 +115,11 @@ impl Memory {
         let is_in_grace =
             self.reviews.changed_at.is_some_and(|(cycle, then)| self.watch.cycle - cycle < GRACE && budget >= then);
         bytes as f64 > budget as f64 * if is_in_grace { EXCESS_IN_GRACE } else { TOLERATED_EXCESS }
+    }
+
+    /// Whether a new index's trial should not be disturbed.
+    pub fn is_judging(&self) -> bool {
+        self.trials.iter().any(|trial| trial.needs_quiet(self.watch.cycle))
     }
 
     /// The reason for a review, if one is due.
@@ -126,7 +135,7 @@ impl Memory {
         };
         if reviews.resume_at.is_some_and(|cycle| reviews.unfinished > 0 && watch.cycle < cycle)
             || !has_rested(REST)
-            || self.trials.iter().any(|trial| trial.needs_quiet(watch.cycle))
+            || self.is_judging()
         {
             return None;
         }
@@ -162,6 +171,7 @@ impl Memory {
     pub fn note_findings(&mut self, present: Present, findings: Findings) {
         self.watch.note_review();
         self.tables.note_review();
+        self.training.note_review(findings.unknown_share);
         self.reviews = Reviews {
             ended_at: Some(present.time + (findings.milliseconds * 1000.0) as Microseconds),
             milliseconds: findings.milliseconds,

@@ -159,6 +159,10 @@ impl Watch {
         }
     }
 
+    pub fn note_headroom(&mut self, shares: &BTreeMap<StatementId, f64>) {
+        self.habits.iter_mut().for_each(|(id, habit)| habit.headroom = shares.get(id).copied().unwrap_or(0.0));
+    }
+
     /// `affected` are the statements on the table whose indexes changed.
     pub fn note_change(&mut self, affected: impl IntoIterator<Item = StatementId>) {
         self.is_disturbed = true;

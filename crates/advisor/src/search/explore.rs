@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::plans::KnownPlans;
 use super::problem::Problem;
 use super::selection::Selection;
-use super::{CandidateId, Plan, Planner, Request, optimize};
+use super::{CandidateId, Guide, Plan, Planner, Request, optimize};
 use crate::candidates;
 use crate::index::{Index, Method};
 use crate::trie::IndexSet;
@@ -31,6 +31,9 @@ const LEAST_CALLS: usize = 5;
 /// A statement this near its best known plan is not offered more.
 const NEAR_BEST: f64 = 1.05;
 
+/// A plan that costs so many times what was recalled shows that the guide no longer knows the statement.
+const OUTDATED: f64 = 3.0;
+
 /// What is left for one statement in this round.
 #[derive(Clone, Copy)]
 struct Allowance {
@@ -51,6 +54,10 @@ pub struct Explorer<'a> {
     unplannable: Vec<bool>,
     allowances: Vec<Allowance>,
     learned: bool,
+    guide: Option<&'a dyn Guide>,
+    /// The statements whose plans come from the guide. Only `plans_under` asks the planner about them.
+    is_recalled: Vec<bool>,
+    first_unrecalled: CandidateId,
 }
 
 impl<'a> Explorer<'a> {
@@ -66,7 +73,42 @@ impl<'a> Explorer<'a> {
             unplannable: vec![false; request.statements.len()],
             allowances: Vec::new(),
             learned: false,
+            guide: None,
+            first_unrecalled: 0,
+            is_recalled: vec![false; request.statements.len()],
         }
+    }
+
+    pub fn follow(&mut self, guide: &'a dyn Guide) {
+        self.guide = Some(guide);
+        self.is_recalled = (0..self.plans.len()).map(|statement| guide.knows(statement)).collect();
+    }
+
+    pub fn recalled_count(&self) -> usize {
+        self.is_recalled.iter().filter(|&&it| it).count()
+    }
+
+    /// Takes in the guide's plans that the newest candidates allow.
+    fn recall(&mut self) {
+        let first = std::mem::replace(&mut self.first_unrecalled, self.problem.candidates.len());
+        let Some(guide) = self.guide.filter(|_| first < self.problem.candidates.len()) else { return };
+        for statement in self.is_recalled.iter().positions(|&it| it) {
+            // Only to act on a cancel: past a time limit, these plans are all that there is to choose by.
+            self.planner.out_of_time();
+            for plan in guide.recall(&self.problem, statement).into_iter().filter(|it| it.uses.last() >= Some(&first)) {
+                self.learned |= self.plans[statement].guess(plan);
+            }
+        }
+    }
+
+    /// Sorted.
+    pub fn proposal_of(&mut self, guide: &dyn Guide) -> Vec<CandidateId> {
+        self.admit_all();
+        let mut ask = |statement, offered: &[CandidateId]| {
+            self.calls += 1;
+            self.planner.plan(statement, offered).map(|answer| answer.plan)
+        };
+        guide.propose(&self.problem, &mut ask).into_iter().sorted().collect()
     }
 
     /// Admits a statement's own candidates.
@@ -100,6 +142,7 @@ impl<'a> Explorer<'a> {
                 self.climb_down(number, &[], offered);
             }
         }
+        self.recall();
     }
 
     /// Those that some statement could use; sorted.
@@ -169,15 +212,20 @@ impl<'a> Explorer<'a> {
         }
     }
 
+    /// The planner's own, as long as there is time.
+    pub fn plans_under(&mut self, chosen: &[CandidateId]) -> Vec<Plan> {
+        let bases = self.usable_by_each(chosen);
+        self.allowances = vec![Allowance { calls: 1, work: 0 }; self.plans.len()];
+        let plan = |(number, base): (usize, Vec<CandidateId>)| {
+            self.ask(number, base.clone()).unwrap_or_else(|| self.plans[number].best_within(&base).clone())
+        };
+        bases.into_iter().enumerate().map(plan).collect()
+    }
+
     /// Drops from `chosen` what the planner's own plans for it do not use or repay, and returns those plans.
     pub fn settle(&mut self, chosen: &mut Vec<CandidateId>) -> Vec<Plan> {
         loop {
-            let bases = self.usable_by_each(chosen);
-            self.allow(1, 0);
-            let plan = |(number, base): (usize, Vec<CandidateId>)| {
-                self.ask(number, base.clone()).unwrap_or_else(|| self.plans[number].best_within(&base).clone())
-            };
-            let plans = bases.into_iter().enumerate().map(plan).collect_vec();
+            let plans = self.plans_under(chosen);
             let used = plans.iter().flat_map(|plan| plan.uses.iter().copied()).sorted().dedup().collect_vec();
             let mut selection = Selection::of(&self.problem, &self.plans, &used);
             optimize::prune(&mut selection);
@@ -205,7 +253,9 @@ impl<'a> Explorer<'a> {
     }
 
     fn allow(&mut self, calls: usize, work: u64) {
-        self.allowances = vec![Allowance { calls, work }; self.plans.len()];
+        let allowance =
+            |&is_recalled| if is_recalled { Allowance { calls: 0, work: 0 } } else { Allowance { calls, work } };
+        self.allowances = self.is_recalled.iter().map(allowance).collect();
     }
 
     fn admit(&mut self, index: Index, proposer: usize) -> Option<CandidateId> {
@@ -250,6 +300,11 @@ impl<'a> Explorer<'a> {
         let answer = answer?;
         self.allowances[statement] =
             Allowance { calls: calls.saturating_sub(1), work: work.saturating_sub(answer.work) };
+        let expected = self.plans[statement].best_within(&offered).price.cost;
+        if self.is_recalled[statement] && answer.plan.price.cost > expected * OUTDATED {
+            self.is_recalled[statement] = false;
+            self.plans[statement].drop_guesses();
+        }
         let (plan, new) = self.plans[statement].record(offered, answer.plan);
         self.learned |= new;
         Some(plan)
@@ -330,10 +385,13 @@ impl<'a> Explorer<'a> {
                 merged.extend(both.map(|index| (index, first.proposer, first.bytes + second.bytes)));
             }
         }
+
         let saving = |(index, proposer, apart): (Index, usize, u64)| {
             let id = self.admit(index, proposer)?;
             Some((Reverse(apart.checked_sub(self.problem.candidates[id].bytes)?), id))
         };
-        merged.into_iter().filter_map(saving).sorted().map(|(_, id)| id).unique().collect()
+        let merged = merged.into_iter().filter_map(saving).sorted().map(|(_, id)| id).unique().collect();
+        self.recall();
+        merged
     }
 }

@@ -1,11 +1,13 @@
 //! What-if samples for a model to learn from.
 
+use fastrand::Rng;
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use super::explore::Explorer;
-use super::{CandidateId, Measurement, Plan, Planner, Problem, Request};
+use super::plans::KnownPlans;
+use super::{CandidateId, Measurement, Plan, Planner, Problem, Request, choose, problem};
 use crate::index::Index;
 
 /// For all statements together, and for one.
@@ -14,12 +16,16 @@ const LEAST_SAMPLES: usize = 4;
 /// See `Answer::work`.
 const WORK_PER_SAMPLE: u64 = 2000;
 const LARGEST_SET: usize = 10;
+/// Searches on other mixes, each under this share of the budget or, if that is less, of what the first search took.
+const OTHER_BUDGETS: [f64; 7] = [1.0, 0.5, 2.0, 0.25, 0.75, 0.1, 1.0];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lessons {
     /// Each with the statement that proposed it.
-    candidates: Vec<(Index, usize, Measurement)>,
+    pub candidates: Vec<(Index, usize, Measurement)>,
     pub samples: Vec<Sample>,
+    /// What the search chose: for the request, and then for other mixes. Empty if the first ran out of time.
+    pub sets: Vec<Vec<CandidateId>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,6 +37,22 @@ pub struct Sample {
 }
 
 impl Lessons {
+    /// As much as fits the budget of the indexes of plans that are picked at random, a statement at a time.
+    pub fn random_set(&self, budget_bytes: u64, random: &mut Rng) -> Vec<CandidateId> {
+        let by_statement =
+            self.samples.iter().filter(|it| !it.plan.uses.is_empty()).into_group_map_by(|it| it.statement);
+        let mut statements = by_statement.keys().sorted().collect_vec();
+        random.shuffle(&mut statements);
+        let mut set = Vec::new();
+        for sample in statements.into_iter().filter_map(|statement| random.choice(&by_statement[statement])) {
+            let larger = set.iter().chain(&sample.plan.uses).copied().sorted().dedup().collect_vec();
+            if larger.iter().map(|&id| self.candidates[id].2.bytes).sum::<u64>() <= budget_bytes {
+                set = larger;
+            }
+        }
+        set
+    }
+
     /// `request` is the one that they were drawn for.
     pub fn problem<'a>(&self, request: Request<'a>) -> Problem<'a> {
         let mut problem = Problem::new(request);
@@ -41,12 +63,60 @@ impl Lessons {
     }
 }
 
+pub fn lessons(request: Request, planner: &mut dyn Planner, seed: u64) -> Lessons {
+    let (mut explorer, mut random) = (Explorer::new(request, planner), Rng::with_seed(seed));
+    let (sets, mut samples) = searches(&mut explorer, &mut random);
+    samples.extend(walks(&mut explorer, &mut random));
+    let candidates = explorer.problem.candidates.into_iter().map(|it| (it.index, it.proposer, it.measured)).collect();
+    Lessons {
+        candidates,
+        samples: samples.into_iter().unique_by(|it| (it.statement, it.offered.clone())).collect(),
+        sets,
+    }
+}
+
+/// Returns what each chose, and the answers that they got.
+fn searches(explorer: &mut Explorer, random: &mut Rng) -> (Vec<Vec<CandidateId>>, Vec<Sample>) {
+    let (incumbents, request, mut samples) = (explorer.admit_incumbents(), explorer.problem.request, Vec::new());
+    let mut dice = random.fork();
+    let mut search = |explorer: &mut Explorer, start: &[CandidateId]| {
+        let mut chosen = choose::by_search(explorer, start);
+        explorer.settle(&mut chosen);
+        samples.extend(answers(explorer, &mut dice));
+        // Choosing takes time by the square of the known plans.
+        explorer.plans = request.statements.iter().map(|it| KnownPlans::new(it.price)).collect();
+        (!explorer.planner.out_of_time()).then_some(chosen)
+    };
+    let Some(first) = search(explorer, &incumbents) else { return (Vec::new(), samples) };
+    let spent: u64 = first.iter().map(|&id| explorer.problem.candidates[id].bytes).sum();
+    let budget = if spent == 0 { request.budget_bytes } else { request.budget_bytes.min(spent) };
+    let others = OTHER_BUDGETS.into_iter().map_while(|share| {
+        let mut mix = request.statements.to_vec();
+        mix.iter_mut().for_each(|it| it.calls *= (random.f64() * 10.0 - 5.0).exp2());
+        explorer.problem.weights = problem::weigh(&mix, explorer.problem.clock);
+        explorer.problem.request.budget_bytes = (budget as f64 * share) as u64;
+        search(explorer, &[])
+    });
+    ([first].into_iter().chain(others).collect(), samples)
+}
+
+/// Each plan that a search met, with a few of the indexes that it turned down.
+fn answers(explorer: &Explorer, random: &mut Rng) -> Vec<Sample> {
+    let mut samples = Vec::new();
+    for (statement, known) in explorer.plans.iter().enumerate() {
+        for (offered, plan) in known.answers.iter().filter(|it| !it.1.uses.is_empty()).unique_by(|it| &it.1.uses) {
+            let others = (0..random.usize(..3)).filter_map(|_| random.choice(offered));
+            let offered = others.chain(&plan.uses).copied().sorted().dedup().collect();
+            samples.push(Sample { statement, offered, plan: plan.clone() });
+        }
+    }
+    samples
+}
+
 /// Plans each statement with its candidates one at a time, and then along random walks such as a policy takes: the
 /// indexes that it uses, and another one or two.
-pub fn lessons(request: Request, planner: &mut dyn Planner, seed: u64) -> Lessons {
-    let (mut explorer, mut random, mut samples) =
-        (Explorer::new(request, planner), fastrand::Rng::with_seed(seed), Vec::new());
-    explorer.admit_all();
+fn walks(explorer: &mut Explorer, random: &mut Rng) -> Vec<Sample> {
+    let (request, mut samples) = (explorer.problem.request, Vec::new());
     let usable = explorer.usable_by_each(&(0..explorer.problem.candidates.len()).collect_vec());
     let most = (SAMPLES[0] / usable.len().max(1)).clamp(LEAST_SAMPLES, SAMPLES[1]);
     for (statement, mut usable) in usable.into_iter().enumerate().filter(|(_, usable)| !usable.is_empty()) {
@@ -82,6 +152,5 @@ pub fn lessons(request: Request, planner: &mut dyn Planner, seed: u64) -> Lesson
             samples.push(Sample { statement, offered, plan: answer.plan });
         }
     }
-    let candidates = explorer.problem.candidates.into_iter().map(|it| (it.index, it.proposer, it.measured)).collect();
-    Lessons { candidates, samples }
+    samples
 }

@@ -5,6 +5,7 @@
 //! (`selection`, `optimize`). It then asks the planner about the best set and its neighbours (`explore`), and repeats
 //! with what it learned.
 
+mod choose;
 mod explore;
 mod lessons;
 mod optimize;
@@ -20,12 +21,10 @@ use crate::index::Index;
 use crate::workload::{Clock, Price, Statement};
 use explore::Explorer;
 pub use lessons::{Lessons, Sample, lessons};
-pub use problem::{Candidate, Problem};
+pub use problem::{CLEAR_SLOWDOWN, Candidate, Problem};
 pub use selection::Score;
 use selection::Selection;
 
-/// Of asking the planner about the best set so far.
-const MOST_ROUNDS: usize = 3;
 /// The share of the workload's time that a change must save before incumbents in use are given up for it.
 pub const WORTH_A_CHANGE: f64 = 0.1;
 
@@ -44,18 +43,28 @@ pub trait Planner {
     fn out_of_time(&mut self) -> bool;
 }
 
-/// A learned model, which chooses among the problem's candidates without the planner.
-pub trait Proposer {
-    fn propose(&self, problem: &Problem) -> Vec<CandidateId>;
+/// A trained model, set up for the request's statements.
+pub trait Guide {
+    /// Whether it was trained on such a statement.
+    fn knows(&self, statement: usize) -> bool;
+
+    /// The plans that a known statement had in training, of those that the problem's candidates allow.
+    fn recall(&self, problem: &Problem, statement: usize) -> Vec<Plan>;
+
+    /// Chooses among the problem's candidates, as a rule without a call to `ask`.
+    fn propose(&self, problem: &Problem, ask: &mut Ask) -> Vec<CandidateId>;
 }
+
+/// Plans a statement with these candidates.
+pub type Ask<'a> = dyn FnMut(usize, &[CandidateId]) -> Option<Plan> + 'a;
 
 #[derive(Clone, Copy)]
 pub enum Strategy<'a> {
     Search,
     /// The planner only checks the proposal, and strikes out what it would not use.
-    Proposal(&'a dyn Proposer),
-    /// The search, with the proposal as one more set to start from.
-    Both(&'a dyn Proposer),
+    Proposal(&'a dyn Guide),
+    /// The search from the proposal, on the plans that the guide recalls. The planner checks the result.
+    Both(&'a dyn Guide),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -124,6 +133,8 @@ pub struct Advice {
     pub choices: Vec<Choice>,
     /// Each statement's price with all of them built.
     pub prices: Vec<Price>,
+    /// For each statement, the effort of its best known plan, whatever that would take of the budget.
+    pub least_efforts: Vec<f64>,
     /// The size of the smallest index that was worth building but did not fit.
     pub smallest_left_out: Option<u64>,
     /// Whether incumbents that would be used were given up for a better set.
@@ -135,23 +146,13 @@ pub struct Advice {
 pub fn search(request: Request, strategy: Strategy, planner: &mut dyn Planner) -> Advice {
     let mut explorer = Explorer::new(request, planner);
     let incumbents = explorer.admit_incumbents();
-    let proposal = |proposer: &dyn Proposer, explorer: &Explorer| {
-        proposer.propose(&explorer.problem).into_iter().sorted().collect_vec()
-    };
     let mut chosen = match strategy {
-        Strategy::Search => best_found(&mut explorer, &incumbents),
-        Strategy::Proposal(proposer) => {
-            explorer.admit_all();
-            proposal(proposer, &explorer)
-        }
-        Strategy::Both(proposer) => {
-            let found = best_found(&mut explorer, &incumbents);
-            let proposed = if explorer.planner.out_of_time() { found.clone() } else { proposal(proposer, &explorer) };
-            better_of(&mut explorer, found, &proposed)
-        }
+        Strategy::Search => choose::by_search(&mut explorer, &incumbents),
+        Strategy::Proposal(guide) => explorer.proposal_of(guide),
+        Strategy::Both(guide) => choose::with_guide(&mut explorer, guide, &incumbents),
     };
     let smallest_left_out = optimize::smallest_left_out(Selection::of(&explorer.problem, &explorer.plans, &chosen));
-    let modest = (!incumbents.is_empty()).then(|| modest_change(&mut explorer, &incumbents, &chosen));
+    let modest = (!incumbents.is_empty()).then(|| choose::modest_change(&mut explorer, &incumbents, &chosen));
     let displaces = modest == Some(None);
     chosen = modest.flatten().unwrap_or(chosen);
     let plans = explorer.settle(&mut chosen);
@@ -159,61 +160,12 @@ pub fn search(request: Request, strategy: Strategy, planner: &mut dyn Planner) -
     Advice {
         choices: describe(request, &explorer, &chosen, &plans),
         prices: plans.iter().map(|plan| plan.price).collect(),
+        least_efforts: explorer.plans.iter().map(|known| known.by_cost[0].price.effort).collect(),
         smallest_left_out: optimize::smallest_left_out(selection).or(smallest_left_out),
         displaces,
         planner_calls: explorer.calls,
         timed_out: explorer.planner.out_of_time(),
     }
-}
-
-fn best_set(explorer: &mut Explorer, start: &[CandidateId]) -> Vec<CandidateId> {
-    optimize::best_set(&explorer.problem, &explorer.plans, start, &mut || explorer.planner.out_of_time())
-}
-
-fn best_found(explorer: &mut Explorer, start: &[CandidateId]) -> Vec<CandidateId> {
-    explorer.survey();
-    if !start.is_empty() {
-        explorer.probe_around(start);
-    }
-    let mut chosen = best_set(explorer, start);
-    for _ in 0..MOST_ROUNDS {
-        if !explorer.probe_around(&chosen) {
-            break;
-        }
-        chosen = best_set(explorer, &chosen);
-    }
-    if explorer.probe_merges(&chosen) {
-        chosen = best_set(explorer, &chosen);
-    }
-    chosen
-}
-
-/// Improves on `proposed`, and takes that only if the planner's own plans for it beat those for `found`.
-fn better_of(explorer: &mut Explorer, mut found: Vec<CandidateId>, proposed: &[CandidateId]) -> Vec<CandidateId> {
-    explorer.settle(&mut found);
-    explorer.probe_around(proposed);
-    let mut improved = best_set(explorer, proposed);
-    explorer.settle(&mut improved);
-    let value = |set| Selection::of(&explorer.problem, &explorer.plans, set).score.value;
-    if value(&improved) > value(&found) { improved } else { found }
-}
-
-/// The incumbents with what fits beside them, unless `best` is so much faster that it is worth the churn.
-fn modest_change(
-    explorer: &mut Explorer,
-    incumbents: &[CandidateId],
-    best: &[CandidateId],
-) -> Option<Vec<CandidateId>> {
-    let grown = |explorer: &Explorer| optimize::grown(&explorer.problem, &explorer.plans, incumbents);
-    let mut modest = grown(explorer);
-    if modest != incumbents && explorer.probe_around(&modest) {
-        modest = grown(explorer);
-    }
-    let problem = &explorer.problem;
-    let [kept, best] = [&modest, best].map(|set| Selection::of(problem, &explorer.plans, set).score);
-    let gain = best.since(kept);
-    let unaided: f64 = problem.request.statements.iter().map(|it| it.calls * problem.clock.predict(it, it.price)).sum();
-    (gain.milliseconds - gain.upkeep <= WORTH_A_CHANGE * (unaided - kept.milliseconds).max(0.0)).then_some(modest)
 }
 
 fn describe(request: Request, explorer: &Explorer, chosen: &[CandidateId], plans: &[Plan]) -> Vec<Choice> {

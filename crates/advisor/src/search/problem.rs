@@ -24,6 +24,9 @@ const RENT_BESIDE_ADVICE: f64 = 2.0;
 const UNFELT_EFFORT: f64 = 6.0;
 /// Time lost by a statement counts for more than time gained.
 const SLOWDOWN_WEIGHT: f64 = 2.0;
+/// And for far more where it has been timed, past what may be noise.
+const TIMED_SLOWDOWN_WEIGHT: f64 = 30.0;
+pub const CLEAR_SLOWDOWN: f64 = 1.2;
 
 pub struct Problem<'a> {
     pub request: Request<'a>,
@@ -44,6 +47,8 @@ pub struct Weight {
 
 pub struct Candidate {
     pub index: Index,
+    /// Of `index`.
+    pub digest: u32,
     /// Into `Problem::tables`.
     pub table: usize,
     pub bytes: u64,
@@ -57,6 +62,7 @@ pub struct Candidate {
 pub struct Table<'a> {
     /// The statements that scan it.
     pub readers: Vec<usize>,
+    candidates: Vec<CandidateId>,
     writes: Vec<Write>,
     existing: Vec<Kept<'a>>,
     advised_before: bool,
@@ -97,7 +103,9 @@ impl<'a> Problem<'a> {
         let table = self.table_numbers[&index.table];
         let rent = LEAST_RENT + RENT_PER_TABLE * (measured.bytes as f64 / measured.table_bytes.max(1) as f64).min(2.0);
         let rent = if self.request.incumbents.contains(&index) { 0.0 } else { rent };
+        self.tables[table].candidates.push(self.candidates.len());
         self.candidates.push(Candidate {
+            digest: index.digest(),
             table,
             bytes: measured.bytes,
             rent: if self.tables[table].advised_before { rent * RENT_BESIDE_ADVICE } else { rent },
@@ -111,8 +119,13 @@ impl<'a> Problem<'a> {
 
     /// What it is worth that a statement goes from one effort to another.
     pub fn change_of_plan(&self, statement: usize, efforts: [f64; 2]) -> Score {
-        let (Statement { price, share, .. }, weight) = (&self.request.statements[statement], self.weights[statement]);
-        let [before, after] = efforts.map(|effort| effort + (SLOWDOWN_WEIGHT - 1.0) * (effort - price.effort).max(0.0));
+        let (Statement { price, share, is_timed, .. }, weight) =
+            (&self.request.statements[statement], self.weights[statement]);
+        let [before, after] = efforts.map(|effort| {
+            let past = |ratio: f64| (effort - ratio * price.effort).max(0.0);
+            let timed = if *is_timed { TIMED_SLOWDOWN_WEIGHT * past(CLEAR_SLOWDOWN) } else { 0.0 };
+            effort + (SLOWDOWN_WEIGHT - 1.0) * past(1.0) + timed
+        });
         let felt = |effort: f64| OVERHEAD_EFFORT + effort.max((effort + UNFELT_EFFORT).min(price.effort));
         Score {
             value: weight.value * (before - after),
@@ -120,6 +133,15 @@ impl<'a> Problem<'a> {
             surplus: share * (felt(before) / felt(after)).ln(),
             ..Score::default()
         }
+    }
+
+    /// The workload's weighted time without new indexes.
+    pub fn whole_value(&self) -> f64 {
+        self.weights.iter().zip(self.request.statements).map(|(weight, it)| weight.value * it.price.effort).sum()
+    }
+
+    pub fn candidates_on(&self, table: TableId) -> &[CandidateId] {
+        self.table_numbers.get(&table).map_or(&[], |&number| &self.tables[number].candidates)
     }
 
     pub fn readers_of(&self, table: TableId) -> &[usize] {
@@ -137,7 +159,7 @@ impl<'a> Problem<'a> {
     }
 }
 
-fn weigh(statements: &[Statement], clock: Clock) -> Vec<Weight> {
+pub(super) fn weigh(statements: &[Statement], clock: Clock) -> Vec<Weight> {
     let whole_time = |it: &Statement| it.calls / it.share * clock.rate(it) * it.price.effort;
     let times =
         statements.iter().filter(|it| !it.scans.is_empty()).map(whole_time).sorted_by(f64::total_cmp).collect_vec();

@@ -1,0 +1,93 @@
+//! The turns that the search takes between asking and choosing.
+
+use super::explore::Explorer;
+use super::selection::Selection;
+use super::{CandidateId, Guide, WORTH_A_CHANGE, optimize};
+
+/// Of asking the planner about the best set so far.
+const MOST_ROUNDS: usize = 3;
+/// Of having the planner check a set that was chosen on recalled plans.
+const MOST_CHECKS: usize = 8;
+/// Another check must promise this share of the weighted time that is left.
+const WORTH_A_CHECK: f64 = 0.005;
+
+pub fn by_search(explorer: &mut Explorer, start: &[CandidateId]) -> Vec<CandidateId> {
+    explorer.survey();
+    if !start.is_empty() {
+        explorer.plans_under(start);
+        explorer.probe_around(start);
+    }
+    let mut chosen = best_set(explorer, start);
+    for _ in 0..MOST_ROUNDS {
+        if !explorer.probe_around(&chosen) {
+            break;
+        }
+        chosen = best_set(explorer, &chosen);
+    }
+    if explorer.probe_merges(&chosen) {
+        chosen = best_set(explorer, &chosen);
+    }
+    chosen
+}
+
+pub fn with_guide<'a>(
+    explorer: &mut Explorer<'a>,
+    guide: &'a dyn Guide,
+    incumbents: &[CandidateId],
+) -> Vec<CandidateId> {
+    explorer.follow(guide);
+    let mut found = by_search(explorer, incumbents);
+    if explorer.planner.out_of_time() {
+        return found;
+    }
+    let mut best = (f64::MIN, Vec::new());
+    if explorer.recalled_count() == 0 {
+        explorer.settle(&mut found);
+        best = (value(explorer, &found), found.clone());
+    }
+    let proposal = explorer.proposal_of(guide);
+    explorer.probe_around(&proposal);
+    let improved = best_set(explorer, &proposal);
+    let mut chosen = if value(explorer, &improved) > value(explorer, &found) { improved } else { found };
+
+    for _ in 0..MOST_CHECKS {
+        let recalled = explorer.recalled_count();
+        explorer.settle(&mut chosen);
+        let reached = value(explorer, &chosen);
+        if reached > best.0 {
+            best = (reached, chosen.clone());
+        }
+        let is_outdated = explorer.recalled_count() < recalled;
+        chosen = if is_outdated { by_search(explorer, &chosen) } else { best_set(explorer, &chosen) };
+        if value(explorer, &chosen) <= best.0 + WORTH_A_CHECK * (explorer.problem.whole_value() - best.0).max(0.0) {
+            break;
+        }
+    }
+    best.1
+}
+
+/// The incumbents with what fits beside them, unless `best` is so much faster that it is worth the churn.
+pub fn modest_change(
+    explorer: &mut Explorer,
+    incumbents: &[CandidateId],
+    best: &[CandidateId],
+) -> Option<Vec<CandidateId>> {
+    let grown = |explorer: &Explorer| optimize::grown(&explorer.problem, &explorer.plans, incumbents);
+    let mut modest = grown(explorer);
+    if modest != incumbents && explorer.probe_around(&modest) {
+        modest = grown(explorer);
+    }
+    let problem = &explorer.problem;
+    let [kept, best] = [&modest, best].map(|set| Selection::of(problem, &explorer.plans, set).score);
+    let gain = best.since(kept);
+    let unaided: f64 = problem.request.statements.iter().map(|it| it.calls * problem.clock.predict(it, it.price)).sum();
+    (gain.milliseconds - gain.upkeep <= WORTH_A_CHANGE * (unaided - kept.milliseconds).max(0.0)).then_some(modest)
+}
+
+fn best_set(explorer: &mut Explorer, start: &[CandidateId]) -> Vec<CandidateId> {
+    optimize::best_set(&explorer.problem, &explorer.plans, start, &mut || explorer.planner.out_of_time())
+}
+
+fn value(explorer: &Explorer, set: &[CandidateId]) -> f64 {
+    Selection::of(&explorer.problem, &explorer.plans, set).score.value
+}

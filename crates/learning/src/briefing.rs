@@ -1,0 +1,110 @@
+//! A model in use: what it says of one workload's statements.
+
+use std::cell::RefCell;
+
+use advisor::Index;
+use advisor::search::{Ask, CandidateId, Guide, Plan, Problem};
+use advisor::workload::{Price, Statement};
+use itertools::Itertools;
+use neural::ddpg::Policy;
+
+use crate::episode::{Phase, SIZES, Task, World};
+use crate::estimator::{Estimator, Question};
+use crate::experience::{Outline, Record, Signature};
+use crate::{Loaded, Model, latency};
+
+/// For the ablations.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LeftOut {
+    Nothing,
+    /// The planner prices the policy's actions, and nothing is corrected.
+    Network,
+    Policy,
+    PolicyTraining,
+    /// The plans that the model recalls.
+    Plans,
+}
+
+pub struct Briefing {
+    pub(crate) loaded: Loaded,
+    signatures: Vec<Signature>,
+    left_out: LeftOut,
+}
+
+impl Briefing {
+    /// Also gives the statements the times that were measured for them.
+    pub fn new(mut loaded: Loaded, statements: &mut [Statement], left_out: LeftOut) -> Self {
+        let signatures = statements.iter().map(Signature::of).collect_vec();
+        for (statement, signature) in statements.iter_mut().zip(&signatures).filter(|_| left_out != LeftOut::Network) {
+            loaded.model.experience.annotate(statement, signature);
+        }
+        if left_out == LeftOut::PolicyTraining {
+            loaded.policy = Policy::new(SIZES, &Model::untrained(loaded.model.accuracy.cost_error.to_bits()).policy)
+                .expect("the weights fit");
+        }
+        Self { loaded, signatures, left_out }
+    }
+
+    /// The price of a plan that uses these new indexes, with its effort set by the predicted latency.
+    pub fn corrected<'a>(&self, statement: usize, uses: impl Iterator<Item = &'a Index>, mut price: Price) -> Price {
+        if self.timed(statement).is_some() {
+            let outline = self.signatures[statement].outline(uses.map(|it| (it.table, it.digest())), price);
+            self.correct(statement, &[outline], [&mut price].into_iter());
+        }
+        price
+    }
+
+    fn record(&self, statement: usize) -> Option<&Record> {
+        self.loaded.model.experience.of(&self.signatures[statement])
+    }
+
+    fn timed(&self, statement: usize) -> Option<&Record> {
+        self.record(statement).filter(|it| !it.timings.is_empty() && self.left_out != LeftOut::Network)
+    }
+
+    fn correct<'a>(&self, statement: usize, plans: &[Outline], prices: impl Iterator<Item = &'a mut Price>) {
+        let timings = self.timed(statement).map_or(&[][..], |record| &record.timings);
+        let latencies = latency::predict(self.loaded.head.as_ref(), timings, plans);
+        for ((plan, price), latency) in plans.iter().zip(prices).zip(latencies) {
+            if let Some(latency) = latency.filter(|_| !plan.uses.is_empty()) {
+                price.effort = self.signatures[statement].price.effort * f64::from(latency);
+            }
+        }
+    }
+
+    pub(crate) fn correct_plans(&self, problem: &Problem, statement: usize, mut plans: Vec<&mut Plan>) {
+        if self.timed(statement).is_some() {
+            let outlines = plans.iter().map(|plan| self.signatures[statement].outline_in(problem, plan)).collect_vec();
+            self.correct(statement, &outlines, plans.iter_mut().map(|plan| &mut plan.price));
+        }
+    }
+}
+
+impl Guide for Briefing {
+    fn knows(&self, statement: usize) -> bool {
+        self.record(statement).is_some_and(Record::has_plans) && self.left_out != LeftOut::Plans
+    }
+
+    fn recall(&self, problem: &Problem, statement: usize) -> Vec<Plan> {
+        let mut plans =
+            self.record(statement).map_or(Vec::new(), |it| it.plans_in(problem, &self.signatures[statement]));
+        self.correct_plans(problem, statement, plans.iter_mut().collect());
+        plans
+    }
+
+    fn propose(&self, problem: &Problem, ask: &mut Ask) -> Vec<CandidateId> {
+        let Some(estimator) = Estimator::new(self, problem).filter(|_| self.left_out != LeftOut::Policy) else {
+            return Vec::new();
+        };
+        let ask = RefCell::new(ask);
+        let price = |questions: &[Question]| match self.left_out {
+            LeftOut::Network => {
+                estimator.remembering(questions, |open| open.iter().map(|it| ask.borrow_mut()(it.0, &it.1)).collect())
+            }
+            _ => estimator.predict(questions),
+        };
+        let emphasis = vec![1.0; problem.request.statements.len()];
+        let task = Task { phase: Phase::Latency, budget_bytes: problem.request.budget_bytes, emphasis };
+        World::new(problem, &estimator.inputs.pairs, &price).play(&task, |state| self.loaded.policy.act(state)).members
+    }
+}

@@ -1,0 +1,215 @@
+//! What a model keeps of the statements that it was trained on: their plans, and their times under them.
+//!
+//! Every role can read a stored model, so statements and indexes are known here only by digests. No OID goes into
+//! those, since they must outlive a dump.
+
+use std::collections::BTreeMap;
+
+use advisor::search::{CandidateId, Lessons, Plan, Problem};
+use advisor::workload::{Price, Statement};
+use advisor::{Index, Scan, TableId, candidates};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+/// A statement passes for one of the same shape whose cost, and whose selectivity, are within these factors.
+const NEAR: [f32; 2] = [1.5, 3.0];
+/// For one statement. Those come first that need at most one index which no search chose.
+const MOST_PLANS: usize = 120;
+/// For one statement; the newest are kept.
+const MOST_TIMINGS: usize = 32;
+/// The timings of a statement outlast so many trainings without it.
+const LONGEST_ABSENCE: u8 = 20;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Experience {
+    by_shape: BTreeMap<u32, Vec<Record>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    place: [f32; 2],
+    /// Trainings since the last that it was in.
+    absence: u8,
+    /// From the last training, if that saw it through.
+    plans: Option<Vec<Outline>>,
+    /// Without new indexes.
+    ms_per_effort: Option<f32>,
+    pub timings: Vec<Timing>,
+}
+
+/// A plan, against the statement's plan without new indexes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Outline {
+    /// Sorted.
+    pub uses: Vec<u32>,
+    /// Of cost and of effort.
+    pub ratios: [f32; 2],
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timing {
+    pub plan: Outline,
+    /// As a ratio too.
+    pub latency: f32,
+}
+
+/// What a statement is known by.
+pub struct Signature {
+    shape: u32,
+    /// The logarithms of its cost and of its selectivity.
+    place: [f32; 2],
+    pub(crate) price: Price,
+    /// Each with the digest of its scans, which tells apart indexes that differ only by their table.
+    tables: Vec<(TableId, u32)>,
+}
+
+fn digest(parts: impl Iterator<Item = u32>) -> u32 {
+    crc32fast::hash(&parts.sorted().flat_map(u32::to_le_bytes).collect_vec())
+}
+
+impl Signature {
+    /// Statements of one shape propose the same indexes.
+    pub fn of(statement: &Statement) -> Self {
+        let of_scan = |scan: &Scan| {
+            let mentions =
+                scan.mentions.iter().map(|(clause, column)| crc32fast::hash(column.as_bytes()) ^ *clause as u32);
+            (scan.table, digest(candidates::for_scan(scan).iter().map(Index::digest).chain(mentions)))
+        };
+        let by_table = statement.scans.iter().map(of_scan).into_group_map();
+        let tables = by_table.into_iter().map(|(table, scans)| (digest(scans.into_iter()), table)).sorted();
+        // Tables that it reads alike are told apart by their age.
+        let tables = (0..).zip(tables).map(|(rank, (scans, table))| (table, scans.wrapping_add(rank))).collect_vec();
+        let selectivity: f64 = statement.scans.iter().map(|scan| scan.selectivity.max(1e-12).ln()).sum();
+        Self {
+            shape: digest(tables.iter().map(|table| table.1)),
+            place: [statement.price.cost.max(1e-3).ln() as f32, selectivity as f32],
+            price: statement.price,
+            tables,
+        }
+    }
+
+    /// `uses` are tables, each with the digest of an index on it.
+    pub fn outline(&self, uses: impl Iterator<Item = (TableId, u32)>, price: Price) -> Outline {
+        let of_table = |table| self.tables.iter().find(|it| it.0 == table).map_or(0, |it| it.1);
+        Outline {
+            uses: uses.map(|(table, index)| of_table(table) ^ index).sorted().collect(),
+            ratios: price.ratios_to(self.price).map(|ratio| ratio as f32),
+        }
+    }
+
+    pub fn outline_in(&self, problem: &Problem, plan: &Plan) -> Outline {
+        let uses = plan.uses.iter().map(|&id| &problem.candidates[id]);
+        self.outline(uses.map(|it| (it.index.table, it.digest)), plan.price)
+    }
+
+    /// One is the limit of `NEAR`.
+    fn distance(&self, record: &Record) -> f32 {
+        (0..2).map(|axis| (self.place[axis] - record.place[axis]).abs() / NEAR[axis].ln()).fold(0.0, f32::max)
+    }
+
+    fn nearest(&self, records: &[Record], is_free: impl Fn(&Record) -> bool) -> Option<usize> {
+        let distances = records.iter().enumerate().filter(|it| is_free(it.1)).map(|(at, it)| (at, self.distance(it)));
+        distances.filter(|it| it.1 <= 1.0).min_by(|a, b| a.1.total_cmp(&b.1)).map(|it| it.0)
+    }
+}
+
+impl Record {
+    /// Those of its plans that the problem's candidates allow.
+    pub fn plans_in(&self, problem: &Problem, signature: &Signature) -> Vec<Plan> {
+        let on_table = |&(table, of_table): &(TableId, u32)| {
+            problem.candidates_on(table).iter().map(move |&id| (of_table ^ problem.candidates[id].digest, id))
+        };
+        let ids: rustc_hash::FxHashMap<u32, CandidateId> = signature.tables.iter().flat_map(on_table).collect();
+        let plan = |outline: &Outline| {
+            let uses: Vec<_> = outline.uses.iter().map(|digest| ids.get(digest).copied()).collect::<Option<_>>()?;
+            Some(Plan { price: signature.price.scaled(outline.ratios), uses: uses.into_iter().sorted().collect() })
+        };
+        self.plans.iter().flatten().filter_map(plan).collect()
+    }
+
+    pub fn has_plans(&self) -> bool {
+        self.plans.is_some()
+    }
+
+    pub fn has_timed(&self, plan: &Outline) -> bool {
+        self.timings.iter().any(|it| it.plan.uses == plan.uses)
+    }
+}
+
+impl Experience {
+    pub fn of(&self, signature: &Signature) -> Option<&Record> {
+        let records = self.by_shape.get(&signature.shape)?;
+        signature.nearest(records, |_| true).map(|at| &records[at])
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = &Record> {
+        self.by_shape.values().flatten()
+    }
+
+    pub fn timings(&self) -> usize {
+        self.records().map(|record| record.timings.len()).sum()
+    }
+
+    /// Gives each statement a record of its own, which takes over the timings of the nearest. Forgets all plans.
+    pub fn meet(&mut self, statements: &[Statement]) {
+        for record in self.by_shape.values_mut().flatten() {
+            (record.plans, record.absence) = (None, record.absence + 1);
+        }
+        for signature in statements.iter().filter(|it| !it.scans.is_empty()).map(Signature::of) {
+            let records = self.by_shape.entry(signature.shape).or_default();
+            let earlier = signature.nearest(records, |it| it.absence > 0 || it.place == signature.place);
+            let earlier = earlier.map(|at| records.swap_remove(at)).unwrap_or_default();
+            records.push(Record { place: signature.place, absence: 0, ..earlier });
+        }
+        self.by_shape.retain(|_, records| {
+            records.retain(|it| it.absence == 0 || !it.timings.is_empty() && it.absence <= LONGEST_ABSENCE);
+            !records.is_empty()
+        });
+    }
+
+    /// This and the next two are for statements that it has met.
+    pub fn note_plans(&mut self, problem: &Problem, lessons: &Lessons) {
+        let chosen: rustc_hash::FxHashSet<_> = lessons.sets.iter().flatten().collect();
+        let mut samples = lessons.samples.iter().into_group_map_by(|sample| sample.statement);
+        for (number, statement) in problem.request.statements.iter().enumerate().filter(|_| !lessons.sets.is_empty()) {
+            let signature = Signature::of(statement);
+            let plans = samples.remove(&number).into_iter().flatten().map(|sample| &sample.plan);
+            let plans = plans.filter(|it| !it.uses.is_empty()).unique_by(|it| &it.uses);
+            let strangers = |plan: &&Plan| plan.uses.iter().filter(|id| !chosen.contains(id)).count();
+            let likeliest = plans.sorted_by_key(|plan| strangers(plan) >= 2).take(MOST_PLANS);
+            let outlines = likeliest.map(|plan| signature.outline_in(problem, plan)).collect();
+            self.change(&signature, |record| record.plans = Some(outlines));
+        }
+    }
+
+    /// From its time without new indexes. Earlier timings go, since the data or the machine may have changed.
+    pub fn start_timing(&mut self, signature: &Signature, milliseconds: f64) {
+        let rate = milliseconds / signature.price.effort.max(1e-3);
+        self.change(signature, |record| (record.ms_per_effort, record.timings) = (Some(rate as f32), Vec::new()));
+    }
+
+    pub fn note_timing(&mut self, signature: &Signature, timing: Timing) {
+        self.change(signature, |record| {
+            record.timings.retain(|known| known.plan.uses != timing.plan.uses);
+            record.timings.insert(0, timing);
+            record.timings.truncate(MOST_TIMINGS);
+        });
+    }
+
+    /// Adds what it knows of the statement's time.
+    pub fn annotate(&self, statement: &mut Statement, signature: &Signature) {
+        if let Some(record) = self.of(signature) {
+            let measured = record.ms_per_effort.map(|rate| f64::from(rate) * statement.price.effort);
+            statement.milliseconds = statement.milliseconds.or(measured);
+            statement.is_timed = !record.timings.is_empty();
+        }
+    }
+
+    fn change(&mut self, signature: &Signature, edit: impl FnOnce(&mut Record)) {
+        if let Some(records) = self.by_shape.get_mut(&signature.shape)
+            && let Some(at) = signature.nearest(records, |_| true)
+        {
+            edit(&mut records[at]);
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! When the worker trains the database's model.
+
+use serde::{Deserialize, Serialize};
+use traffic::Microseconds;
+
+/// The share of the time that statements which the model does not know must take to call for training.
+const UNKNOWN_SHARE: f64 = 0.1;
+/// Training waits for so many naptimes without a review, so that it learns the new traffic and not the change.
+const CALM: i64 = 10;
+/// And for so many times the length of the last, which holds it to a tenth of one core.
+const REST: i64 = 9;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Training {
+    is_wanted: bool,
+    /// Of the last; they are the same until it has ended.
+    started_at: Microseconds,
+    ended_at: Microseconds,
+    /// Changes whenever the stored model does.
+    pub model_stamp: Option<i64>,
+}
+
+impl Training {
+    pub fn want(&mut self) {
+        self.is_wanted = true;
+    }
+
+    pub fn note_review(&mut self, unknown_share: f64) {
+        self.is_wanted |= unknown_share > UNKNOWN_SHARE;
+    }
+
+    /// How long from now until it is due, if it is wanted.
+    pub fn wait(&self, now: Microseconds, reviewed_at: Microseconds, naptime: Microseconds) -> Option<Microseconds> {
+        // A clock that was set back ends the wait.
+        let left = |since: Microseconds, length: Microseconds| if now < since { 0 } else { since + length - now };
+        let rest = left(self.ended_at, REST * (self.ended_at - self.started_at));
+        self.is_wanted.then(|| left(reviewed_at, CALM * naptime).max(rest).max(0))
+    }
+
+    pub fn start(&mut self, now: Microseconds) {
+        (self.is_wanted, self.started_at, self.ended_at) = (false, now, now);
+    }
+
+    pub fn end(&mut self, now: Microseconds) {
+        self.ended_at = now;
+    }
+}

@@ -1,0 +1,148 @@
+//! Training on a staging copy: really builds indexes, and times the reading statements. All of it is rolled back.
+
+use std::time::{Duration, Instant};
+
+use advisor::search::{CLEAR_SLOWDOWN, CandidateId, Lessons};
+use itertools::Itertools;
+use learning::Model;
+use learning::experience::{Experience, Outline, Signature, Timing};
+use pgrx::pg_sys::Oid;
+
+use crate::advise::{Inventory, Method, Oracle, Study, Workload};
+use crate::pg::report::Message;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, alarm, catalog, spi};
+use crate::whatif::Scenario;
+
+/// A statement that takes longer without new indexes is not timed.
+const LONGEST_RUN: Duration = Duration::from_secs(10);
+/// With them, it is stopped at so many times its time without.
+const WORST_RATIO: f64 = 3.0;
+const LEAST_LIMIT: Duration = Duration::from_millis(100);
+/// The fastest of several runs counts. They go on for this long, and up to this number.
+const ENOUGH: Duration = Duration::from_millis(200);
+const MOST_RUNS: usize = 15;
+/// Sets are built until a statement has so many timed plans on average, and up to this number.
+const ENOUGH_PLANS: usize = 6;
+const MOST_SETS: usize = 32;
+/// Of trying the advice.
+const MOST_TRIES: usize = 8;
+
+pub struct Stopwatch {
+    /// The statements that can be timed, each with its time without new indexes.
+    timed: Vec<(usize, Signature, Duration)>,
+}
+
+impl Stopwatch {
+    pub fn start(workload: &Workload, experience: &mut Experience) -> Self {
+        let may_run = |number: &usize| {
+            let statement = &workload.statements[*number];
+            statement.writes.is_empty()
+                && !statement.scans.is_empty()
+                && catalog::has_rights_of(pg::current_role(), workload.plannable(*number).role())
+        };
+        let readers = (0..workload.statements.len()).filter(may_run).collect_vec();
+        let with_time = |&number: &usize| {
+            let time = fastest_run(workload, number, LONGEST_RUN, Duration::ZERO).filter(|&time| time < LONGEST_RUN)?;
+            let signature = Signature::of(&workload.statements[number]);
+            experience.start_timing(&signature, time.as_secs_f64() * 1000.0);
+            Some((number, signature, time))
+        };
+        let timed = readers.iter().filter_map(with_time).collect_vec();
+        Message::plain(format!("timed {} of {} reading statements without new indexes", timed.len(), readers.len()))
+            .notice();
+        Self { timed }
+    }
+
+    /// Those that the searches chose, and then random ones.
+    pub fn time_sets(
+        &self,
+        oracle: &mut Oracle,
+        lessons: &Lessons,
+        budget_bytes: u64,
+        seed: u64,
+        experience: &mut Experience,
+    ) -> Outcome<()> {
+        let (mut random, mut count) = (fastrand::Rng::with_seed(seed), 0);
+        let others = std::iter::repeat_with(|| lessons.random_set(budget_bytes, &mut random));
+        for (number, set) in (1..=MOST_SETS).zip(lessons.sets.iter().cloned().chain(others)) {
+            let timings = self.time_new_plans(oracle, &set, experience)?;
+            Message::plain(format!("timed {} plans under index set {number}", timings.len())).notice();
+            count += timings.len();
+            timings.into_iter().for_each(|(signature, timing)| experience.note_timing(signature, timing));
+            if number > lessons.sets.len() && count >= ENOUGH_PLANS * self.timed.len() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Tries the model's own advice, and teaches it the plans that turn out slower, until none does.
+    pub fn rule_out_slowdowns(&self, study: &mut Study<Inventory>, model: &mut Model) -> Outcome<()> {
+        for _ in 0..MOST_TRIES {
+            study.workload.consult(model.clone().load());
+            let (advice, mut oracle) = study.search(Method::Auto);
+            let set = advice.choices.iter().map(|choice| choice.id).sorted().collect_vec();
+            let timings = self.time_new_plans(&mut oracle, &set, &model.experience)?;
+            let slower = timings.iter().filter(|it| f64::from(it.1.latency) > CLEAR_SLOWDOWN).count();
+            Message::plain(format!("tried the advice: {slower} of its {} new plans were slower", timings.len()))
+                .notice();
+            // With these timings the advice might change again, to one that was not tried.
+            if slower == 0 {
+                break;
+            }
+            timings.into_iter().for_each(|(signature, timing)| model.experience.note_timing(signature, timing));
+        }
+        Ok(())
+    }
+
+    fn time_new_plans(
+        &self,
+        oracle: &mut Oracle,
+        set: &[CandidateId],
+        experience: &Experience,
+    ) -> Outcome<Vec<(&Signature, Timing)>> {
+        let is_new = |signature, plan: &Outline| experience.of(signature).is_some_and(|it| !it.has_timed(plan));
+        let planned = self.timed.iter().filter_map(|timed @ (number, signature, _)| {
+            Some((timed, super::outline(oracle, *number, signature, set).filter(|plan| is_new(signature, plan))?))
+        });
+        let (planned, workload) = (planned.collect_vec(), oracle.workload);
+        let scans = planned.iter().flat_map(|(timed, _)| &workload.statements[timed.0].scans).collect_vec();
+        let indexes = set.iter().map(|&id| oracle.index(id)).filter(|index| scans.iter().any(|it| it.may_use(index)));
+        sandbox::attempt(|| {
+            build(&indexes.collect_vec());
+            let timings = planned.into_iter().filter_map(|((number, signature, unaided), plan)| {
+                let time = fastest_run(workload, *number, unaided.mul_f64(WORST_RATIO).max(LEAST_LIMIT), *unaided)?;
+                Some((signature, Timing { plan, latency: time.div_duration_f32(*unaided) }))
+            });
+            Ok(timings.collect())
+        })
+    }
+}
+
+/// As the caller, who must own the tables.
+fn build(indexes: &[&advisor::Index]) {
+    let name = |table: u32| catalog::relation_name(Oid::from(table));
+    let creates =
+        indexes.iter().filter_map(|it| Some(format!("CREATE INDEX ON {} {}", name(it.table)?, it.definition())));
+    let with_expressions = indexes.iter().filter(|it| it.keys.iter().any(|key| !key.operand.is_column()));
+    let analyzes = with_expressions.filter_map(|it| name(it.table)).unique().map(|table| format!("ANALYZE {table}"));
+    sandbox::as_owner(pg::current_role(), || {
+        creates.chain(analyzes).for_each(|sql| drop(spi::change(&sql, &[], |_| ())))
+    });
+}
+
+/// With planning. `limit` if it takes longer, and `None` if it fails. Only a first run under `usual` needs no second.
+fn fastest_run(workload: &Workload, statement: usize, limit: Duration, usual: Duration) -> Option<Duration> {
+    let (start, mut fastest) = (Instant::now(), limit);
+    for run in 1..=MOST_RUNS {
+        let began = Instant::now();
+        let execute = || workload.plannable(statement).plan(Scenario::default(), |planned| planned.execute());
+        let Some(outcome) = alarm::within(limit, execute) else { break };
+        fastest = fastest.min(outcome.ok().map(|()| began.elapsed())?);
+        if start.elapsed() > ENOUGH && (run > 1 || fastest < usual) {
+            break;
+        }
+    }
+    Some(fastest)
+}

@@ -1,0 +1,51 @@
+//! The files that the worker keeps for a database. They are not synced: a torn one fails its checksum, and counts as none.
+
+use std::fs;
+use std::path::Path;
+
+use pgrx::PgSqlErrorCode;
+use pgrx::pg_sys::Oid;
+
+use crate::pg::report::Message;
+use crate::pg::sandbox::Outcome;
+
+#[derive(Clone, Copy)]
+pub enum File {
+    Memory,
+    /// What a tuner has handed to the trainer.
+    Job,
+    /// How far the trainer has got with it.
+    Checkpoint,
+}
+
+impl File {
+    fn path(self, database: Oid) -> String {
+        format!("pg_stat/stis.{}.{}", database.to_u32(), ["worker", "job", "checkpoint"][self as usize])
+    }
+
+    pub fn exists(self, database: Oid) -> bool {
+        Path::new(&self.path(database)).exists()
+    }
+
+    pub fn read(self, database: Oid) -> Option<Vec<u8>> {
+        fs::read(self.path(database)).ok()
+    }
+
+    pub fn write(self, database: Oid, bytes: &[u8]) -> Outcome<()> {
+        let path = self.path(database);
+        let unfinished = format!("{path}.tmp");
+        let written = fs::write(&unfinished, bytes).and_then(|()| fs::rename(unfinished, &path));
+        written.map_err(|cause| {
+            Message::new(PgSqlErrorCode::ERRCODE_IO_ERROR, format!("could not write \"{path}\": {cause}"))
+        })
+    }
+
+    pub fn remove(self, database: Oid) {
+        // Most databases have none.
+        let _ = fs::remove_file(self.path(database));
+    }
+}
+
+pub fn remove_all(database: Oid) {
+    [File::Memory, File::Job, File::Checkpoint].into_iter().for_each(|file| file.remove(database));
+}

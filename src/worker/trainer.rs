@@ -1,0 +1,52 @@
+//! The background worker that sees one database's job through. It connects to no database, so it is in no one's way.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use learning::job::{Checkpoint, FORMAT, Job};
+use learning::training;
+use pgrx::pg_sys::Oid;
+
+use super::board::{Note, board};
+use super::files::File;
+use super::tuner;
+use crate::learn::trainer;
+use crate::pg::process;
+use crate::pg::report::Message;
+use crate::pg::sandbox::Outcome;
+
+pub fn main(argument: u64) {
+    let (board, database) = (board().expect("workers start only when preloaded"), Oid::from(argument as u32));
+    process::on_exit(tuner::leave);
+    process::connect(Oid::INVALID);
+    if board.trainer.compare_exchange(0, process::own_pid(), SeqCst, SeqCst).is_err() {
+        return;
+    }
+    let outcome = train(database);
+    if !File::Job.exists(database) {
+        return File::Checkpoint.remove(database);
+    }
+    if let Err(fault) = outcome {
+        Message { text: format!("stis: training failed: {}", fault.text), ..fault }.log();
+    }
+    File::Job.remove(database);
+    board.post(database, Note::Visit);
+}
+
+/// It goes on from where an earlier trainer got to, and stops when the job is withdrawn.
+fn train(database: Oid) -> Outcome<()> {
+    let job = File::Job.read(database).and_then(|bytes| FORMAT.decode::<Job>(&bytes).ok());
+    let mut job = job.ok_or_else(|| Message::plain("its job cannot be read"))?;
+    job.start = checkpoint(database).unwrap_or(job.start);
+    let save = |checkpoint: &Checkpoint| {
+        process::show_activity(&format!("stis: {}", training::progress(checkpoint.rounds_done)));
+        File::Checkpoint.write(database, &FORMAT.encode(checkpoint))?;
+        File::Job.exists(database).then_some(()).ok_or_else(|| Message::plain("its job was withdrawn"))
+    };
+    // So that a training which fails at once also leaves a sign of when it ended.
+    File::Checkpoint.write(database, &FORMAT.encode(&job.start))?;
+    trainer::see_through(job, save).map(drop)
+}
+
+pub fn checkpoint(database: Oid) -> Option<Checkpoint> {
+    File::Checkpoint.read(database).and_then(|bytes| FORMAT.decode(&bytes).ok())
+}
