@@ -35,6 +35,7 @@ class Answer:
     steps: list[str]
     time_left: float
     planner_calls: int
+    weighted_time_left: float
     seconds: float
 
     @property
@@ -60,10 +61,10 @@ class Setup:
 
 
 def advise(connection: Connection, budget: str, given: list[Statement] | None, method: str, without: str) -> Answer:
-    calls: list[str] = []
+    found: list[tuple[str, str]] = []
 
     def count(notice: object) -> None:
-        calls.extend(re.findall(r"(\d+) planner calls", getattr(notice, "message_primary", "")))
+        found.extend(re.findall(r"(\d+) planner calls, (\S+)", getattr(notice, "message_primary", "")))
 
     connection.add_notice_handler(count)
     with connection.transaction(force_rollback=True):
@@ -72,7 +73,8 @@ def advise(connection: Connection, budget: str, given: list[Statement] | None, m
         steps = connection.execute(query, [budget, *arguments(given), method]).fetchall()
         seconds = time.perf_counter() - start
     connection.remove_notice_handler(count)
-    return Answer([step[0] for step in steps], 1 - sum(step[1] for step in steps), int(calls[0]), seconds)
+    ((calls, weighted),) = found
+    return Answer([step[0] for step in steps], 1 - sum(step[1] for step in steps), int(calls), float(weighted), seconds)
 
 
 def predicted(connection: Connection, script: str, reads: list[Statement]) -> list[tuple[float, float, bool]]:
@@ -105,6 +107,7 @@ def on_new_mixes(connection: Connection, setup: Setup, seed: int) -> Figures:
         ]
         auto, search = (advise(connection, setup.budget, mix, method, "nothing") for method in ("auto", "search"))
         ratios["time left"].append(auto.time_left / search.time_left)
+        ratios["weighted time left"].append(auto.weighted_time_left / search.weighted_time_left)
         ratios["RAC"].append(predicted_rac(connection, auto, mix) / predicted_rac(connection, search, mix))
         ratios["planner calls"].append(auto.planner_calls / search.planner_calls)
         ratios["seconds"].append(auto.seconds / search.seconds)

@@ -46,7 +46,11 @@ pub fn recommend(order: Order, method: Method, model: Option<Loaded>) -> Outcome
     let (advice, oracle) = study.search(method);
     let (built, failures) = oracle.finish(&advice);
     let Study { workload, policy: inventory, .. } = study;
-    Message::plain(format!("stis: {} planner calls", advice.planner_calls)).debug();
+    Message::plain(format!(
+        "stis: {} planner calls, {} of the weighted time left",
+        advice.planner_calls, advice.weighted_time_left
+    ))
+    .debug();
 
     let skipped = workload.skipped.iter().cloned().chain(failures).unique_by(|(source, _)| *source).collect_vec();
     report_skipped(&workload, &skipped);

@@ -248,6 +248,7 @@ tagged! {
     MergeAppend: T_MergeAppend,
     BitmapAnd: T_BitmapAnd,
     BitmapOr: T_BitmapOr,
+    Scan: T_IndexScan | T_IndexOnlyScan | T_BitmapHeapScan,
     SubqueryScan: T_SubqueryScan,
     CustomScan: T_CustomScan,
     IndexScan: T_IndexScan,

@@ -2,6 +2,7 @@
 
 use pgrx::pg_sys::{self, NodeTag, Plan, PlannedStmt};
 
+use crate::pg::catalog;
 use crate::pg::node::{Node, Ptr};
 
 /// What the planner charges for a function in a procedural language. PostGIS declares up to a hundred times as much,
@@ -9,6 +10,9 @@ use crate::pg::node::{Node, Ptr};
 const HIGHEST_FILTER_COST: f64 = 0.25;
 /// The planner charges every filter for every row, but a dear one sees only the rows that the cheap ones passed.
 const PASSING_CHEAP_FILTERS: f64 = 0.1;
+/// Beside its filters, a row costs this in a sequential scan, and so much more through an index.
+const ROW_COST: f64 = 0.025;
+const USUAL_FETCH_COST: f64 = 0.475;
 
 /// In a nested loop the planner takes an index and its table to be cached, and charges next to nothing. Even then a
 /// descent, and a row from a page of its own, miss the processor's caches.
@@ -25,7 +29,7 @@ const LIMIT_DOUBT: f64 = 10.0;
 
 pub fn of(plan: Ptr<PlannedStmt>) -> f64 {
     let cost = plan.at(|it| it.planTree).map_or(0.0, |tree| tree.total_cost);
-    (cost + plan.trees().map(|tree| assess(tree).correction).sum::<f64>()).max(cost * 1e-4)
+    (cost + plan.trees().map(|tree| assess(plan, tree).correction).sum::<f64>()).max(cost * 1e-4)
 }
 
 #[derive(Clone, Copy)]
@@ -39,8 +43,8 @@ struct Assessment {
     filters: bool,
 }
 
-fn assess(node: Ptr<Plan>) -> Assessment {
-    let children: Vec<_> = node.children().into_iter().map(|child| (child, assess(child))).collect();
+fn assess(plan: Ptr<PlannedStmt>, node: Ptr<Plan>) -> Assessment {
+    let children: Vec<_> = node.children().into_iter().map(|child| (child, assess(plan, child))).collect();
     let is_join = node.cast::<pg_sys::Join>().is_some();
     let (mut own_cost, mut correction) = (node.total_cost, 0.0);
     for (place, &(child, assessed)) in children.iter().enumerate() {
@@ -62,7 +66,7 @@ fn assess(node: Ptr<Plan>) -> Assessment {
     }
     let streams = node.startup_cost < node.total_cost / 2.0;
     Assessment {
-        correction: correction + own_cost.max(0.0) * (filter_discount(node) - 1.0),
+        correction: correction + own_cost.max(0.0) * (filter_discount(plan, node) - 1.0),
         joins: usize::from(is_join) + children.iter().map(|child| child.1.joins).sum::<usize>(),
 
         filters: streams && (is_join || !node.qual.is_null() || children.iter().any(|child| child.1.filters)),
@@ -78,7 +82,7 @@ fn least_cost_in_loop(scan: Ptr<Plan>) -> f64 {
 }
 
 /// The share of the node's own cost that remains when its filters are charged as they really run.
-fn filter_discount(node: Ptr<Plan>) -> f64 {
+fn filter_discount(plan: Ptr<PlannedStmt>, node: Ptr<Plan>) -> f64 {
     let join_filters = node.cast::<pg_sys::Join>().map(|join| join.list(|it| it.joinqual));
     let has_subquery = |filter: Node| filter.descendants().iter().any(|it| it.cast::<pg_sys::SubPlan>().is_some());
     let filters = join_filters.into_iter().flatten().chain(node.list(|it| it.qual)).map(|it| (it, it.cost_per_row()));
@@ -87,8 +91,14 @@ fn filter_discount(node: Ptr<Plan>) -> f64 {
     if dear.is_empty() {
         return 1.0;
     }
-    let per_row = if node.index().is_some() || node.type_ == NodeTag::T_BitmapHeapScan { 0.5 } else { 0.025 };
     let sum = |filters: &[(Node, f64)]| filters.iter().map(|filter| filter.1).sum::<f64>();
+    let table = node.cast::<pg_sys::Scan>().and_then(|by_index| plan.entry(by_index.scanrelid));
+    // The plan does not say what the rows cost to fetch, but many rows share the table's pages.
+    let fetch = table.and_then(|entry| catalog::relation(entry.relid)).map_or(0.0, |row| {
+        let rows = node.total_cost / (sum(&dear) + USUAL_FETCH_COST);
+        (f64::from(row.relpages.max(1)) / rows).min(USUAL_FETCH_COST)
+    });
+    let per_row = ROW_COST + fetch;
     let reached = if cheap.is_empty() { 1.0 } else { PASSING_CHEAP_FILTERS };
     (per_row + sum(&cheap) + reached * HIGHEST_FILTER_COST * dear.len() as f64) / (per_row + sum(&cheap) + sum(&dear))
 }

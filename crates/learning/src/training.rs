@@ -25,12 +25,12 @@ pub const ROUNDS: usize = BENEFIT_ROUNDS + 2 * ROUNDS_A_PHASE;
 const BATCH: usize = 128;
 /// The benefit network sees each sample so many times, within these numbers of steps.
 const EPOCHS: usize = 100;
-const STEPS: Range<usize> = 500..20_000;
+const STEPS: Range<usize> = 500..8000;
 const RATE: f64 = 3e-3;
 const HELD_OUT: usize = 10;
 
 /// A round of the policy is so many turns of playing some steps and learning from as many batches.
-const TURNS: usize = 8;
+const TURNS: usize = 5;
 const STEPS_A_TURN: usize = 250;
 const MOST_EPISODES_A_TURN: usize = 50;
 const DISCOUNT: f64 = 0.99;

@@ -11,13 +11,13 @@ use super::{CandidateId, Measurement, Plan, Planner, Problem, Request, choose, p
 use crate::index::Index;
 
 /// For all statements together, and for one.
-const SAMPLES: [usize; 2] = [40_000, 400];
+const SAMPLES: [usize; 2] = [20_000, 400];
 const LEAST_SAMPLES: usize = 4;
 /// See `Answer::work`.
 const WORK_PER_SAMPLE: u64 = 2000;
 const LARGEST_SET: usize = 10;
 /// Searches on other mixes, each under this share of the budget or, if that is less, of what the first search took.
-const OTHER_BUDGETS: [f64; 7] = [1.0, 0.5, 2.0, 0.25, 0.75, 0.1, 1.0];
+const OTHER_BUDGETS: [f64; 5] = [1.0, 0.5, 2.0, 0.2, 0.8];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lessons {

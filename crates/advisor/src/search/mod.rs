@@ -139,6 +139,8 @@ pub struct Advice {
     pub smallest_left_out: Option<u64>,
     /// Whether incumbents that would be used were given up for a better set.
     pub displaces: bool,
+    /// What the search minimises, as a share of what it was.
+    pub weighted_time_left: f64,
     pub planner_calls: usize,
     pub timed_out: bool,
 }
@@ -161,6 +163,7 @@ pub fn search(request: Request, strategy: Strategy, planner: &mut dyn Planner) -
         choices: describe(request, &explorer, &chosen, &plans),
         prices: plans.iter().map(|plan| plan.price).collect(),
         least_efforts: explorer.plans.iter().map(|known| known.by_cost[0].price.effort).collect(),
+        weighted_time_left: 1.0 - selection.score.value / explorer.problem.whole_value().max(1e-9),
         smallest_left_out: optimize::smallest_left_out(selection).or(smallest_left_out),
         displaces,
         planner_calls: explorer.calls,
