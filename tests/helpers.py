@@ -1,4 +1,5 @@
 import time
+from pathlib import Path
 
 from psycopg.rows import namedtuple_row
 
@@ -8,6 +9,15 @@ ITEMS = """
     SELECT n, n * 7919 % 3001, n % 977, CASE WHEN n % 200 = 0 THEN 'held' ELSE 'sold' END, md5(n::text), 5
     FROM generate_series(1, 30000) n"""
 BY_OWNER = "SELECT * FROM items WHERE owner_no = 7"
+DRAWS = """
+    CREATE TABLE draws AS SELECT random() AS lot, n AS a, n AS b, md5(n::text) FROM generate_series(1, 150000) n;
+    ANALYZE draws"""
+# The planner expects a third of the rows to pass, and so an early end. None does.
+MISJUDGED = "SELECT * FROM draws WHERE a + b < 0 ORDER BY lot LIMIT 1"
+
+
+def child_processes(pid):
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
 def rows(connection, query, parameters=None):
@@ -36,8 +46,8 @@ def explain(connection, query):
     return "\n".join(line for (line,) in connection.execute(f"EXPLAIN {query}"))
 
 
-def wait_for(condition):
-    for _ in range(600):
+def wait_for(condition, seconds=30):
+    for _ in range(seconds * 20):
         if condition():
             return
         time.sleep(0.05)

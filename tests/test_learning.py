@@ -6,7 +6,10 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from helpers import BY_OWNER, ITEMS, rows, status, value, wait_for
+from helpers import BY_OWNER, ITEMS, child_processes, rows, status, value, wait_for
+
+from bench import learning as benchmark
+from bench.workload import Statement
 
 QUERIES = [BY_OWNER, "SELECT * FROM items WHERE code = 'a'", "SELECT * FROM items ORDER BY price DESC LIMIT 3"]
 QUERIES += ["SELECT id FROM items WHERE owner_no IN (1, 2) AND price > 900 AND code < '1' ORDER BY price"]
@@ -15,8 +18,7 @@ ADVICE = "SELECT ddl, size_bytes, time_saved FROM stis_recommend(%s, %s, method 
 
 
 def trainers(connection):
-    pid = connection.info.backend_pid
-    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    return child_processes(connection.info.backend_pid)
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +60,16 @@ def test_the_policy_fits_the_budget_and_auto_is_no_worse_than_the_search(trained
     policy, search, both = (advise(trained, method, f"{kilobytes}kB") for method in ("ddpg", "search", "auto"))
     assert sum(step.size_bytes for step in policy) <= kilobytes * 1024
     assert saved(policy) > 0.8 * saved(search) and saved(both) >= saved(search) - 1e-6
+
+
+def test_on_a_new_mix_auto_asks_the_planner_only_about_its_answer_and_about_strangers(trained):
+    stranger = "SELECT * FROM items WHERE stock = 99"
+    for queries, calls in [(QUERIES[1:], [1, 50, 900]), ([*QUERIES, stranger], [7, 1, 1, 300, 5])]:
+        mix = [Statement("", "dispatch", count, text) for text, count in zip(queries, calls, strict=True)]
+        auto, search = (benchmark.advise(trained, "1500kB", mix, method, "nothing") for method in ("auto", "search"))
+        assert auto.weighted_time_left <= 1.03 * search.weighted_time_left
+        assert auto.planner_calls <= (search.planner_calls / 2 if stranger in queries else 2 * len(queries))
+        assert ("(stock)" in auto.script) == (stranger in queries)
 
 
 def test_a_model_outlives_new_columns_and_a_dump(cluster, trained):

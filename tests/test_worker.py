@@ -2,7 +2,21 @@
 
 import psycopg
 import pytest
-from helpers import BY_OWNER, built, configure, evenly, history, let_cycles_pass, rows, settle, status, value, wait_for
+from helpers import (
+    BY_OWNER,
+    DRAWS,
+    MISJUDGED,
+    built,
+    configure,
+    evenly,
+    history,
+    let_cycles_pass,
+    rows,
+    settle,
+    status,
+    value,
+    wait_for,
+)
 
 from harness.clients import Clients
 
@@ -105,12 +119,8 @@ def test_a_smaller_budget_is_obeyed(tuned, send):
 
 
 def test_an_index_that_the_planner_misjudges_is_reverted_and_not_tried_again(tuned, send):
-    # It expects a third of the rows to pass, and so an early end. None does.
-    tuned.execute(
-        "CREATE TABLE draws AS SELECT random() AS lot, n AS a, n AS b, md5(n::text) FROM generate_series(1, 150000) n"
-    )
-    tuned.execute("ANALYZE draws")
-    send("SELECT * FROM draws WHERE a + b < 0 ORDER BY lot LIMIT 1", count=1)
+    tuned.execute(DRAWS)
+    send(MISJUDGED, count=1)
     wait_for(lambda: history(tuned, "revert"))
     let_cycles_pass(tuned, 30)
     start, _, revert = history(tuned)

@@ -6,6 +6,7 @@ use advisor::search::{CLEAR_SLOWDOWN, CandidateId, Lessons};
 use itertools::Itertools;
 use learning::Model;
 use learning::experience::{Experience, Outline, Signature, Timing};
+use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_sys::Oid;
 
 use crate::advise::{Inventory, Method, Oracle, Study, Workload};
@@ -34,7 +35,7 @@ pub struct Stopwatch {
 }
 
 impl Stopwatch {
-    pub fn start(workload: &Workload, experience: &mut Experience) -> Self {
+    pub fn start(workload: &Workload, experience: &mut Experience) -> Outcome<Self> {
         let may_run = |number: &usize| {
             let statement = &workload.statements[*number];
             statement.writes.is_empty()
@@ -49,9 +50,17 @@ impl Stopwatch {
             Some((number, signature, time))
         };
         let timed = readers.iter().filter_map(with_time).collect_vec();
+        if timed.is_empty() {
+            let hint = format!(
+                "It runs only statements that read, end within {LONGEST_RUN:?}, and are of a role whose rights you have."
+            );
+            return Err(Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "no statement can be timed")
+                .in_argument("measure")
+                .hint(hint));
+        }
         Message::plain(format!("timed {} of {} reading statements without new indexes", timed.len(), readers.len()))
             .notice();
-        Self { timed }
+        Ok(Self { timed })
     }
 
     /// Those that the searches chose, and then random ones.

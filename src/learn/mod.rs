@@ -21,7 +21,7 @@ use measure::Stopwatch;
 pub fn train(order: Order, is_to_measure: bool) -> Outcome<Checkpoint> {
     let (mut study, _) = Study::of(order)?;
     let ((mut model, seed), budget_bytes) = (start_on(&study)?, study.budget_bytes);
-    let stopwatch = is_to_measure.then(|| Stopwatch::start(&study.workload, &mut model.experience));
+    let stopwatch = is_to_measure.then(|| Stopwatch::start(&study.workload, &mut model.experience)).transpose()?;
     let job = prepare(&mut study, model, seed, |oracle, lessons, experience| {
         Message::plain(format!("drew {} what-if samples", lessons.samples.len())).notice();
         stopwatch.iter().try_for_each(|it| it.time_sets(oracle, lessons, budget_bytes, seed, experience))

@@ -4,7 +4,9 @@ mod common;
 
 use common::{btree, seeded};
 use proptest::prelude::*;
-use stis_advisor::search::{Advice, Answer, CandidateId, Measurement, Plan, Planner, Request, Strategy, search};
+use stis_advisor::search::{
+    Advice, Answer, CandidateId, Guide, Measurement, Plan, Planner, Problem, Request, Strategy, search,
+};
 use stis_advisor::workload::{Price, Statement};
 use stis_advisor::{Condition, Index, Method, Scan, Test};
 
@@ -38,11 +40,32 @@ impl Planner for Model {
     }
 }
 
+/// For each statement, the tables whose indexes it is said to need. It proposes every candidate.
+struct Hearsay(Vec<Vec<u32>>);
+
+impl Guide for Hearsay {
+    fn knows(&self, statement: usize) -> bool {
+        statement < self.0.len()
+    }
+
+    fn recall(&self, problem: &Problem, statement: usize) -> Vec<Plan> {
+        let mut uses: Vec<_> =
+            self.0[statement].iter().flat_map(|&table| problem.candidates_on(table)).copied().collect();
+        uses.sort_unstable();
+        vec![Plan { price: Price { cost: 10.0, effort: 10.0 }, uses }]
+    }
+
+    fn propose(&self, problem: &Problem, _: &mut dyn Planner) -> (Vec<CandidateId>, usize) {
+        ((0..problem.candidates.len()).collect(), 0)
+    }
+}
+
 fn advise(sizes: &[u64], reads: &[(Vec<u32>, f64)], budget_bytes: u64, calls_left: usize) -> Advice {
-    advise_beside(&[], sizes, reads, budget_bytes, calls_left)
+    advise_beside(Strategy::Search, &[], sizes, reads, budget_bytes, calls_left)
 }
 
 fn advise_beside(
+    strategy: Strategy,
     incumbents: &[Index],
     sizes: &[u64],
     reads: &[(Vec<u32>, f64)],
@@ -74,7 +97,7 @@ fn advise_beside(
     };
     let statements: Vec<_> = reads.iter().map(statement).collect();
     let mut model = Model { sizes: sizes.to_vec(), reads: reads.to_vec(), admitted: Vec::new(), calls_left };
-    search(Request { statements: &statements, existing: &[], incumbents, budget_bytes }, Strategy::Search, &mut model)
+    search(Request { statements: &statements, existing: &[], incumbents, budget_bytes }, strategy, &mut model)
 }
 
 fn tables(advice: &Advice) -> Vec<u32> {
@@ -93,14 +116,32 @@ fn an_astronomical_statement_does_not_starve_the_rest() {
 
 #[test]
 fn an_incumbent_gives_way_only_to_a_clearly_better_index() {
-    let against =
-        |calls| advise_beside(&[btree(0, "a")], &[10, 10], &[(vec![0], 1.0), (vec![1], calls)], 10, usize::MAX);
+    let against = |calls| {
+        advise_beside(
+            Strategy::Search,
+            &[btree(0, "a")],
+            &[10, 10],
+            &[(vec![0], 1.0), (vec![1], calls)],
+            10,
+            usize::MAX,
+        )
+    };
     assert_eq!((tables(&against(1.05)), against(1.05).displaces), (vec![0], false));
     assert_eq!((tables(&against(1.5)), against(1.5).displaces), (vec![1], true));
 }
 
+#[test]
+fn a_guide_spares_the_planner_until_the_planner_contradicts_it() {
+    let reads = [(vec![0, 1], 1.0), (vec![2], 1.0)];
+    let guided = |said| advise_beside(Strategy::Both(&Hearsay(said)), &[], &[10; 3], &reads, 30, usize::MAX);
+    let (right, wrong) = (guided(vec![vec![0, 1], vec![2]]), guided(vec![vec![0], vec![2]]));
+    assert_eq!((right.choices.len(), right.planner_calls), (3, 2));
+    assert_eq!(wrong.prices, right.prices);
+}
+
 proptest! {
     #![proptest_config(seeded())]
+
 
     #[test]
     fn fits_the_budget_repeats_itself_and_is_near_the_best(
@@ -121,5 +162,12 @@ proptest! {
         prop_assert!(advice.choices.iter().all(|choice| !choice.helps.is_empty()));
         prop_assert_eq!(&advice, &advise(&sizes, &reads, budget, usize::MAX));
         prop_assert!(bytes(&tables(&advise(&sizes, &reads, budget, calls))) <= budget);
+
+        // It knows some of the statements, and leaves out a table of each.
+        let guide = Hearsay(reads.iter().take(calls).map(|read| read.0[read.0.len() / 2..].to_vec()).collect());
+        let guided = advise_beside(Strategy::Both(&guide), &[], &sizes, &reads, budget, usize::MAX);
+        let fast = guided.prices.iter().filter(|price| price.cost < SCAN_COST).count();
+        prop_assert!(bytes(&tables(&guided)) <= budget && fast == served(&tables(&guided)));
+        prop_assert!(guided.choices.iter().all(|choice| !choice.helps.is_empty()));
     }
 }

@@ -1,14 +1,13 @@
 //! A model in use: what it says of one workload's statements.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use advisor::Index;
-use advisor::search::{Ask, CandidateId, Guide, Plan, Problem};
+use advisor::search::{CandidateId, Guide, Plan, Planner, Problem};
 use advisor::workload::{Price, Statement};
 use itertools::Itertools;
-use neural::ddpg::Policy;
 
-use crate::episode::{Phase, SIZES, Task, World};
+use crate::episode::{Phase, Task, World};
 use crate::estimator::{Estimator, Question};
 use crate::experience::{Outline, Record, Signature};
 use crate::{Loaded, Model, latency};
@@ -39,8 +38,9 @@ impl Briefing {
             loaded.model.experience.annotate(statement, signature);
         }
         if left_out == LeftOut::PolicyTraining {
-            loaded.policy = Policy::new(SIZES, &Model::untrained(loaded.model.accuracy.cost_error.to_bits()).policy)
-                .expect("the weights fit");
+            // Any seed that differs between models will do.
+            loaded.policy =
+                Model::untrained(loaded.model.accuracy.cost_error.to_bits()).load().expect("the weights fit").policy;
         }
         Self { loaded, signatures, left_out }
     }
@@ -92,19 +92,25 @@ impl Guide for Briefing {
         plans
     }
 
-    fn propose(&self, problem: &Problem, ask: &mut Ask) -> Vec<CandidateId> {
-        let Some(estimator) = Estimator::new(self, problem).filter(|_| self.left_out != LeftOut::Policy) else {
-            return Vec::new();
+    fn propose(&self, problem: &Problem, planner: &mut dyn Planner) -> (Vec<CandidateId>, usize) {
+        let is_wanted = self.left_out != LeftOut::Policy && !planner.out_of_time();
+        let Some(estimator) = is_wanted.then(|| Estimator::new(self, problem)).flatten() else {
+            return (Vec::new(), 0);
         };
-        let ask = RefCell::new(ask);
+        let (planner, calls) = (RefCell::new(planner), Cell::new(0));
+        let ask = |(statement, offered): &&Question| {
+            calls.update(|calls| calls + 1);
+            planner.borrow_mut().plan(*statement, offered).map(|answer| answer.plan)
+        };
         let price = |questions: &[Question]| match self.left_out {
-            LeftOut::Network => {
-                estimator.remembering(questions, |open| open.iter().map(|it| ask.borrow_mut()(it.0, &it.1)).collect())
-            }
+            // With no gain in sight, the episode ends.
+            _ if planner.borrow_mut().out_of_time() => vec![Default::default(); questions.len()],
+            LeftOut::Network => estimator.remembering(questions, |open| open.iter().map(ask).collect()),
             _ => estimator.predict(questions),
         };
         let emphasis = vec![1.0; problem.request.statements.len()];
         let task = Task { phase: Phase::Latency, budget_bytes: problem.request.budget_bytes, emphasis };
-        World::new(problem, &estimator.inputs.pairs, &price).play(&task, |state| self.loaded.policy.act(state)).members
+        let world = World::new(problem, &estimator.inputs.pairs, &price);
+        (world.play(&task, |state| self.loaded.policy.act(state)).members, calls.get())
     }
 }

@@ -13,6 +13,8 @@ use crate::features::{self, PAIR_WIDTH, TOKEN_WIDTH, TOKENS};
 
 /// Bounds the memory of one pass.
 const BATCH: usize = 2048;
+/// Bounds the memory of the inputs. Each candidate gets an equal share.
+const MOST_PAIRS: usize = 300_000;
 const MOST_REMEMBERED: usize = 200_000;
 
 /// A statement, and candidates that it could use, sorted.
@@ -45,11 +47,12 @@ impl<B: Backend> Inputs<B> {
     pub fn of(problem: &Problem, device: &B::Device) -> Option<Self> {
         let (statements, mut pairs, mut values) = (problem.request.statements, Vec::new(), Vec::new());
         for (id, candidate) in problem.candidates.iter().enumerate().sorted_by_key(|(_, it)| it.table) {
-            for &statement in problem.readers_of(candidate.index.table) {
-                if let Some(features) = features::pair(&statements[statement], candidate) {
-                    pairs.push((statement, id));
-                    values.extend(features);
-                }
+            let others = problem.readers_of(candidate.index.table).iter().filter(|&&it| it != candidate.proposer);
+            let readers = [&candidate.proposer].into_iter().chain(others);
+            let users = readers.filter_map(|&it| Some((it, features::pair(&statements[it], candidate)?)));
+            for (statement, features) in users.take(1 + MOST_PAIRS / problem.candidates.len()) {
+                pairs.push((statement, id));
+                values.extend(features);
             }
         }
         let tokens = statements.iter().flat_map(features::tokens).collect();

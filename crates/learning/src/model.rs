@@ -1,6 +1,7 @@
 //! What training leaves.
 
 use burn::prelude::Backend;
+use burn::tensor::backend::AutodiffBackend;
 use neural::ddpg::{Policy, Saved};
 use neural::{Cpu, Weights};
 use serde::{Deserialize, Serialize};
@@ -9,7 +10,7 @@ use traffic::file::{Format, Unreadable};
 use crate::benefit::Network;
 use crate::episode::SIZES;
 use crate::experience::Experience;
-use crate::latency::{Head, Proof};
+use crate::latency::{self, Head, Proof};
 
 /// A change to `Model`, to the networks' layers or to their features needs a new version.
 const FORMAT: Format = Format { mark: b"STISINDX", version: 1 };
@@ -55,6 +56,12 @@ impl Model {
             accuracy: Accuracy::default(),
             proof: Proof::default(),
         }
+    }
+
+    /// From the timings in its experience.
+    pub fn learn_latency<B: AutodiffBackend>(&mut self, random: &mut fastrand::Rng, device: &B::Device) {
+        B::seed(device, random.u64(..));
+        (self.latency, self.proof) = latency::train::<B>(&self.experience, random, device);
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {

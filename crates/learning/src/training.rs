@@ -16,7 +16,7 @@ use crate::episode::{Phase, SIZES, Task, World};
 use crate::estimator::{Estimator, Inputs, Question};
 use crate::experience::Signature;
 use crate::job::{Checkpoint, Job};
-use crate::{Accuracy, Briefing, LeftOut, Model, latency};
+use crate::{Accuracy, Briefing, LeftOut, Model};
 
 const BENEFIT_ROUNDS: usize = 10;
 const ROUNDS_A_PHASE: usize = 5;
@@ -68,8 +68,7 @@ pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: &mut dyn
     let (held_out, samples) = samples.split_at(samples.len() / HELD_OUT);
 
     if rounds_done == 0 {
-        B::seed(device, job.seed);
-        (model.latency, model.proof) = latency::train::<B>(&model.experience, &mut random, device);
+        model.learn_latency::<B>(&mut random, device);
     }
     let rounds = rounds_done..BENEFIT_ROUNDS;
     fit::<B>(&problem, samples, rounds, &mut model, &mut random, device, report)?;

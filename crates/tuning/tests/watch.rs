@@ -135,6 +135,31 @@ fn growth_past_the_budget_is_tolerated_for_a_while_and_a_smaller_budget_is_not()
 }
 
 #[test]
+fn a_small_shift_calls_for_a_review_only_toward_a_statement_with_headroom() {
+    let drifts = |headroom: f64| {
+        let mut database = Database::default();
+        database.phase(DAY, 20);
+        database.memory.watch.note_headroom(&BTreeMap::from([((DAY[0], 0), headroom)]));
+        (0..40).find_map(|_| database.run([(DAY[0], 20.0, 5.0), (DAY[1], 10.0, 5.0)]))
+    };
+    assert_eq!([drifts(0.0), drifts(0.9)], [None, Some(Drift::Stale)]);
+}
+
+#[test]
+fn training_waits_for_calm_and_takes_a_tenth_of_the_time_at_most() {
+    let mut training = Memory::default().training;
+    training.note_review(0.05);
+    assert_eq!(training.wait(1000, 1000, 1), None);
+    training.note_review(0.5);
+    assert_eq!(training.wait(1000, 1000, 1), Some(10));
+    training.start(1010);
+    training.end(1110);
+    assert_eq!(training.wait(1110, 1000, 1), None);
+    training.want();
+    assert_eq!([1110, 2010].map(|now| training.wait(now, 1000, 1)), [Some(900), Some(0)]);
+}
+
+#[test]
 fn version_1_of_the_file_opens() {
     let mut database = Database::default();
     database.phase(DAY, 20);

@@ -104,11 +104,9 @@ impl<'a> Explorer<'a> {
     /// Sorted.
     pub fn proposal_of(&mut self, guide: &dyn Guide) -> Vec<CandidateId> {
         self.admit_all();
-        let mut ask = |statement, offered: &[CandidateId]| {
-            self.calls += 1;
-            self.planner.plan(statement, offered).map(|answer| answer.plan)
-        };
-        guide.propose(&self.problem, &mut ask).into_iter().sorted().collect()
+        let (members, calls) = guide.propose(&self.problem, self.planner);
+        self.calls += calls;
+        members.into_iter().sorted().collect()
     }
 
     /// Admits a statement's own candidates.

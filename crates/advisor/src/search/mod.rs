@@ -51,12 +51,9 @@ pub trait Guide {
     /// The plans that a known statement had in training, of those that the problem's candidates allow.
     fn recall(&self, problem: &Problem, statement: usize) -> Vec<Plan>;
 
-    /// Chooses among the problem's candidates, as a rule without a call to `ask`.
-    fn propose(&self, problem: &Problem, ask: &mut Ask) -> Vec<CandidateId>;
+    /// Chooses among the problem's candidates. Also returns the planner calls that it made, which as a rule are none.
+    fn propose(&self, problem: &Problem, planner: &mut dyn Planner) -> (Vec<CandidateId>, usize);
 }
-
-/// Plans a statement with these candidates.
-pub type Ask<'a> = dyn FnMut(usize, &[CandidateId]) -> Option<Plan> + 'a;
 
 #[derive(Clone, Copy)]
 pub enum Strategy<'a> {

@@ -1,0 +1,53 @@
+"""The worker trains the model by itself."""
+
+import os
+import signal
+from pathlib import Path
+
+from helpers import BY_OWNER, built, child_processes, configure, history, rows, status, value, wait_for
+
+TRAINER = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'stis trainer'"
+# Training has the lowest priority, beside clients that never rest.
+PATIENCE = 240
+
+
+def wait_for_round(connection, number):
+    """Returns the background worker and the process that runs Burn."""
+    wait_for(lambda: f"round {number} of" in (status(connection).training or ""), PATIENCE)
+    worker = value(connection, TRAINER)
+    return worker, child_processes(worker)[0]
+
+
+def test_it_learns_from_watched_times_through_kills_that_disturb_no_client(tuned, send):
+    clients = send(BY_OWNER)
+    _, burn = wait_for_round(tuned, 11)
+    assert "2147483648" in Path(f"/proc/{burn}/limits").read_text()
+    os.kill(burn, signal.SIGKILL)
+    worker, _ = wait_for_round(tuned, 13)
+    tuned.execute("SELECT pg_terminate_backend(%s, 10000)", [worker])
+    wait_for(lambda: rows(tuned, TRAINER))
+    assert "the policy" in status(tuned).training
+
+    clients.mix = {}
+    wait_for(lambda: status(tuned).model_trained_at, PATIENCE)
+    assert (status(tuned).model_timings, status(tuned).training) == (1, None)
+    assert [row.action for row in history(tuned)] == ["start", "create", "verify"] and built(tuned)
+
+
+def test_a_corrupt_model_is_set_aside_and_trained_again(tuned, send):
+    configure(tuned, mode="advise")
+    tuned.execute("SELECT stis_train(queries => %s)", [[BY_OWNER]])
+    send(BY_OWNER, count=1)
+    wait_for(lambda: history(tuned))
+    tuned.execute("UPDATE stis_internal.stis_models SET model = substr(model, 1, 5000)")
+    wait_for(lambda: value(tuned, "SELECT count(*) FROM stis_internal.stis_models") == 2, PATIENCE)
+    assert rows(tuned, "SELECT FROM stis_recommend(method => 'ddpg')")
+
+
+def test_training_ends_when_the_worker_is_turned_off(tuned, send):
+    send(BY_OWNER)
+    wait_for_round(tuned, 11)
+    configure(tuned, mode="off")
+    wait_for(lambda: not rows(tuned, TRAINER))
+    assert (status(tuned).training, status(tuned).model_trained_at) == (None, None)
+    assert not value(tuned, "SELECT count(*) FROM pg_ls_dir('pg_stat') name WHERE name ~ 'job|checkpoint'")
