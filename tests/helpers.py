@@ -13,7 +13,7 @@ DRAWS = """
     CREATE TABLE draws AS SELECT random() AS lot, n AS a, n AS b, md5(n::text) FROM generate_series(1, 150000) n;
     ANALYZE draws"""
 # The planner expects a third of the rows to pass, and so an early end. None does.
-MISJUDGED = "SELECT * FROM draws WHERE a + b < 0 ORDER BY lot LIMIT 1"
+MISJUDGED = "SELECT * FROM draws WHERE a < b ORDER BY lot LIMIT 1"
 
 
 def child_processes(pid):

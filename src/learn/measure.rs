@@ -8,6 +8,7 @@ use learning::Model;
 use learning::experience::{Experience, Outline, Signature, Timing};
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_sys::Oid;
+use rustc_hash::FxHashSet;
 
 use crate::advise::{Inventory, Method, Oracle, Study, Workload};
 use crate::pg::report::Message;
@@ -23,6 +24,8 @@ const LEAST_LIMIT: Duration = Duration::from_millis(100);
 /// The fastest of several runs counts. They go on for this long, and up to this number.
 const ENOUGH: Duration = Duration::from_millis(200);
 const MOST_RUNS: usize = 15;
+/// A first run that is shorter may have found the caches cold.
+const ENOUGH_FOR_ONE: Duration = Duration::from_millis(500);
 /// Sets are built until a statement has so many timed plans on average, and up to this number.
 const ENOUGH_PLANS: usize = 6;
 const MOST_SETS: usize = 32;
@@ -44,7 +47,7 @@ impl Stopwatch {
         };
         let readers = (0..workload.statements.len()).filter(may_run).collect_vec();
         let with_time = |&number: &usize| {
-            let time = fastest_run(workload, number, LONGEST_RUN, Duration::ZERO).filter(|&time| time < LONGEST_RUN)?;
+            let time = fastest_run(workload, number, &[], LONGEST_RUN).filter(|&time| time < LONGEST_RUN)?;
             let signature = Signature::of(&workload.statements[number]);
             experience.start_timing(&signature, time.as_secs_f64() * 1000.0);
             Some((number, signature, time))
@@ -119,37 +122,49 @@ impl Stopwatch {
         let scans = planned.iter().flat_map(|(timed, _)| &workload.statements[timed.0].scans).collect_vec();
         let indexes = set.iter().map(|&id| oracle.index(id)).filter(|index| scans.iter().any(|it| it.may_use(index)));
         sandbox::attempt(|| {
-            build(&indexes.collect_vec());
+            let built = build(&indexes.collect_vec());
             let timings = planned.into_iter().filter_map(|((number, signature, unaided), plan)| {
-                let time = fastest_run(workload, *number, unaided.mul_f64(WORST_RATIO).max(LEAST_LIMIT), *unaided)?;
-                Some((signature, Timing { plan, latency: time.div_duration_f32(*unaided) }))
+                Some((signature, Timing { plan, latency: latency_ratio(workload, *number, &built, *unaided)? }))
             });
             Ok(timings.collect())
         })
     }
 }
 
-/// As the caller, who must own the tables.
-fn build(indexes: &[&advisor::Index]) {
+/// As the caller, who must own the tables. Returns the new indexes.
+fn build(indexes: &[&advisor::Index]) -> Vec<Oid> {
     let name = |table: u32| catalog::relation_name(Oid::from(table));
     let creates =
         indexes.iter().filter_map(|it| Some(format!("CREATE INDEX ON {} {}", name(it.table)?, it.definition())));
     let with_expressions = indexes.iter().filter(|it| it.keys.iter().any(|key| !key.operand.is_column()));
     let analyzes = with_expressions.filter_map(|it| name(it.table)).unique().map(|table| format!("ANALYZE {table}"));
     sandbox::as_owner(pg::current_role(), || {
-        creates.chain(analyzes).for_each(|sql| drop(spi::change(&sql, &[], |_| ())))
-    });
+        let all = || spi::change("SELECT indexrelid FROM pg_index", &[], |row| row.get::<Oid>(0));
+        let before = FxHashSet::from_iter(all());
+        creates.chain(analyzes).for_each(|sql| drop(spi::change(&sql, &[], |_| ())));
+        all().into_iter().filter(|index| !before.contains(index)).collect()
+    })
 }
 
-/// With planning. `limit` if it takes longer, and `None` if it fails. Only a first run under `usual` needs no second.
-fn fastest_run(workload: &Workload, statement: usize, limit: Duration, usual: Duration) -> Option<Duration> {
+/// The machine's pace drifts, so a close result is timed again side by side, and a slowdown twice.
+fn latency_ratio(workload: &Workload, statement: usize, built: &[Oid], unaided: Duration) -> Option<f32> {
+    let run = |hidden| fastest_run(workload, statement, hidden, unaided.mul_f64(WORST_RATIO).max(LEAST_LIMIT));
+    let with = run(&[])?;
+    let without = if with > unaided / 2 { run(built)? } else { unaided };
+    let is_slower = with.div_duration_f64(without) > CLEAR_SLOWDOWN;
+    let (with, without) = if is_slower { (with.min(run(&[])?), without.min(run(built)?)) } else { (with, without) };
+    Some(with.div_duration_f32(without))
+}
+
+/// With planning. `limit` if it takes longer, and `None` if it fails.
+fn fastest_run(workload: &Workload, statement: usize, hidden: &[Oid], limit: Duration) -> Option<Duration> {
     let (start, mut fastest) = (Instant::now(), limit);
     for run in 1..=MOST_RUNS {
         let began = Instant::now();
-        let execute = || workload.plannable(statement).plan(Scenario::default(), |planned| planned.execute());
+        let execute = || workload.plannable(statement).plan(Scenario::new(&[], hidden), |planned| planned.execute());
         let Some(outcome) = alarm::within(limit, execute) else { break };
         fastest = fastest.min(outcome.ok().map(|()| began.elapsed())?);
-        if start.elapsed() > ENOUGH && (run > 1 || fastest < usual) {
+        if start.elapsed() > if run > 1 { ENOUGH } else { ENOUGH_FOR_ONE } {
             break;
         }
     }
