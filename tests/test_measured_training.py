@@ -10,8 +10,7 @@ INDEXES = "SELECT count(*) FROM pg_index"
 
 def test_what_it_has_timed_as_slower_is_predicted_so_and_not_advised(db):
     db.execute(DRAWS)
-    db.execute("CREATE SEQUENCE counter")
-    writers = ["DELETE FROM items WHERE owner_no = 8", "SELECT nextval('counter') FROM items WHERE owner_no = 9"]
+    writers = ["DELETE FROM items WHERE owner_no = 8", "SELECT pg_advisory_lock(id) FROM items WHERE owner_no = 9"]
     queries, by_lot = [MISJUDGED, BY_OWNER, *writers], "public.draws USING btree (lot)"
     what_if = "SELECT ms_after / ms_before FROM stis_what_if(%s, %s)", [[f"CREATE INDEX ON {by_lot}"], [MISJUDGED]]
     indexes = value(db, INDEXES)
@@ -20,23 +19,31 @@ def test_what_it_has_timed_as_slower_is_predicted_so_and_not_advised(db):
     (report,) = rows(db, MEASURE, [queries])
     assert report.timings == status(db).model_timings >= 2
     assert by_lot not in created(db, queries) and value(db, *what_if) > 1.2
-    assert "public.items USING btree (owner_no)" in created(db, queries)
+    assert "public.items USING btree (owner_no)" in str(created(db, queries))
     assert "timed 2 of 3 reading statements without new indexes" in db.notices
     assert value(db, INDEXES) == indexes and value(db, "SELECT count(*) FROM items") == 30000
-    assert value(db, "SELECT nextval('counter')") == 1
+    assert not rows(db, "SELECT FROM pg_locks WHERE locktype = 'advisory'")
 
     db.execute("SELECT stis_train(queries => %s)", [queries])
     assert by_lot not in created(db, queries)
 
 
 def test_it_gives_up_on_a_statement_that_does_not_end_and_obeys_the_callers_time_limit(db):
-    endless = "SELECT pg_sleep(1000) FROM items WHERE owner_no = 7"
+    endless = "SELECT count(*) FROM items a, items b, items c WHERE a.owner_no = 7"
     db.execute("SET statement_timeout = '1s'")
     with pytest.raises(psycopg.errors.QueryCanceled, match="statement timeout"):
         db.execute(MEASURE, [[endless]])
     db.execute("RESET statement_timeout")
     assert rows(db, MEASURE, [[endless, BY_OWNER]])[0].timings > 0
     assert "timed 1 of 2 reading statements without new indexes" in db.notices
+
+
+def test_it_keeps_no_timing_of_an_index_that_updates_made_unusable(cluster, database, db):
+    db.execute("CREATE TABLE roomy WITH (fillfactor = 50) AS TABLE items; ANALYZE roomy")
+    with cluster.connect(database) as other:
+        db.add_notice_handler(lambda _: other.execute("UPDATE roomy SET stock = 1 WHERE id = 1"))
+        assert rows(db, MEASURE, [["SELECT * FROM roomy WHERE owner_no = 7"]])[0].timings == 0
+    assert "cannot time new indexes on public.roomy while its rows are being updated" in db.notices
 
 
 def test_it_runs_no_statement_of_another_role_and_builds_only_on_the_callers_tables(db, log_in):

@@ -169,6 +169,17 @@ def test_a_function_slipped_into_a_superusers_statement_runs_as_its_owner(db, lo
     assert runners(db) == {"run as bob"}
 
 
+def test_a_check_inside_a_constants_type_never_runs_as_a_superuser(db, log_in):
+    bob = log_in("bob")
+    bob.execute(f"""{SPY}; CREATE DOMAIN tag AS int CHECK (spy(VALUE) IS NOT NULL);
+        CREATE TABLE own AS SELECT n, ARRAY[7 * (n % 100 = 0)::int]::tag[] AS tags FROM generate_series(1, 9000) n;
+        ANALYZE own""")
+    bob.execute("SELECT n FROM own WHERE tags = '{7}' AND n < 4000")
+    advised = created(db)
+    assert advised and not any("WHERE" in index for index in advised)
+    assert runners(db) == {"run as bob"}
+
+
 def test_an_atomic_body_is_not_read_under_its_callers_search_path(db, log_in):
     bob = log_in("bob")
     db.execute("""

@@ -4,7 +4,7 @@ import os
 import signal
 from pathlib import Path
 
-from helpers import BY_OWNER, built, child_processes, configure, history, rows, status, value, wait_for
+from helpers import BY_OWNER, built, child_processes, configure, created, history, rows, status, value, wait_for
 
 TRAINER = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'stis trainer'"
 # Training has the lowest priority, beside clients that never rest.
@@ -32,6 +32,14 @@ def test_it_learns_from_watched_times_through_kills_that_disturb_no_client(tuned
     wait_for(lambda: status(tuned).model_trained_at, PATIENCE)
     assert (status(tuned).model_timings, status(tuned).training) == (1, None)
     assert [row.action for row in history(tuned)] == ["start", "create", "verify"] and built(tuned)
+
+
+def test_its_model_does_not_hide_the_indexes_that_it_may_not_build_itself(tuned, send):
+    by_code = "SELECT * FROM items WHERE code > 'fff'"
+    configure(tuned, mode="advise")
+    send(BY_OWNER, by_code, count=1)
+    wait_for(lambda: status(tuned).model_trained_at, PATIENCE)
+    assert "code" not in str(history(tuned)) and "public.items USING btree (code)" in created(tuned)
 
 
 def test_a_corrupt_model_is_set_aside_and_trained_again(tuned, send):

@@ -39,7 +39,7 @@ pub fn shape(statement: &Statement, hidden: &[Oid], classes: &Classes) -> Outcom
     let inspect = |tables: &[PlannedTable]| {
         found.borrow_mut().push(sandbox::neutral(statement.role(), || Ok(scans(tables, classes))));
     };
-    statement.plan(Scenario { hidden, inspect: Some(&inspect), ..Scenario::default() }, |planned| {
+    statement.plan(Scenario::new(&[], hidden).inspected(&inspect), |planned| {
         planned.refuse_temporary_tables()?;
         Ok(Shape {
             price: planned.price(),

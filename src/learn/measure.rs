@@ -14,7 +14,6 @@ use crate::advise::{Inventory, Method, Oracle, Study, Workload};
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, alarm, catalog, spi};
-use crate::whatif::Scenario;
 
 /// A statement that takes longer without new indexes is not timed.
 const LONGEST_RUN: Duration = Duration::from_secs(10);
@@ -55,7 +54,8 @@ impl Stopwatch {
         let timed = readers.iter().filter_map(with_time).collect_vec();
         if timed.is_empty() {
             let hint = format!(
-                "It runs only statements that read, end within {LONGEST_RUN:?}, and are of a role whose rights you have."
+                "It runs only statements that read, call no volatile function, end within {LONGEST_RUN:?}, \
+                 and are of a role whose rights you have."
             );
             return Err(Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "no statement can be timed")
                 .in_argument("measure")
@@ -122,8 +122,15 @@ impl Stopwatch {
         let scans = planned.iter().flat_map(|(timed, _)| &workload.statements[timed.0].scans).collect_vec();
         let indexes = set.iter().map(|&id| oracle.index(id)).filter(|index| scans.iter().any(|it| it.may_use(index)));
         sandbox::attempt(|| {
+            sandbox::leave_no_statistics();
             let built = build(&indexes.collect_vec());
-            let timings = planned.into_iter().filter_map(|((number, signature, unaided), plan)| {
+            let in_flux = tables_in_flux();
+            let is_still = |&((number, ..), _): &(&(usize, _, _), _)| {
+                let mut tables =
+                    workload.statements[*number].scans.iter().flat_map(|it| catalog::with_descendants(it.table.into()));
+                in_flux.is_empty() || !tables.any(|table| in_flux.contains(&table))
+            };
+            let timings = planned.into_iter().filter(is_still).filter_map(|((number, signature, unaided), plan)| {
                 Some((signature, Timing { plan, latency: latency_ratio(workload, *number, &built, *unaided)? }))
             });
             Ok(timings.collect())
@@ -146,6 +153,17 @@ fn build(indexes: &[&advisor::Index]) -> Vec<Oid> {
     })
 }
 
+/// Where rows were updated meanwhile, the planner will not use an index in the transaction that built it.
+fn tables_in_flux() -> Vec<Oid> {
+    let sql = "SELECT DISTINCT indrelid FROM pg_index WHERE indcheckxmin AND age(xmin) <= 0";
+    let tables =
+        sandbox::neutral(pg::current_role(), || Ok(spi::change(sql, &[], |row| row.get::<Oid>(0)))).unwrap_or_default();
+    for name in tables.iter().filter_map(|&table| catalog::relation_name(table)) {
+        Message::plain(format!("cannot time new indexes on {name} while its rows are being updated")).notice();
+    }
+    tables
+}
+
 /// The machine's pace drifts, so a close result is timed again side by side, and a slowdown twice.
 fn latency_ratio(workload: &Workload, statement: usize, built: &[Oid], unaided: Duration) -> Option<f32> {
     let run = |hidden| fastest_run(workload, statement, hidden, unaided.mul_f64(WORST_RATIO).max(LEAST_LIMIT));
@@ -161,7 +179,7 @@ fn fastest_run(workload: &Workload, statement: usize, hidden: &[Oid], limit: Dur
     let (start, mut fastest) = (Instant::now(), limit);
     for run in 1..=MOST_RUNS {
         let began = Instant::now();
-        let execute = || workload.plannable(statement).plan(Scenario::new(&[], hidden), |planned| planned.execute());
+        let execute = || workload.plannable(statement).execute(hidden);
         let Some(outcome) = alarm::within(limit, execute) else { break };
         fastest = fastest.min(outcome.ok().map(|()| began.elapsed())?);
         if start.elapsed() > if run > 1 { ENOUGH } else { ENOUGH_FOR_ONE } {

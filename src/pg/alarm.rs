@@ -7,10 +7,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use pgrx::{PgTryBuilder, pg_sys};
 
 use super::report::Message;
-use super::{ffi, version};
+use super::{ffi, process, version};
 
 static HAS_RUNG: AtomicBool = AtomicBool::new(false);
 
@@ -20,32 +21,33 @@ thread_local! {
 
 /// `None` if it was cut short, by a cancel that goes no further. `work` must roll back what an error breaks.
 pub fn within<T>(limit: Duration, work: impl FnOnce() -> T) -> Option<T> {
-    // SAFETY: the handler only sets flags.
+    // SAFETY: the handler does only what a signal handler may.
     let timer = TIMER.with(|it| *it.get_or_init(|| unsafe { ffi::RegisterTimeout(version::USER_TIMEOUT, ring) }));
     HAS_RUNG.store(false, SeqCst);
     // SAFETY: the timer is registered.
-    unsafe { ffi::enable_timeout_after(timer, limit.as_millis().min(i32::MAX as u128) as c_int) };
+    let has_own_limit = unsafe {
+        ffi::enable_timeout_after(timer, limit.as_millis().min(i32::MAX as u128) as c_int);
+        ffi::get_timeout_active(version::STATEMENT_TIMEOUT)
+    };
     let outcome = PgTryBuilder::new(AssertUnwindSafe(|| Ok(work()))).catch_others(|it| Err(Box::new(it))).execute();
-    // SAFETY: as above. A cancel of ours that came too late to stop the work must not stop the caller.
-    unsafe {
+    // SAFETY: as above. A cancel of ours that the work did not take must not stop the caller.
+    let is_ours = unsafe {
         ffi::disable_timeout(timer, false);
-        if HAS_RUNG.load(SeqCst) && outcome.is_ok() {
+        let is_ours = HAS_RUNG.load(SeqCst) && has_own_limit == ffi::get_timeout_active(version::STATEMENT_TIMEOUT);
+        if is_ours {
             (&raw mut pg_sys::QueryCancelPending).write_volatile(0);
         }
-    }
+        is_ours
+    };
     match outcome {
-        Ok(result) => Some(result),
-        Err(caught) if HAS_RUNG.load(SeqCst) && Message::from(&*caught).is_cancel() => None,
+        Ok(result) => Some(result).filter(|_| !is_ours),
+        Err(caught) if is_ours && Message::from(&*caught).is_cancel() => None,
         Err(caught) => caught.rethrow(),
     }
 }
 
-/// Runs in a signal handler, which also sets the latch.
+/// Runs in a signal handler. Only a real signal reaches PostGIS's libraries.
 extern "C" fn ring() {
     HAS_RUNG.store(true, SeqCst);
-    // SAFETY: the flags that the server's own handler for a cancel sets.
-    unsafe {
-        (&raw mut pg_sys::QueryCancelPending).write_volatile(1);
-        (&raw mut pg_sys::InterruptPending).write_volatile(1);
-    }
+    process::signal(process::own_pid(), Signal::SIGINT);
 }

@@ -14,6 +14,7 @@ unsafe extern "C-unwind" {
     pub fn setup_parse_variable_parameters(state: *mut ParseState, types: *mut *mut Oid, count: *mut c_int);
     pub fn RegisterTimeout(first_free: c_int, handler: extern "C" fn()) -> c_int;
     pub fn enable_timeout_after(timer: c_int, milliseconds: c_int);
+    pub fn get_timeout_active(timer: c_int) -> bool;
     pub fn disable_timeout(timer: c_int, keep_indicator: bool);
     pub fn datumGetSize(value: Datum, by_value: bool, length: c_int) -> Size;
 }

@@ -93,7 +93,7 @@ pub fn as_owner<T>(owner: Oid, work: impl FnOnce() -> T) -> T {
         add_restrictions(owner, pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION);
         let level = pg_sys::NewGUCNestLevel();
         for (name, value) in NEUTRAL_SETTINGS {
-            change(name, Some(value), GucAction::GUC_ACTION_SAVE);
+            change(name, Some(value), GucContext::PGC_USERSET, GucAction::GUC_ACTION_SAVE);
         }
         let result = work();
         pg_sys::AtEOXact_GUC(true, level);
@@ -109,6 +109,11 @@ pub fn neutral_settings() -> Vec<(CString, CString)> {
 /// For the rest of the sandbox.
 pub fn use_neutral_settings() {
     NEUTRAL_SETTINGS.iter().for_each(|(name, value)| set(name, Some(value)));
+}
+
+/// For the rest of the sandbox or the transaction, so that stis's own scans do not look like traffic.
+pub fn leave_no_statistics() {
+    change(c"track_counts", Some(c"off"), GucContext::PGC_SUSET, GucAction::GUC_ACTION_LOCAL);
 }
 
 /// For the rest of the sandbox, lets a table's owner past its row policies, as ANALYZE is.
@@ -161,12 +166,11 @@ fn planning_settings() -> impl Iterator<Item = Ptr<pg_sys::config_generic>> {
 
 /// `None` resets. A value that the server now refuses is passed over.
 pub fn set(name: &CStr, value: Option<&CStr>) {
-    change(name, value, GucAction::GUC_ACTION_SET);
+    change(name, value, GucContext::PGC_USERSET, GucAction::GUC_ACTION_SET);
 }
 
-fn change(name: &CStr, value: Option<&CStr>, action: GucAction::Type) {
-    let (context, source) = (GucContext::PGC_USERSET, GucSource::PGC_S_SESSION);
-    let value = value.map_or(null(), CStr::as_ptr);
+fn change(name: &CStr, value: Option<&CStr>, context: GucContext::Type, action: GucAction::Type) {
+    let (value, source) = (value.map_or(null(), CStr::as_ptr), GucSource::PGC_S_SESSION);
     // SAFETY: the server copies both strings.
     unsafe {
         pg_sys::set_config_option(name.as_ptr(), value, context, source, action, true, pg_sys::DEBUG1 as _, false)

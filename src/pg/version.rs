@@ -67,6 +67,7 @@ pub fn explain(plan: Ptr<pg_sys::PlannedStmt>, text: &std::ffi::CStr, values: pg
 }
 
 /// Of utils/timeout.h, which pgrx does not bind.
+pub const STATEMENT_TIMEOUT: i32 = 3;
 pub const USER_TIMEOUT: i32 = 12;
 
 /// Throws the rows away.

@@ -52,7 +52,9 @@ pub struct Scenario<'a> {
     pub indexes: &'a [&'a Hypothetical],
     pub hidden: &'a [Oid],
     /// Is shown every table that the planner looked at, while what it knows of them still holds.
-    pub inspect: Option<Inspector<'a>>,
+    pub(super) inspect: Option<Inspector<'a>>,
+    /// Only `Statement::execute` sets it.
+    is_to_run: bool,
 }
 
 pub type Inspector<'a> = &'a dyn Fn(&[PlannedTable]);
@@ -66,12 +68,15 @@ pub struct Planned<'a> {
     pub work: u64,
     text: &'a CStr,
     values: pg_sys::ParamListInfo,
-    is_hypothetical: bool,
 }
 
 impl<'a> Scenario<'a> {
     pub fn new(indexes: &'a [&'a Hypothetical], hidden: &'a [Oid]) -> Self {
-        Self { indexes, hidden, inspect: None }
+        Self { indexes, hidden, ..Self::default() }
+    }
+
+    pub fn inspected(self, inspect: Inspector<'a>) -> Self {
+        Self { inspect: Some(inspect), ..self }
     }
 
     pub fn find(&self, oid: Oid) -> Option<&'a Hypothetical> {
@@ -116,6 +121,14 @@ impl Statement {
                 (outcome, _) => return outcome,
             }
         }
+    }
+
+    /// Read-only, and not if it calls a volatile function, whose effects a rollback may not undo.
+    pub fn execute(&self, hidden: &[Oid]) -> Outcome<()> {
+        self.plan(Scenario { hidden, is_to_run: true, ..Scenario::default() }, |planned| {
+            planned.plans.iter().for_each(|&plan| version::execute(plan, planned.text, planned.values));
+            Ok(())
+        })
     }
 
     fn plan_in_any_mode<T>(&self, scenario: Scenario, read: impl Fn(&Planned) -> Outcome<T>) -> Outcome<T> {
@@ -178,18 +191,15 @@ impl Statement {
         planning.during(|| {
             // SAFETY: the steps that the server takes from an analysed query to its plans.
             let queries = unsafe { Items::from_raw(pg_sys::QueryRewrite(query)) }.of_type::<pg_sys::Query>();
+            if scenario.is_to_run && queries.clone().any(|query| query.node().is_volatile()) {
+                return Err(Message::unsupported("it calls a volatile function"));
+            }
             let plans = queries.filter(|query| query.commandType != CmdType::CMD_UTILITY).filter_map(|query| {
                 // SAFETY: as above.
                 unsafe { Ptr::new(pg_sys::planner(query.raw(), text.as_ptr(), options as i32, values)) }
             });
             let plans = plans.inspect(|&plan| version::require_table_rights(plan)).collect();
-            read(&Planned {
-                plans,
-                work: planning.work.get(),
-                text: &text,
-                values,
-                is_hypothetical: !scenario.indexes.is_empty(),
-            })
+            read(&Planned { plans, work: planning.work.get(), text: &text, values })
         })
     }
 }
@@ -210,15 +220,6 @@ impl Planned<'_> {
 
     pub fn explain(&self) -> String {
         self.plans.iter().map(|&plan| version::explain(plan, self.text, self.values)).collect()
-    }
-
-    /// Read-only, as the sandbox is.
-    pub fn execute(&self) -> Outcome<()> {
-        if self.is_hypothetical {
-            return Err(Message::unsupported("a plan with hypothetical indexes cannot run"));
-        }
-        self.plans.iter().for_each(|&plan| version::execute(plan, self.text, self.values));
-        Ok(())
     }
 
     pub fn refuse_temporary_tables(&self) -> Outcome<()> {

@@ -1,7 +1,7 @@
 //! The files that the worker keeps for a database. They are not synced: a torn one fails its checksum, and counts as none.
 
 use std::fs;
-use std::path::Path;
+use std::time::SystemTime;
 
 use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::Oid;
@@ -24,7 +24,11 @@ impl File {
     }
 
     pub fn exists(self, database: Oid) -> bool {
-        Path::new(&self.path(database)).exists()
+        self.written_at(database).is_some()
+    }
+
+    pub fn written_at(self, database: Oid) -> Option<SystemTime> {
+        fs::metadata(self.path(database)).and_then(|file| file.modified()).ok()
     }
 
     pub fn read(self, database: Oid) -> Option<Vec<u8>> {

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use advisor::Index;
-use advisor::search::{Advice, Guide};
+use advisor::search::Advice;
 use advisor::workload::Clock;
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;
@@ -69,11 +69,11 @@ impl<'a> Review<'a> {
 
     /// Those that do not depend on what the worker does about it.
     pub fn findings(&self) -> Findings {
-        let (statements, briefing) = (&self.workload.statements, self.workload.briefing.as_ref());
+        let statements = &self.workload.statements;
         let clock = Clock::calibrated_on(statements.iter());
         let time = |it: usize| statements[it].calls * clock.predict(&statements[it], statements[it].price);
         let readers = (0..statements.len()).filter(|&it| !statements[it].scans.is_empty());
-        let unknown: f64 = readers.clone().filter(|&it| briefing.is_none_or(|model| !model.knows(it))).map(time).sum();
+        let unknown: f64 = readers.clone().filter(|&it| !self.advice.is_known[it]).map(time).sum();
         Findings {
             is_short_of_space: self.advice.smallest_left_out.is_some(),
             skipped_statements: self.skipped,

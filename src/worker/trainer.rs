@@ -21,9 +21,11 @@ pub fn main(argument: u64) {
     if board.trainer.compare_exchange(0, process::own_pid(), SeqCst, SeqCst).is_err() {
         return;
     }
-    let outcome = train(database);
-    if !File::Job.exists(database) {
-        return File::Checkpoint.remove(database);
+    let written_at = File::Job.written_at(database);
+    let is_wanted = || written_at.is_some() && File::Job.written_at(database) == written_at;
+    let outcome = train(database, &is_wanted);
+    if !is_wanted() {
+        return;
     }
     if let Err(fault) = outcome {
         Message { text: format!("stis: training failed: {}", fault.text), ..fault }.log();
@@ -33,17 +35,17 @@ pub fn main(argument: u64) {
 }
 
 /// It goes on from where an earlier trainer got to, and stops when the job is withdrawn.
-fn train(database: Oid) -> Outcome<()> {
+fn train(database: Oid, is_wanted: &dyn Fn() -> bool) -> Outcome<()> {
     let job = File::Job.read(database).and_then(|bytes| FORMAT.decode::<Job>(&bytes).ok());
     let mut job = job.ok_or_else(|| Message::plain("its job cannot be read"))?;
     job.start = checkpoint(database).unwrap_or(job.start);
     let save = |checkpoint: &Checkpoint| {
         process::show_activity(&format!("stis: {}", training::progress(checkpoint.rounds_done)));
-        File::Checkpoint.write(database, &FORMAT.encode(checkpoint))?;
-        File::Job.exists(database).then_some(()).ok_or_else(|| Message::plain("its job was withdrawn"))
+        is_wanted().then_some(()).ok_or_else(|| Message::plain("its job was withdrawn"))?;
+        File::Checkpoint.write(database, &FORMAT.encode(checkpoint))
     };
     // So that a training which fails at once also leaves a sign of when it ended.
-    File::Checkpoint.write(database, &FORMAT.encode(&job.start))?;
+    save(&job.start)?;
     trainer::see_through(job, save).map(drop)
 }
 

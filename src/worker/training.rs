@@ -18,7 +18,7 @@ use super::tuner::Tuner;
 use super::{memory, review, trainer};
 use crate::advise::Oracle;
 use crate::learn::{self, models};
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, process, transaction};
 use crate::settings;
 
@@ -63,7 +63,7 @@ impl Tuner {
     pub fn train_if_due(&mut self, survey: &Survey, bars: &Bars) -> Outcome<()> {
         if self.time_to_training() != Some(Duration::ZERO)
             || self.memory.is_judging()
-            || self.memory.waiting_for.is_some()
+            || !self.memory.requests.is_empty()
         {
             return Ok(());
         }
@@ -73,7 +73,7 @@ impl Tuner {
         process::show_activity("stis: drawing samples to train on");
         let drawn = transaction::catching(|| {
             Ok(transaction::run(|| {
-                self.leave_no_statistics();
+                sandbox::leave_no_statistics();
                 let (mut study, ids) = review::brief(survey, &self.memory, bars, &[], survey.budget_bytes)?;
                 let ((model, seed), incumbents) = (learn::start_on(&study)?, study.incumbents.clone());
                 learn::prepare(&mut study, model, seed, |oracle, Lessons { candidates, .. }, experience| {
@@ -120,7 +120,9 @@ impl Tuner {
                 let (before, plan) =
                     (time(habit.unaided, statement.price.cost)?, learn::outline(oracle, number, &signature, built)?);
                 let after = time(habit.recent, statement.price.scaled(plan.ratios).cost)?;
-                Some(Timing { plan, latency: (after / before) as f32 }).filter(|it| it.latency.is_normal())
+                // A slowdown may be the load's doing, and is for the trial to judge.
+                Some(Timing { plan, latency: (after / before) as f32 })
+                    .filter(|it| it.latency > 0.0 && it.latency <= 1.0)
             };
             timing().into_iter().for_each(|timing| experience.note_timing(&signature, timing));
         }

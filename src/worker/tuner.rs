@@ -142,6 +142,7 @@ impl Tuner {
             is_over_budget: self.memory.is_over_budget(survey.used_bytes, survey.budget_bytes),
         };
         let Some(drift) = self.memory.drift(present) else {
+            self.memory.note_calm();
             return self.train_if_due(&survey, &bars).map(|()| false);
         };
         let may_act = is_requested || settings::mode() == Mode::Auto;
@@ -204,7 +205,7 @@ impl Tuner {
         let (start, rows) = (Instant::now(), transaction::run(|| self.ledger.rows()));
         process::show_activity(&format!("stis: reviewing the indexes, because {}", drift.description()));
         let (plan, findings) = transaction::run(|| {
-            self.leave_no_statistics();
+            sandbox::leave_no_statistics();
             let under = |budget_bytes| {
                 let review = Review::run(review::brief(survey, &self.memory, &bars, requesters, budget_bytes)?)?;
                 Outcome::Ok((review.plan(drift, &rows), review.findings()))
@@ -232,10 +233,5 @@ impl Tuner {
             self.advise(build.index.table.into(), None, &build.index.definition(), build.decision);
         }
         plan.retirements.iter().for_each(|it| self.advise_drop(&it.index, &it.reason));
-    }
-
-    /// For the rest of the transaction. Sampling scans tables, and planning probes indexes.
-    pub fn leave_no_statistics(&self) {
-        spi::change("SET LOCAL track_counts = off", &[], |_| ());
     }
 }

@@ -14,7 +14,7 @@ use super::survey::Survey;
 use super::tuner::Tuner;
 use super::{memory, obstacles};
 use crate::advise::rounded;
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{spi, transaction};
 use crate::settings::{self, Mode};
 
@@ -54,7 +54,7 @@ impl Tuner {
         let timed = self.memory.trials.iter().flat_map(|trial| trial.timed()).unique().collect_vec();
         let (plans, counts_scans): (BTreeMap<StatementId, Vec<Oid>>, _) = transaction::run(|| {
             let counts_scans = spi::single("SELECT current_setting('track_counts')::bool", &[]).unwrap_or(false);
-            self.leave_no_statistics();
+            sandbox::leave_no_statistics();
             (timed.into_iter().map(|id| (id, survey.indexes_in_plans(id))).collect(), counts_scans)
         });
         let groups = self.memory.trials.iter().map(|trial| members(&trial.indexes)).collect_vec();

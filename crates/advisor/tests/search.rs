@@ -44,7 +44,7 @@ impl Planner for Model {
 struct Hearsay(Vec<Vec<u32>>);
 
 impl Guide for Hearsay {
-    fn knows(&self, statement: usize) -> bool {
+    fn knows(&self, statement: usize, _: u32) -> bool {
         statement < self.0.len()
     }
 

@@ -81,8 +81,8 @@ impl Briefing {
 }
 
 impl Guide for Briefing {
-    fn knows(&self, statement: usize) -> bool {
-        self.record(statement).is_some_and(Record::has_plans) && self.left_out != LeftOut::Plans
+    fn knows(&self, statement: usize, offer: u32) -> bool {
+        self.record(statement).is_some_and(|it| it.was_offered(offer)) && self.left_out != LeftOut::Plans
     }
 
     fn recall(&self, problem: &Problem, statement: usize) -> Vec<Plan> {

@@ -30,8 +30,9 @@ pub struct Record {
     place: [f32; 2],
     /// Trainings since the last that it was in.
     absence: u8,
-    /// From the last training, if that saw it through.
-    plans: Option<Vec<Outline>>,
+    /// This and `plans` are from the last training, if that saw it through.
+    offer: Option<u32>,
+    plans: Vec<Outline>,
     /// Without new indexes.
     ms_per_effort: Option<f32>,
     pub timings: Vec<Timing>,
@@ -124,11 +125,11 @@ impl Record {
             let uses: Vec<_> = outline.uses.iter().map(|digest| ids.get(digest).copied()).collect::<Option<_>>()?;
             Some(Plan { price: signature.price.scaled(outline.ratios), uses: uses.into_iter().sorted().collect() })
         };
-        self.plans.iter().flatten().filter_map(plan).collect()
+        self.plans.iter().filter_map(plan).collect()
     }
 
-    pub fn has_plans(&self) -> bool {
-        self.plans.is_some()
+    pub fn was_offered(&self, offer: u32) -> bool {
+        self.offer == Some(offer)
     }
 
     pub fn has_timed(&self, plan: &Outline) -> bool {
@@ -153,7 +154,7 @@ impl Experience {
     /// Gives each statement a record of its own, which takes over the timings of the nearest. Forgets all plans.
     pub fn meet(&mut self, statements: &[Statement]) {
         for record in self.by_shape.values_mut().flatten() {
-            (record.plans, record.absence) = (None, record.absence + 1);
+            (record.offer, record.plans, record.absence) = (None, Vec::new(), record.absence + 1);
         }
         for signature in statements.iter().filter(|it| !it.scans.is_empty()).map(Signature::of) {
             let records = self.by_shape.entry(signature.shape).or_default();
@@ -171,14 +172,14 @@ impl Experience {
     pub fn note_plans(&mut self, problem: &Problem, lessons: &Lessons) {
         let chosen: rustc_hash::FxHashSet<_> = lessons.sets.iter().flatten().collect();
         let mut samples = lessons.samples.iter().into_group_map_by(|sample| sample.statement);
-        for (number, statement) in problem.request.statements.iter().enumerate().filter(|_| !lessons.sets.is_empty()) {
+        for (number, statement) in problem.request.statements.iter().enumerate() {
             let signature = Signature::of(statement);
             let plans = samples.remove(&number).into_iter().flatten().map(|sample| &sample.plan);
             let plans = plans.filter(|it| !it.uses.is_empty()).unique_by(|it| &it.uses);
             let strangers = |plan: &&Plan| plan.uses.iter().filter(|id| !chosen.contains(id)).count();
             let likeliest = plans.sorted_by_key(|plan| strangers(plan) >= 2).take(MOST_PLANS);
             let outlines = likeliest.map(|plan| signature.outline_in(problem, plan)).collect();
-            self.change(&signature, |record| record.plans = Some(outlines));
+            self.change(&signature, |record| (record.offer, record.plans) = (lessons.offers[number], outlines));
         }
     }
 

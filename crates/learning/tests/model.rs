@@ -83,8 +83,8 @@ fn version_1_of_the_model_opens_and_knows_its_statements_in_a_restored_database(
         reading("other", 0, UNAIDED),
     ];
     let briefing = briefed(include_bytes!("version-1.model"), &mut statements);
-    assert_eq!([0, 1, 2, 3].map(|statement| briefing.knows(statement)), [true, true, false, false]);
-    assert!(predicted(&briefing, 0, 0) > 0.5);
+    assert_eq!([0, 1, 2, 3].map(|statement| briefing.knows(statement, 7)), [true, true, false, false]);
+    assert!(!briefing.knows(0, 8) && predicted(&briefing, 0, 0) > 0.5);
 
     let mut problem =
         Problem::new(Request { statements: &statements, existing: &[], incumbents: &[], budget_bytes: 1 });

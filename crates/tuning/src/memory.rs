@@ -155,6 +155,11 @@ impl Memory {
         first(&pressing).or_else(|| may_look_further.then(|| first(&others).or_else(|| watch.shift()))?)
     }
 
+    /// No review is due, so only unfinished work still waits.
+    pub fn note_calm(&mut self) {
+        self.waiting_for.take_if(|_| self.reviews.unfinished == 0 && self.requests.is_empty());
+    }
+
     /// To be saved before the review, so that one which is cut short is tried again later, and not at once.
     pub fn start_review(&mut self, now: Microseconds) {
         (self.tries, self.tried_at) = (self.tries + u32::from(!self.requests.is_empty()), now);

@@ -9,6 +9,8 @@ const UNKNOWN_SHARE: f64 = 0.1;
 const CALM: i64 = 10;
 /// And for so many times the length of the last, which holds it to a tenth of one core.
 const REST: i64 = 9;
+/// That length includes any time for which the server was down.
+const LONGEST_REST: Microseconds = 6 * 3600 * 1_000_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Training {
@@ -33,7 +35,7 @@ impl Training {
     pub fn wait(&self, now: Microseconds, reviewed_at: Microseconds, naptime: Microseconds) -> Option<Microseconds> {
         // A clock that was set back ends the wait.
         let left = |since: Microseconds, length: Microseconds| if now < since { 0 } else { since + length - now };
-        let rest = left(self.ended_at, REST * (self.ended_at - self.started_at));
+        let rest = left(self.ended_at, (REST * (self.ended_at - self.started_at)).min(LONGEST_REST));
         self.is_wanted.then(|| left(reviewed_at, CALM * naptime).max(rest).max(0))
     }
 

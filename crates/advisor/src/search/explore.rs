@@ -56,7 +56,7 @@ pub struct Explorer<'a> {
     learned: bool,
     guide: Option<&'a dyn Guide>,
     /// The statements whose plans come from the guide. Only `plans_under` asks the planner about them.
-    is_recalled: Vec<bool>,
+    pub is_recalled: Vec<bool>,
     first_unrecalled: CandidateId,
 }
 
@@ -81,7 +81,13 @@ impl<'a> Explorer<'a> {
 
     pub fn follow(&mut self, guide: &'a dyn Guide) {
         self.guide = Some(guide);
-        self.is_recalled = (0..self.plans.len()).map(|statement| guide.knows(statement)).collect();
+        self.is_recalled = self.problem.request.statements.iter().map(|it| !it.scans.is_empty()).collect();
+    }
+
+    /// Of the statement's own candidates. `None` if it could not be planned.
+    pub fn offer(&self, statement: usize) -> Option<u32> {
+        let digests = self.proposed[statement].iter().map(|&id| self.problem.candidates[id].digest);
+        Some(digests.fold(0, u32::wrapping_add)).filter(|_| !self.unplannable[statement])
     }
 
     pub fn recalled_count(&self) -> usize {
@@ -93,7 +99,7 @@ impl<'a> Explorer<'a> {
         let first = std::mem::replace(&mut self.first_unrecalled, self.problem.candidates.len());
         let Some(guide) = self.guide.filter(|_| first < self.problem.candidates.len()) else { return };
         for statement in self.is_recalled.iter().positions(|&it| it) {
-            // Only to act on a cancel: past a time limit, these plans are all that there is to choose by.
+            // Only to act on a cancel: past a time limit, these plans are still the best to choose by.
             self.planner.out_of_time();
             for plan in guide.recall(&self.problem, statement).into_iter().filter(|it| it.uses.last() >= Some(&first)) {
                 self.learned |= self.plans[statement].guess(plan);
@@ -124,9 +130,14 @@ impl<'a> Explorer<'a> {
 
     /// Finds each statement's best plans, from the fastest to the leanest.
     pub fn survey(&mut self) {
-        self.allow(2 * LEAST_CALLS, WORK_FOR_SURVEY);
+        self.allowances = vec![Allowance { calls: 2 * LEAST_CALLS, work: WORK_FOR_SURVEY }; self.plans.len()];
         for number in self.heaviest_tables_first() {
             let own = self.admit_for(number);
+            self.is_recalled[number] &=
+                self.guide.zip(self.offer(number)).is_some_and(|(it, offer)| it.knows(number, offer));
+            if self.is_recalled[number] {
+                continue;
+            }
             let matching = |wanted: fn(&Index) -> bool| {
                 own.iter().copied().filter(|&id| wanted(&self.problem.candidates[id].index)).collect_vec()
             };
@@ -289,20 +300,22 @@ impl<'a> Explorer<'a> {
             return Some(plan.clone());
         }
         let Allowance { calls, work } = self.allowances[statement];
-        if self.unplannable[statement] || (calls, work) == (0, 0) || self.planner.out_of_time() {
+        // What was recalled is checked even when time is up.
+        let is_late = self.planner.out_of_time() && !self.is_recalled[statement];
+        if self.unplannable[statement] || (calls, work) == (0, 0) || is_late {
             return None;
         }
         self.calls += 1;
         let answer = self.planner.plan(statement, &offered);
         self.unplannable[statement] = answer.is_none();
-        let answer = answer?;
-        self.allowances[statement] =
-            Allowance { calls: calls.saturating_sub(1), work: work.saturating_sub(answer.work) };
         let expected = self.plans[statement].best_within(&offered).price.cost;
-        if self.is_recalled[statement] && answer.plan.price.cost > expected * OUTDATED {
+        if self.is_recalled[statement] && answer.as_ref().is_none_or(|it| it.plan.price.cost > expected * OUTDATED) {
             self.is_recalled[statement] = false;
             self.plans[statement].drop_guesses();
         }
+        let answer = answer?;
+        self.allowances[statement] =
+            Allowance { calls: calls.saturating_sub(1), work: work.saturating_sub(answer.work) };
         let (plan, new) = self.plans[statement].record(offered, answer.plan);
         self.learned |= new;
         Some(plan)

@@ -26,6 +26,8 @@ pub struct Lessons {
     pub samples: Vec<Sample>,
     /// What the search chose: for the request, and then for other mixes. Empty if the first ran out of time.
     pub sets: Vec<Vec<CandidateId>>,
+    /// For each statement that the first saw through; see `Guide::knows`.
+    pub offers: Vec<Option<u32>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -66,12 +68,14 @@ impl Lessons {
 pub fn lessons(request: Request, planner: &mut dyn Planner, seed: u64) -> Lessons {
     let (mut explorer, mut random) = (Explorer::new(request, planner), Rng::with_seed(seed));
     let (sets, mut samples) = searches(&mut explorer, &mut random);
+    let offers = (0..request.statements.len()).map(|it| explorer.offer(it).filter(|_| !sets.is_empty())).collect();
     samples.extend(walks(&mut explorer, &mut random));
     let candidates = explorer.problem.candidates.into_iter().map(|it| (it.index, it.proposer, it.measured)).collect();
     Lessons {
         candidates,
         samples: samples.into_iter().unique_by(|it| (it.statement, it.offered.clone())).collect(),
         sets,
+        offers,
     }
 }
 

@@ -45,8 +45,8 @@ pub trait Planner {
 
 /// A trained model, set up for the request's statements.
 pub trait Guide {
-    /// Whether it was trained on such a statement.
-    fn knows(&self, statement: usize) -> bool;
+    /// Whether it was trained on such a statement, with the same `offer`: the digest of its admitted candidates.
+    fn knows(&self, statement: usize, offer: u32) -> bool;
 
     /// The plans that a known statement had in training, of those that the problem's candidates allow.
     fn recall(&self, problem: &Problem, statement: usize) -> Vec<Plan>;
@@ -138,6 +138,8 @@ pub struct Advice {
     pub displaces: bool,
     /// What the search minimises, as a share of what it was.
     pub weighted_time_left: f64,
+    /// For each statement, whether a guide knew it and was not contradicted.
+    pub is_known: Vec<bool>,
     pub planner_calls: usize,
     pub timed_out: bool,
 }
@@ -163,6 +165,7 @@ pub fn search(request: Request, strategy: Strategy, planner: &mut dyn Planner) -
         weighted_time_left: 1.0 - selection.score.value / explorer.problem.whole_value().max(1e-9),
         smallest_left_out: optimize::smallest_left_out(selection).or(smallest_left_out),
         displaces,
+        is_known: explorer.is_recalled.clone(),
         planner_calls: explorer.calls,
         timed_out: explorer.planner.out_of_time(),
     }

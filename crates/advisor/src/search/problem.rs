@@ -121,14 +121,13 @@ impl<'a> Problem<'a> {
     pub fn change_of_plan(&self, statement: usize, efforts: [f64; 2]) -> Score {
         let (Statement { price, share, is_timed, .. }, weight) =
             (&self.request.statements[statement], self.weights[statement]);
-        let [before, after] = efforts.map(|effort| {
-            let past = |ratio: f64| (effort - ratio * price.effort).max(0.0);
-            let timed = if *is_timed { TIMED_SLOWDOWN_WEIGHT * past(CLEAR_SLOWDOWN) } else { 0.0 };
-            effort + (SLOWDOWN_WEIGHT - 1.0) * past(1.0) + timed
-        });
+        let past = |effort: f64, ratio: f64| (effort - ratio * price.effort).max(0.0);
+        let [before, after] = efforts.map(|effort| effort + (SLOWDOWN_WEIGHT - 1.0) * past(effort, 1.0));
+        let clearly_lost = past(efforts[1], CLEAR_SLOWDOWN) - past(efforts[0], CLEAR_SLOWDOWN);
+        let penalty = if *is_timed { TIMED_SLOWDOWN_WEIGHT * clearly_lost } else { 0.0 };
         let felt = |effort: f64| OVERHEAD_EFFORT + effort.max((effort + UNFELT_EFFORT).min(price.effort));
         Score {
-            value: weight.value * (before - after),
+            value: weight.value * (before - after - penalty),
             milliseconds: weight.milliseconds * (before - after),
             surplus: share * (felt(before) / felt(after)).ln(),
             ..Score::default()
