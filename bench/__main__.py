@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench import drift, learning, quality
+from bench import approx, drift, learning, quality
 from bench.overhead import overhead
 from bench.scale import scale
 from bench.workload import SERVER_SETTINGS
@@ -20,12 +20,14 @@ def main() -> None:
         "drift": drift.taxi,
         "reaction": drift.reaction,
         "worker": drift.size,
+        "approx": approx.speed,
         "learning": lambda cluster: learning.taxi(cluster, range(*arguments.seeds), arguments.measure),
     }
     parser = argparse.ArgumentParser(prog="make bench BENCH=", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all of them if nothing is given")
     parser.add_argument("--tpcds", type=Path, metavar="FOLDER", help="with schema.sql, queries/ and answers/")
     parser.add_argument("--real", type=Path, metavar="FOLDER", help="with the two public data sets, as .csv.gz")
+    parser.add_argument("--intervals", type=Path, metavar="FOLDER", help="stis_approx() on the three public data sets")
     parser.add_argument("--tpcds-learning", type=Path, metavar="FOLDER", help="the part learning, on TPC-DS")
     parser.add_argument("--measure", action="store_true", help="learn from measured latency")
     parser.add_argument("--seeds", type=int, nargs=2, default=[0, 5], metavar=("FIRST", "END"), help="for learning")
@@ -40,6 +42,8 @@ def main() -> None:
         chosen["learning, TPC-DS"] = lambda cluster: learning.tpcds(
             cluster, folder, range(*arguments.seeds), arguments.measure
         )
+    if arguments.intervals:
+        chosen["intervals"] = partial(approx.quality, folder=arguments.intervals)
     if arguments.real:
         chosen["real rows"] = partial(quality.real, folder=arguments.real)
     with private_cluster(SERVER_SETTINGS) as cluster:

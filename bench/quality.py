@@ -81,15 +81,18 @@ def tpcds(cluster: Cluster, folder: Path) -> None:
         compare(cluster, database, workload, own, [path for path in peers if path.exists()], timeout_s=5)
 
 
+def load_real(cluster: Cluster, database: str, folder: Path, name: str) -> None:
+    with gzip.open(folder / f"{name}.csv.gz", "rt") as rows:
+        cluster.client("psql", "-Xq", "-v", "ON_ERROR_STOP=1", "-f", REAL / f"{name}.sql", database, text=rows.read())
+
+
 def real(cluster: Cluster, folder: Path) -> None:
     """`folder` holds the two public data sets that bench/real/ loads."""
     for name in "sf_cab_points", "nyc_uber_pickups":
         print(name)
         workload = read_workload(REAL / f"{name}.workload.sql")
-        with cluster.database() as database, gzip.open(folder / f"{name}.csv.gz", "rt") as rows:
-            cluster.client(
-                "psql", "-Xq", "-v", "ON_ERROR_STOP=1", "-f", REAL / f"{name}.sql", database, text=rows.read()
-            )
+        with cluster.database() as database:
+            load_real(cluster, database, folder, name)
             own = {"stis, captured": from_traffic(cluster, database, workload, None, share=0.1)}
             trials = compare(cluster, database, workload, own, [], timeout_s=10)
         before, after = (statistics.mean(trial.ms.values()) for trial in trials.values())

@@ -79,6 +79,32 @@ CREATE FUNCTION stis_keep(index regclass) RETURNS void
 LANGUAGE c AS 'MODULE_PATHNAME', 'stis_keep';
 COMMENT ON FUNCTION stis_keep IS 'Takes one of the worker''s indexes out of its hands.';
 
+CREATE FUNCTION stis_approx(query text, confidence float8 DEFAULT 0.95)
+RETURNS TABLE (groups jsonb, aggregate text, estimate float8, low float8, high float8, source text)
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_approx';
+COMMENT ON FUNCTION stis_approx IS 'Estimates COUNT, SUM and AVG over one table, each with an interval.';
+
+CREATE FUNCTION stis_approx_train(rel regclass, columns text[] DEFAULT NULL, group_by text[] DEFAULT NULL)
+RETURNS TABLE (
+    table_name text, model_id int, device text, seconds float8, table_rows bigint, size_bytes bigint, coverage float8)
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_approx_train';
+COMMENT ON FUNCTION stis_approx_train IS 'Trains a model of these columns for stis_approx(), and waits for it.';
+
+CREATE FUNCTION stis_approx_drop(rel regclass, model_id int DEFAULT NULL) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_approx_drop';
+COMMENT ON FUNCTION stis_approx_drop IS 'Drops one of a table''s models on this server, or all.';
+
+CREATE FUNCTION stis_approx_models()
+RETURNS TABLE (
+    table_name regclass, model_id int, columns text[], group_by text[], state text, trained_at timestamptz,
+    table_rows bigint, size_bytes bigint, coverage float8, device text)
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_approx_models';
+COMMENT ON FUNCTION stis_approx_models IS 'The rows of the view stis_approx_models, less their age.';
+
+CREATE VIEW stis_approx_models AS
+SELECT *, pg_catalog.clock_timestamp() OPERATOR(pg_catalog.-) trained_at AS age FROM stis_approx_models();
+COMMENT ON VIEW stis_approx_models IS 'The models of stis_approx() that the caller owns or may use.';
+
 -- These tables hold names, since OIDs do not outlive a dump, and have no keys, so that a restore cannot collide with
 -- what the worker has written meanwhile.
 
@@ -140,12 +166,44 @@ CREATE TABLE stis_internal.stis_models (
     model bytea NOT NULL);
 COMMENT ON TABLE stis_internal.stis_models IS 'Trained weights, each with its format version and checksum.';
 
+CREATE TABLE stis_internal.stis_approx_specs (
+    rel regclass NOT NULL,
+    id int NOT NULL,
+    columns text[] NOT NULL,
+    group_by text[] NOT NULL);
+COMMENT ON TABLE stis_internal.stis_approx_specs IS 'What each model of stis_approx() is of.';
+
 -- Whoever runs pg_dump must be able to read them, so they hold no statement's text and no value.
 GRANT USAGE ON SCHEMA stis_internal TO PUBLIC;
 GRANT SELECT ON ALL TABLES IN SCHEMA stis_internal TO PUBLIC;
 SELECT pg_catalog.pg_extension_config_dump('stis_internal.stis_models', '');
 SELECT pg_catalog.pg_extension_config_dump('stis_internal.stis_ledger', '');
 SELECT pg_catalog.pg_extension_config_dump('stis_internal.stis_log', '');
+SELECT pg_catalog.pg_extension_config_dump(
+    'stis_internal.stis_approx_specs', 'WHERE rel::pg_catalog.oid IN (SELECT oid FROM pg_catalog.pg_class)');
+
+CREATE TABLE stis_internal.stis_approx_data (
+    rel regclass NOT NULL,
+    id int NOT NULL,
+    trained_at timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    device text NOT NULL,
+    model bytea NOT NULL);
+ALTER TABLE stis_internal.stis_approx_data ALTER model SET STORAGE EXTERNAL;
+COMMENT ON TABLE stis_internal.stis_approx_data IS 'Those models. They hold real rows, so they are neither readable nor dumped.';
+-- Against default privileges.
+REVOKE ALL ON stis_internal.stis_approx_data FROM PUBLIC;
+
+-- A coordinator calls these two on a shard, without knowing the schema that stis is in there.
+CREATE FUNCTION stis_internal.stis_approx_part(query text, time_zone text, date_style text)
+RETURNS TABLE (groups text, source text, numbers float8[])
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_approx_part';
+COMMENT ON FUNCTION stis_internal.stis_approx_part IS 'As stis_approx(), in a form that adds up over shards.';
+
+CREATE FUNCTION stis_internal.stis_approx_train_part(rel regclass, columns text[], group_by text[])
+RETURNS TABLE (
+    table_name text, model_id int, device text, seconds float8, table_rows bigint, size_bytes bigint, coverage float8)
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_approx_train';
+COMMENT ON FUNCTION stis_internal.stis_approx_train_part IS 'As stis_approx_train().';
 
 CREATE VIEW stis_history AS
 SELECT at, action, table_name, index_name, definition, reason, ms_before, ms_after, predicted_speedup,
@@ -166,4 +224,4 @@ WHERE state <> 'gone'
 ORDER BY started_at;
 COMMENT ON VIEW stis_indexes IS 'The indexes that the worker built: size, use, and predicted against measured gain.';
 
-GRANT SELECT ON stis_workload, stis_status, stis_history, stis_indexes TO PUBLIC;
+GRANT SELECT ON stis_workload, stis_status, stis_history, stis_indexes, stis_approx_models TO PUBLIC;

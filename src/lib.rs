@@ -3,6 +3,7 @@
 mod advise;
 mod analyze;
 mod api;
+mod approximate;
 mod capture;
 mod learn;
 mod pg;

@@ -51,6 +51,8 @@ enum Part {
     PolicyTraining,
     #[name = c"plans"]
     Plans,
+    #[name = c"calibration"]
+    Calibration,
 }
 
 type TextSetting = GucSetting<Option<CString>>;
@@ -84,7 +86,7 @@ pub fn define(preloading: bool) {
     );
     GucRegistry::define_enum_guc(
         c"stis.debug_leave_out",
-        c"The part of the index model that advice does without.",
+        c"The part of a model that is done without.",
         c"For ablations.",
         &LEFT_OUT,
         GucContext::Suset,
@@ -208,7 +210,7 @@ pub fn device() -> Wish {
 }
 
 pub fn left_out() -> LeftOut {
-    [LeftOut::Nothing, LeftOut::Network, LeftOut::Policy, LeftOut::PolicyTraining, LeftOut::Plans]
+    [LeftOut::Nothing, LeftOut::Network, LeftOut::Policy, LeftOut::PolicyTraining, LeftOut::Plans, LeftOut::Calibration]
         [LEFT_OUT.get() as usize]
 }
 

@@ -14,6 +14,19 @@ DRAWS = """
     ANALYZE draws"""
 # The planner expects a third of the rows to pass, and so an early end. None does.
 MISJUDGED = "SELECT * FROM draws WHERE a < b ORDER BY lot LIMIT 1"
+READINGS = """
+    CREATE EXTENSION postgis; CREATE TYPE mood AS ENUM ('calm', 'busy', 'wild'); SELECT setseed(0.3);
+    CREATE TABLE readings AS
+    SELECT n AS id, chr(97 + (3.4 * x * x)::int) AS site, y < 0.7 AS is_ok, (enum_range(NULL::mood))[1 + n % 3] AS mood,
+           CASE WHEN n % 11 > 0 THEN exp(9 * x * y) END AS level, (30 * x + 40 * (n % 2) * y)::numeric(8, 2) AS price,
+           '2024-01-01 00:00+00'::timestamptz + 20 * x * interval '1 day' AS taken_at, point(x, y) AS spot,
+           ST_Point(10 + x * y, 50 + y, 4326) AS place
+    FROM (SELECT n, random() AS x, random() AS y FROM generate_series(1, {rows}) n) drawn"""
+TRAIN_READINGS = "SELECT stis_approx_train('readings', '{is_ok, mood, level, price, taken_at, spot, place}', '{site}')"
+
+
+def approx(connection, query, confidence=0.95):
+    return rows(connection, "SELECT * FROM stis_approx(%s, %s)", [query, confidence])
 
 
 def child_processes(pid):

@@ -29,6 +29,21 @@ pub fn may_lack_a_box(type_oid: Oid, modifier: i32) -> bool {
     is_member(pg_sys::TypeRelationId, base) && !is_boxed
 }
 
+/// SQL for the least x and y of a geometry or a geography; nothing for another type. Each call names its exact types,
+/// so no function that someone has added beside PostGIS's can be chosen.
+pub fn corner(column: &str, type_oid: Oid) -> Vec<String> {
+    let is_spatial =
+        |row: &pg_sys::FormData_pg_type| ["geometry", "geography"].contains(&catalog::name_of(&row.typname).as_str());
+    let Some(row) =
+        catalog::type_row(type_oid).filter(|row| is_spatial(row) && is_member(pg_sys::TypeRelationId, type_oid))
+    else {
+        return Vec::new();
+    };
+    let [geometry, bounds, x, y] =
+        ["geometry", "box3d", "st_xmin", "st_ymin"].map(|name| catalog::qualified(row.typnamespace, name));
+    [x, y].map(|least| format!("{least}({column}::{geometry}::{bounds})")).into()
+}
+
 /// The n-dimensional bounding box, which is of varying length and yet small.
 pub fn is_box(type_oid: Oid) -> bool {
     catalog::type_row(type_oid).is_some_and(|row| catalog::name_of(&row.typname) == "gidx")
@@ -62,7 +77,7 @@ fn call(node: Node) -> Option<(String, Vec<Node>)> {
     Some((catalog::function_name(call.funcid), call.list(|it| it.args).collect()))
 }
 
-fn is_member(kind: Oid, object: Oid) -> bool {
+pub fn is_member(kind: Oid, object: Oid) -> bool {
     object.to_u32() >= pg_sys::FirstNormalObjectId
         && Some(catalog::extension_of(kind, object)) == catalog::extension(c"postgis")
 }

@@ -70,7 +70,14 @@ pub fn hidden(indexes: Option<Array<Oid>>) -> Outcome<Vec<Oid>> {
     indexes.into_iter().flatten().flatten().map(with_parts).flatten_ok().collect()
 }
 
-fn require_at_most(name: &str, count: usize, limit: usize) -> Outcome<()> {
+pub fn one_statement(query: Option<String>) -> Outcome<String> {
+    query.as_deref().map(advise::split).unwrap_or_default().into_iter().exactly_one().map_err(|all| {
+        Message::bad_argument("query", format!("it holds {} statements", all.count()))
+            .hint("Pass exactly one statement.")
+    })
+}
+
+pub fn require_at_most(name: &str, count: usize, limit: usize) -> Outcome<()> {
     let fault = Message::new(
         PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED,
         format!("it has {count} elements, and the limit is {limit}"),

@@ -1,5 +1,6 @@
 //! The SQL functions: each checks its arguments, calls inward, and shapes rows as sql/ declares them.
 
+mod approx;
 mod arguments;
 mod recommend;
 mod traffic;
@@ -19,3 +20,8 @@ sql_function!(stis_apply, pg_finfo_stis_apply, worker::apply);
 sql_function!(stis_revert, pg_finfo_stis_revert, worker::revert);
 sql_function!(stis_keep, pg_finfo_stis_keep, worker::keep);
 sql_function!(stis_reset, pg_finfo_stis_reset, traffic::reset);
+sql_function!(stis_approx, pg_finfo_stis_approx, approx::approx);
+sql_function!(stis_approx_part, pg_finfo_stis_approx_part, approx::part);
+sql_function!(stis_approx_train, pg_finfo_stis_approx_train, approx::train);
+sql_function!(stis_approx_drop, pg_finfo_stis_approx_drop, approx::drop_model);
+sql_function!(stis_approx_models, pg_finfo_stis_approx_models, approx::list);

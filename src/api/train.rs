@@ -15,17 +15,17 @@ pub fn train(call: &Call) -> Outcome<()> {
     let budget_bytes = call.argument::<String>(0).as_deref().map(arguments::budget).transpose()?;
     let sources = arguments::sources(call.argument(1), call.argument(2))?;
     let order = Order { sources, is_own_traffic: false, budget_bytes, deadline: None };
-    let trained = learn::train(order, call.argument(3).unwrap_or(false))?;
-    let (accuracy, proof) = (trained.model.accuracy, trained.model.proof);
+    let (model, device) = learn::train(order, call.argument(3).unwrap_or(false))?;
+    let (accuracy, proof) = (model.accuracy, model.proof);
     let timed = |figure: f64| (proof.timings > 0).then_some(figure);
     let measured = |figure: f64| (accuracy.samples > 0).then_some(figure);
     call.emit(&[
-        &trained.place,
+        &device,
         &start.elapsed().as_secs_f64(),
         &(accuracy.samples as i64),
         &measured(accuracy.cost_error),
         &measured(accuracy.hit_f1),
-        &(trained.model.experience.timings() as i64),
+        &(model.experience.timings() as i64),
         &timed(proof.error),
         &timed(proof.planner_errors[0]),
     ]);

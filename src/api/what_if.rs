@@ -4,11 +4,11 @@ use advisor::workload::Clock;
 use itertools::Itertools;
 
 use super::arguments;
-use crate::advise::{self, Workload};
+use crate::advise::Workload;
 use crate::capture::Pause;
 use crate::learn::models;
 use crate::pg::call::Call;
-use crate::pg::report::Message;
+
 use crate::pg::sandbox::Outcome;
 use crate::pg::{self, catalog, text};
 use crate::whatif::{Planned, Scenario, Statement, Workshop};
@@ -61,17 +61,13 @@ pub fn what_if(call: &Call) -> Outcome<()> {
 
 pub fn explain(call: &Call) -> Outcome<()> {
     let _pause = Pause::new();
-    let statements = call.argument::<String>(0).as_deref().map(advise::split).unwrap_or_default();
-    let [sql] = &statements[..] else {
-        let fault = Message::bad_argument("query", format!("it holds {} statements", statements.len()));
-        return Err(fault.hint("Pass exactly one statement."));
-    };
+    let sql = arguments::one_statement(call.argument(0))?;
     let mut workshop = Workshop::new()?;
     let (indexes, hidden) =
         (arguments::indexes(call.argument(1), &mut workshop)?, arguments::hidden(call.argument(2))?);
     let indexes = indexes.iter().collect_vec();
     let scenario = Scenario::new(&indexes, &hidden);
-    let plan = Statement::given(sql).plan(scenario, |planned| Ok(planned.explain()));
+    let plan = Statement::given(&sql).plan(scenario, |planned| Ok(planned.explain()));
     plan.map_err(|fault| fault.in_argument("query"))?.lines().for_each(|line| call.emit(&[&line]));
     Ok(())
 }

@@ -6,19 +6,20 @@ pub mod trainer;
 
 use advisor::search::{self, CandidateId, Lessons};
 use learning::experience::{Experience, Outline, Signature};
-use learning::job::{Checkpoint, Job};
-use learning::{Model, training};
-use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
+use learning::training::Course;
+use learning::{Loaded, Model};
+use neural::job::{Checkpoint, Job, Subject};
+use pgrx::PgSqlErrorCode::{ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE};
 
 use crate::advise::{Oracle, Order, Policy, Study};
+use crate::pg;
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, spi};
+use crate::pg::sandbox::Outcome;
 use crate::settings;
 use measure::Stopwatch;
 
-/// Trains from the last weights, and stores the result. Tells its progress in notices.
-pub fn train(order: Order, is_to_measure: bool) -> Outcome<Checkpoint> {
+/// Trains from the last weights, and stores the result. Also returns the device.
+pub fn train(order: Order, is_to_measure: bool) -> Outcome<(Model, String)> {
     let (mut study, _) = Study::of(order)?;
     let ((mut model, seed), budget_bytes) = (start_on(&study)?, study.budget_bytes);
     let stopwatch = is_to_measure.then(|| Stopwatch::start(&study.workload, &mut model.experience)).transpose()?;
@@ -26,22 +27,24 @@ pub fn train(order: Order, is_to_measure: bool) -> Outcome<Checkpoint> {
         Message::plain(format!("drew {} what-if samples", lessons.samples.len())).notice();
         stopwatch.iter().try_for_each(|it| it.time_sets(oracle, lessons, budget_bytes, seed, experience))
     })?;
-    let mut trained = trainer::see_through(job, |checkpoint| {
-        Message::plain(training::progress(checkpoint.rounds_done)).notice();
-        Ok(())
-    })?;
+    let trained = trainer::wait_for(job)?;
+    let mut model = model_in(&trained)?;
     if let Some(stopwatch) = stopwatch {
-        stopwatch.rule_out_slowdowns(&mut study, &mut trained.model)?;
+        stopwatch.rule_out_slowdowns(&mut study, &mut model)?;
     }
-    models::store(&trained)?;
-    Ok(trained)
+    models::store(&model, &trained.place)?;
+    Ok((model, trained.place))
+}
+
+pub fn model_in(checkpoint: &Checkpoint) -> Outcome<Model> {
+    let fault =
+        |cause| Message::new(ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, format!("training left no usable model: {cause}"));
+    Ok(Loaded::from_bytes(&checkpoint.state).map_err(fault)?.model)
 }
 
 /// The last model, having met these statements, and a seed.
 pub fn start_on<P>(study: &Study<P>) -> Outcome<(Model, u64)> {
-    // From the session's generator, so that setseed() makes a run repeatable.
-    let random = sandbox::neutral(pg::current_role(), || Ok(spi::single::<f64>("SELECT random()", &[])))?;
-    let seed = random.unwrap_or_default().to_bits();
+    let seed = trainer::seed()?;
     let mut model = models::load()?.map_or_else(|| Model::untrained(seed), |loaded| loaded.model);
     model.experience.meet(&study.workload.statements);
     Ok((model, seed))
@@ -64,16 +67,14 @@ pub fn prepare<P: Policy>(
     }
     model.experience.note_plans(&lessons.problem(request), &lessons);
     add_timings(&mut oracle, &lessons, &mut model.experience)?;
-    Ok(Job {
+    let course = Course {
         statements: request.statements.to_vec(),
         existing: request.existing.to_vec(),
         incumbents: request.incumbents.to_vec(),
         budget_bytes: request.budget_bytes,
         lessons,
-        device: settings::device(),
-        seed,
-        start: Checkpoint { model, rounds_done: 0, place: String::new() },
-    })
+    };
+    Ok(Job::new(Subject::Indexes, &course, model.to_bytes(), settings::device(), seed))
 }
 
 /// The statement's plan with these candidates, if it uses any.

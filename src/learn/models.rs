@@ -1,8 +1,6 @@
 //! The table `stis_models`.
 
-use learning::Loaded;
-use learning::job::Checkpoint;
-use pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_TABLE;
+use learning::{Loaded, Model};
 
 use crate::pg::datum::Bytes;
 use crate::pg::report::Message;
@@ -58,20 +56,14 @@ pub fn summary() -> Outcome<Summary> {
 }
 
 /// In place of the last. If that one cannot be read it is set aside, since another release may know its format.
-pub fn store(trained: &Checkpoint) -> Outcome<()> {
+pub fn store(model: &Model, device: &str) -> Outcome<()> {
     let is_unreadable =
         select("model", "true", |row| Loaded::from_bytes(&row.get::<Bytes>(0).0).is_err())? == Some(true);
-    let table = sandbox::neutral(pg::current_role(), || Ok(catalog::own_table("stis_models")))?;
-    let table = table.ok_or_else(|| Message::new(ERRCODE_UNDEFINED_TABLE, "the extension has been dropped"))?;
-    let bytes: String = trained.model.to_bytes().iter().map(|byte| format!("{byte:02x}")).collect();
-    let (timings, corrects) = (trained.model.experience.timings(), trained.model.proof.holds());
+    let (timings, corrects) = (model.experience.timings(), model.proof.holds());
     let sql = format!( "WITH replaced AS (DELETE FROM {MODELS} WHERE kind = CASE WHEN {is_unreadable} THEN 'unreadable index' ELSE 'index' END),
               set_aside AS (UPDATE {MODELS} SET kind = 'unreadable index' WHERE kind = 'index' AND {is_unreadable})
-         INSERT INTO {MODELS} (kind, device, timings, corrects, model) VALUES ('index', $1, {timings}, {corrects}, decode($2, 'hex'))"
+         INSERT INTO {MODELS} (kind, device, timings, corrects, model) VALUES ('index', $1, {timings}, {corrects}, $2::bytea)"
     );
-    sandbox::as_owner(table.owner, || {
-        table.hold();
-        spi::change(&sql, &[&trained.place, &bytes], |_| ());
-    });
+    catalog::with_own_table("stis_models", || spi::change(&sql, &[device, &spi::bytea(&model.to_bytes())], |_| ()))?;
     Ok(())
 }

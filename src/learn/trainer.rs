@@ -3,23 +3,36 @@
 use std::os::fd::AsRawFd;
 use std::process::{Child, Command, Stdio};
 
-use learning::job::{self, Checkpoint, Job};
-use learning::training;
+use neural::job::{self, Checkpoint, Job};
 use pgrx::PgSqlErrorCode::{ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, ERRCODE_EXTERNAL_ROUTINE_INVOCATION_EXCEPTION};
 
-use crate::pg::process;
 use crate::pg::report::Message;
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, process, spi};
 
 /// Times in a row that a trainer may die without getting further.
 const MOST_RESTARTS: usize = 3;
 
 struct Trainer(Child);
 
+/// From the session's generator, so that setseed() makes a run repeatable.
+pub fn seed() -> Outcome<u64> {
+    let random = sandbox::neutral(pg::current_role(), || Ok(spi::single::<f64>("SELECT random()", &[])))?;
+    Ok(random.unwrap_or_default().to_bits())
+}
+
+/// Tells its progress in notices.
+pub fn wait_for(job: Job) -> Outcome<Checkpoint> {
+    see_through(job, |checkpoint| {
+        Message::plain(checkpoint.round.to_string()).notice();
+        Ok(())
+    })
+}
+
 /// A trainer that dies is started again from its last checkpoint. An error from `on_round` ends the training.
 pub fn see_through(mut job: Job, mut on_round: impl FnMut(&Checkpoint) -> Outcome<()>) -> Outcome<Checkpoint> {
     let (mut restarts, mut trainer) = (0, Trainer::start(&job)?);
-    while job.start.rounds_done < training::ROUNDS {
+    while !job.start.round.is_last() {
         if let Some(checkpoint) = trainer.next_checkpoint() {
             on_round(&checkpoint)?;
             (job.start, restarts) = (checkpoint, 0);

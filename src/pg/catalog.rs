@@ -5,6 +5,8 @@ use std::ptr::null_mut;
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
 use super::node::Ptr;
+use super::report::Message;
+use super::sandbox::{self, Outcome};
 use super::text::{self, quote_identifier};
 use super::{ffi, spi};
 
@@ -24,6 +26,8 @@ look_ups! {
     extension_of = getExtensionOfObject(catalog: Oid, object: Oid) -> Oid;
     is_valid_index = get_index_isvalid(index: Oid) -> bool;
     is_superuser = superuser_arg(role: Oid) -> bool;
+    is_deterministic = get_collation_isdeterministic(collation: Oid) -> bool;
+    volatility = func_volatile(function: Oid) -> std::ffi::c_char;
     is_leakproof = get_func_leakproof(function: Oid) -> bool;
     support_function = get_func_support(function: Oid) -> Oid;
     commutator = get_commutator(operator: Oid) -> Oid;
@@ -123,6 +127,38 @@ pub fn column_number(table: Oid, name: &str) -> Option<i16> {
 }
 
 /// Quoted, and with its schema unless that is on the search path.
+/// Those that have not been dropped.
+pub fn column_names(table: Oid) -> Vec<String> {
+    let numbers = 1..=relation(table).map_or(0, |row| row.relnatts);
+    numbers.filter(|&it| column_type(table, it).is_some()).filter_map(|it| column_name(table, it)).collect()
+}
+
+/// With its modifier. `None` if it has been dropped.
+pub fn column_type(table: Oid, column: i16) -> Option<(Oid, i32)> {
+    // SAFETY: the row is copied before its release.
+    unsafe {
+        let tuple = Ptr::new(pg_sys::SearchSysCacheAttNum(table, column))?;
+        let row = pg_sys::GETSTRUCT(tuple.raw()).cast::<pg_sys::FormData_pg_attribute>();
+        let found = ((*row).atttypid, (*row).atttypmod);
+        pg_sys::ReleaseSysCache(tuple.raw());
+        Some(found)
+    }
+}
+
+/// The types of its arguments and of its result.
+pub fn signature(function: Oid) -> Vec<Oid> {
+    let (mut arguments, mut count) = (null_mut(), 0);
+    // SAFETY: the server fills in an array of `count` types.
+    unsafe {
+        let result = pg_sys::get_func_signature(function, &mut arguments, &mut count);
+        (0..count as usize).map(|at| *arguments.add(at)).chain([result]).collect()
+    }
+}
+
+pub fn is_immutable(function: Oid) -> bool {
+    volatility(function) as u8 == pg_sys::PROVOLATILE_IMMUTABLE
+}
+
 pub fn collation_name(collation: Oid) -> String {
     // SAFETY: returns a new string.
     unsafe { text::read(pg_sys::generate_collation_name(collation)) }.unwrap_or_default()
@@ -156,11 +192,22 @@ pub fn with_descendants(table: Oid) -> Vec<Oid> {
 }
 
 pub fn may_read_every_row(table: Oid, role: Oid) -> bool {
-    // SAFETY: catalog look-ups.
-    unsafe {
-        pg_sys::pg_class_aclcheck(table, role, pg_sys::ACL_SELECT) == pg_sys::AclResult::ACLCHECK_OK
-            && pg_sys::check_enable_rls(table, role, true) != pg_sys::CheckEnableRlsResult::RLS_ENABLED as i32
-    }
+    // SAFETY: a catalog look-up.
+    let may_select =
+        unsafe { pg_sys::pg_class_aclcheck(table, role, pg_sys::ACL_SELECT) } == pg_sys::AclResult::ACLCHECK_OK;
+    may_select && !hides_rows(table, role)
+}
+
+/// Of these columns, in every row.
+pub fn may_read_every_value(table: Oid, columns: &[i16], role: Oid) -> bool {
+    // SAFETY: a catalog look-up.
+    let may_select = |&it: &i16| unsafe { pg_sys::pg_attribute_aclcheck(table, it, role, pg_sys::ACL_SELECT) } == pg_sys::AclResult::ACLCHECK_OK;
+    may_read_every_row(table, role) || !hides_rows(table, role) && columns.iter().all(may_select)
+}
+
+fn hides_rows(table: Oid, role: Oid) -> bool {
+    // SAFETY: a catalog look-up.
+    unsafe { pg_sys::check_enable_rls(table, role, true) == pg_sys::CheckEnableRlsResult::RLS_ENABLED as i32 }
 }
 
 /// Statements are visible to their own role and to `pg_read_all_stats`.
@@ -195,7 +242,7 @@ pub fn pages_if_free(relation: Oid) -> Option<u32> {
     let lock = pg_sys::AccessShareLock as _;
     // SAFETY: takes the lock without waiting.
     unsafe { pg_sys::ConditionalLockRelationOid(relation, lock) }.then_some(())?;
-    let pages = super::sandbox::attempt(|| Ok(pages(relation))).ok();
+    let pages = sandbox::attempt(|| Ok(pages(relation))).ok();
     // SAFETY: taken above.
     unsafe { pg_sys::UnlockRelationOid(relation, lock) };
     pages
@@ -219,7 +266,7 @@ pub fn estimated_rows(table: Oid) -> f64 {
     rows
 }
 
-fn with_open<T>(table: Oid, read: impl FnOnce(pg_sys::Relation) -> T) -> T {
+pub fn with_open<T>(table: Oid, read: impl FnOnce(pg_sys::Relation) -> T) -> T {
     // SAFETY: raises unless it exists. If `read` raises, the sandbox closes it.
     let relation = unsafe { pg_sys::relation_open(table, pg_sys::AccessShareLock as _) };
     let result = read(relation);
@@ -243,16 +290,25 @@ pub fn own_table(name: &str) -> Option<OwnTable> {
     spi::map(sql, &[name], |row| OwnTable { owner: row.get(0), oid: row.get(1) }).pop()
 }
 
+/// Runs SQL on one of them for a caller who has no rights on it.
+pub fn with_own_table<T>(name: &str, work: impl FnOnce() -> T) -> Outcome<T> {
+    let table = sandbox::neutral(super::current_role(), || Ok(own_table(name)))?.ok_or_else(dropped)?;
+    Ok(sandbox::as_owner(table.owner, || {
+        table.hold();
+        work()
+    }))
+}
+
+fn dropped() -> Message {
+    Message::new(pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_TABLE, "the extension has been dropped")
+}
+
 impl OwnTable {
     /// Before naming it in SQL as a superuser: once the extension is dropped, anyone's table could have that name.
     pub fn hold(self) {
         lock(self.oid);
         if relation(self.oid).is_none() {
-            super::report::Message::new(
-                pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_TABLE,
-                "the extension has been dropped",
-            )
-            .raise();
+            dropped().raise();
         }
     }
 }

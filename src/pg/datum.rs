@@ -97,6 +97,15 @@ impl Value {
         if self.layout.length == -1 { unsafe { pg_sys::toast_raw_datum_size(self.datum) } } else { self.stored_size() }
     }
 
+    /// Bytes that stand by themselves, uncompressed and with a full header.
+    pub fn flattened(&self) -> Vec<u8> {
+        if self.layout.length != -1 {
+            return self.bytes().to_vec();
+        }
+        // SAFETY: the result is a value of the same type.
+        unsafe { Self::new(pg_sys::pg_detoast_datum(self.datum.cast_mut_ptr()).into(), self.layout) }.bytes().to_vec()
+    }
+
     /// Bytes that stand by themselves; `None` if getting them would mean reading a table.
     pub fn detached(&self) -> Option<Vec<u8>> {
         if !self.is_external() {
@@ -108,6 +117,36 @@ impl Value {
         // SAFETY: an expanded object flattens in memory, to a value of the same type.
         let flat = unsafe { Self::new(pg_sys::detoast_external_attr(self.datum.cast_mut_ptr()).into(), self.layout) };
         Some(flat.bytes().to_vec())
+    }
+}
+
+/// Values from `Value::flattened`, in memory of their own that is aligned for any type.
+pub struct Held {
+    words: Vec<u64>,
+    /// `None` is NULL.
+    starts: Vec<Option<usize>>,
+    by_value: bool,
+}
+
+impl Held {
+    pub fn new<'a>(layout: Layout, values: impl Iterator<Item = Option<&'a [u8]>>) -> Self {
+        let mut words = Vec::new();
+        let mut append = |bytes: &[u8]| {
+            let start = words.len();
+            words.extend(
+                bytes
+                    .chunks(8)
+                    .map(|it| u64::from_ne_bytes(std::array::from_fn(|at| it.get(at).copied().unwrap_or(0)))),
+            );
+            start
+        };
+        let starts = values.map(|value| value.map(&mut append)).collect();
+        Self { words, starts, by_value: layout.by_value }
+    }
+
+    pub fn get(&self, number: usize) -> Option<Datum> {
+        let words = &self.words[self.starts[number]?..];
+        Some(if self.by_value { words[0].into() } else { words.as_ptr().into() })
     }
 }
 
@@ -199,13 +238,36 @@ impl<T: ToSql> ToSql for Option<T> {
     }
 }
 
-impl ToSql for Vec<String> {
+/// The text of a `jsonb`.
+pub struct Json<'a>(pub &'a str);
+
+impl ToSql for Json<'_> {
     fn to_sql(&self) -> Option<Datum> {
-        let texts: Vec<Datum> = self.iter().filter_map(ToSql::to_sql).collect();
-        // SAFETY: each was just made as a text.
-        Some(unsafe { make_array(&texts, pg_sys::TEXTOID, Layout::of(pg_sys::TEXTOID)) })
+        // SAFETY: the function reads a C string.
+        Some(unsafe {
+            pg_sys::OidInputFunctionCall(
+                pg_sys::F_JSONB_IN.into(),
+                text::encode(self.0).as_ptr().cast_mut(),
+                Oid::INVALID,
+                -1,
+            )
+        })
     }
 }
+
+macro_rules! arrays {
+    ($($name:ty: $element:ident),*) => {$(
+        impl ToSql for Vec<$name> {
+            fn to_sql(&self) -> Option<Datum> {
+                let values: Vec<Datum> = self.iter().filter_map(ToSql::to_sql).collect();
+                // SAFETY: each was just made with that type.
+                Some(unsafe { make_array(&values, pg_sys::$element, Layout::of(pg_sys::$element)) })
+            }
+        }
+    )*};
+}
+
+arrays!(String: TEXTOID, f64: FLOAT8OID);
 
 /// # Safety
 /// `values` have this type and layout.

@@ -6,7 +6,8 @@ use std::ptr::null_mut;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Oid};
 
-use super::node::{Node, Ptr};
+use super::datum::ToSql;
+use super::node::{Node, Ptr, make_list};
 use super::text;
 
 impl Node {
@@ -50,6 +51,59 @@ impl Node {
             pg_sys::fix_opfuncids(simplified);
             Ptr::new(simplified).unwrap_or(self)
         }
+    }
+
+    /// As `simplified`, with the stable functions of constants worked out too.
+    pub fn as_of_now(self) -> Self {
+        let glob =
+            Ptr::allocate(pg_sys::PlannerGlobal { type_: pg_sys::NodeTag::T_PlannerGlobal, ..Default::default() })
+                .raw();
+        let mut root = pg_sys::PlannerInfo { type_: pg_sys::NodeTag::T_PlannerInfo, glob, ..Default::default() };
+        // SAFETY: of the planner's state it reads only the parameters, of which there are none.
+        unsafe { Ptr::new(pg_sys::estimate_expression_value(&mut root, self.raw())) }.unwrap_or(self)
+    }
+
+    /// Of a number.
+    pub fn to_float(self) -> Self {
+        let (context, form) = (pg_sys::CoercionContext::COERCION_EXPLICIT, pg_sys::CoercionForm::COERCE_IMPLICIT_CAST);
+        // SAFETY: the parser's state is optional here.
+        let cast = unsafe {
+            Ptr::new(pg_sys::coerce_to_target_type(
+                null_mut(),
+                self.raw(),
+                self.type_oid(),
+                pg_sys::FLOAT8OID,
+                -1,
+                context,
+                form,
+                -1,
+            ))
+        };
+        cast.expect("every number casts to float8")
+    }
+
+    /// A call of `jsonb_build_object`.
+    pub fn json_object(members: &[(String, Self)]) -> Self {
+        let (collation, form) = (pg_sys::DEFAULT_COLLATION_OID, pg_sys::CoercionForm::COERCE_EXPLICIT_CALL);
+        // SAFETY: each key is a text, and the function takes any arguments.
+        unsafe {
+            let key = |name: &String| {
+                Ptr::new(pg_sys::makeConst(pg_sys::TEXTOID, -1, collation, -1, name.to_sql()?, false, false).cast())
+            };
+            let arguments = make_list(members.iter().flat_map(|(name, value)| [key(name), Some(*value)]).flatten());
+            let function =
+                if members.is_empty() { pg_sys::F_JSONB_BUILD_OBJECT_ } else { pg_sys::F_JSONB_BUILD_OBJECT_ANY };
+            Ptr::new(
+                pg_sys::makeFuncExpr(function.into(), pg_sys::JSONBOID, arguments, Oid::INVALID, collation, form)
+                    .cast(),
+            )
+            .expect("a node")
+        }
+    }
+
+    pub fn equals(self, other: Self) -> bool {
+        // SAFETY: only reads the nodes.
+        unsafe { pg_sys::equal(self.raw().cast(), other.raw().cast()) }
     }
 
     /// Itself and every node below it, outside subqueries.

@@ -269,12 +269,7 @@ impl Memory {
     }
 
     pub fn hold<T>(&self, make: impl FnOnce() -> T) -> T {
-        // SAFETY: both contexts are alive. After an error, the sandbox puts the right one back.
-        let previous = unsafe { pg_sys::MemoryContextSwitchTo(self.0) };
-        let made = make();
-        // SAFETY: as above.
-        unsafe { pg_sys::MemoryContextSwitchTo(previous) };
-        made
+        in_context(self.0, make)
     }
 
     /// Frees at once all that `work` allocates, so its result must hold no pointer.
@@ -284,6 +279,16 @@ impl Memory {
         unsafe { pg_sys::MemoryContextReset(self.0) };
         result
     }
+}
+
+/// `context` is alive.
+pub(super) fn in_context<T>(context: pg_sys::MemoryContext, make: impl FnOnce() -> T) -> T {
+    // SAFETY: both contexts are alive. After an error, the sandbox puts the right one back.
+    let previous = unsafe { pg_sys::MemoryContextSwitchTo(context) };
+    let made = make();
+    // SAFETY: as above.
+    unsafe { pg_sys::MemoryContextSwitchTo(previous) };
+    made
 }
 
 pub fn current_memory() -> pg_sys::MemoryContext {

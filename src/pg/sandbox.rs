@@ -169,6 +169,17 @@ pub fn set(name: &CStr, value: Option<&CStr>) {
     change(name, value, GucContext::PGC_USERSET, GucAction::GUC_ACTION_SET);
 }
 
+/// As `set`, but raises if the value is refused.
+pub fn require(name: &CStr, value: &CStr) {
+    // SAFETY: the server copies both strings.
+    unsafe { pg_sys::SetConfigOption(name.as_ptr(), value.as_ptr(), GucContext::PGC_USERSET, GucSource::PGC_S_SESSION) }
+}
+
+pub fn setting(name: &CStr) -> String {
+    // SAFETY: the value is copied at once.
+    unsafe { super::text::read(pg_sys::GetConfigOption(name.as_ptr(), false, false)) }.unwrap_or_default()
+}
+
 fn change(name: &CStr, value: Option<&CStr>, context: GucContext::Type, action: GucAction::Type) {
     let (value, source) = (value.map_or(null(), CStr::as_ptr), GucSource::PGC_S_SESSION);
     // SAFETY: the server copies both strings.

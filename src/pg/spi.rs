@@ -53,6 +53,11 @@ fn execute<T>(sql: &str, arguments: &[&str], read_only: bool, read: impl FnOnce(
     result
 }
 
+/// An argument that the statement casts to bytea.
+pub fn bytea(bytes: &[u8]) -> String {
+    format!("\\x{}", hex::encode(bytes))
+}
+
 /// As `query`, row by row.
 pub fn map<T>(sql: &str, arguments: &[&str], read: impl FnMut(Row) -> T) -> Vec<T> {
     query(sql, arguments, |rows| rows.iter().map(read).collect())

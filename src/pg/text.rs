@@ -52,6 +52,19 @@ pub fn quote_identifier(name: &str) -> String {
     unsafe { read(pg_sys::quote_identifier(name.as_ptr())) }.unwrap_or_default()
 }
 
+pub fn quote_literal(text: &str) -> String {
+    // SAFETY: returns a new string.
+    unsafe { read(pg_sys::quote_literal_cstr(encode(text).as_ptr())) }.unwrap_or_default()
+}
+
+/// As an array's input takes them.
+pub fn array(texts: &[String]) -> String {
+    // SAFETY: an array of texts.
+    super::datum::ToSql::to_sql(&texts.to_vec())
+        .map(|it| unsafe { output(pg_sys::TEXTARRAYOID, it) })
+        .unwrap_or_default()
+}
+
 /// A value as its type prints it.
 ///
 /// # Safety

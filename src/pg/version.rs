@@ -72,15 +72,45 @@ pub const USER_TIMEOUT: i32 = 12;
 
 /// Throws the rows away.
 pub fn execute(plan: Ptr<pg_sys::PlannedStmt>, text: &std::ffi::CStr, values: pg_sys::ParamListInfo) {
+    // SAFETY: the executor has been started.
+    with_executor(plan, text, values, |query| unsafe {
+        pg_sys::ExecutorRun(query.raw(), pg_sys::ScanDirection::ForwardScanDirection, 0, true)
+    });
+}
+
+pub fn with_executor(
+    plan: Ptr<pg_sys::PlannedStmt>,
+    text: &std::ffi::CStr,
+    values: pg_sys::ParamListInfo,
+    run: impl FnOnce(Ptr<pg_sys::QueryDesc>),
+) {
     // SAFETY: the steps of a portal, under the caller's snapshot. After an error the rollback frees all.
     unsafe {
         let (snapshot, receiver) = (pg_sys::GetActiveSnapshot(), pg_sys::None_Receiver);
         let query =
             pg_sys::CreateQueryDesc(plan.raw(), text.as_ptr(), snapshot, null_mut(), receiver, values, null_mut(), 0);
         pg_sys::ExecutorStart(query, 0);
-        pg_sys::ExecutorRun(query, pg_sys::ScanDirection::ForwardScanDirection, 0, true);
+        run(Ptr::new(query).expect("a descriptor"));
         pg_sys::ExecutorFinish(query);
         pg_sys::ExecutorEnd(query);
         pg_sys::FreeQueryDesc(query);
     }
+}
+
+/// Of one statement without parameters. Its tables stay locked.
+pub fn analyze(sql: &str) -> Ptr<pg_sys::Query> {
+    let sql = super::text::encode(sql);
+    // SAFETY: the parser's steps. The tree does not point into the text.
+    unsafe {
+        let mut raw = super::node::Items::from_raw(pg_sys::pg_parse_query(sql.as_ptr())).of_type::<pg_sys::RawStmt>();
+        let query = raw.next().and_then(|raw| {
+            Ptr::new(pg_sys::parse_analyze_fixedparams(raw.raw(), sql.as_ptr(), std::ptr::null(), 0, null_mut()))
+        });
+        query.expect("a statement")
+    }
+}
+
+pub fn require_query_rights(query: Ptr<pg_sys::Query>) {
+    // SAFETY: an analysed query's range table.
+    unsafe { pg_sys::ExecCheckRTPerms(query.rtable, true) };
 }

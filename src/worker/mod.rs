@@ -17,6 +17,7 @@ mod retirement;
 mod review;
 pub mod status;
 mod survey;
+mod table_models;
 mod trainer;
 mod training;
 mod tuner;

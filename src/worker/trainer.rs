@@ -2,8 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use learning::job::{Checkpoint, FORMAT, Job};
-use learning::training;
+use neural::job::{Checkpoint, FORMAT, Job};
 use pgrx::pg_sys::Oid;
 
 use super::board::{Note, board};
@@ -40,7 +39,7 @@ fn train(database: Oid, is_wanted: &dyn Fn() -> bool) -> Outcome<()> {
     let mut job = job.ok_or_else(|| Message::plain("its job cannot be read"))?;
     job.start = checkpoint(database).unwrap_or(job.start);
     let save = |checkpoint: &Checkpoint| {
-        process::show_activity(&format!("stis: {}", training::progress(checkpoint.rounds_done)));
+        process::show_activity(&format!("stis: {}", checkpoint.round));
         is_wanted().then_some(()).ok_or_else(|| Message::plain("its job was withdrawn"))?;
         File::Checkpoint.write(database, &FORMAT.encode(checkpoint))
     };

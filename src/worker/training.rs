@@ -6,8 +6,7 @@ use advisor::search::{CandidateId, Lessons};
 use advisor::workload::Observation;
 use itertools::Itertools;
 use learning::experience::{Experience, Signature, Timing};
-use learning::job::FORMAT;
-use learning::training::{self, ROUNDS};
+use neural::job::{FORMAT, Subject};
 use tuning::{StatementId, Tally};
 
 use super::files::File;
@@ -15,7 +14,7 @@ use super::ledger::Bars;
 use super::status::Activity;
 use super::survey::Survey;
 use super::tuner::Tuner;
-use super::{memory, review, trainer};
+use super::{memory, review, table_models, trainer};
 use crate::advise::Oracle;
 use crate::learn::{self, models};
 use crate::pg::sandbox::{self, Outcome};
@@ -36,11 +35,17 @@ impl Tuner {
                 // A model that someone stored meanwhile is newer than the job's.
                 call_off();
                 if models::load()?.is_none() {
-                    training.want();
+                    training.want(true);
                 }
-            } else if is_over && let Some(trained) = trainer::checkpoint(database).filter(|it| it.rounds_done == ROUNDS)
-            {
-                models::store(&trained)?;
+            } else if is_over && let Some(trained) = trainer::checkpoint(database).filter(|it| it.round.is_last()) {
+                match trained.subject {
+                    Subject::Indexes => {
+                        learn::model_in(&trained).iter().try_for_each(|model| models::store(model, &trained.place))?
+                    }
+                    Subject::Table(table, id) => {
+                        table_models::store(table.into(), id, &trained, training.started_at())?
+                    }
+                }
             }
             Outcome::Ok(())
         })?;
@@ -56,8 +61,7 @@ impl Tuner {
     pub fn time_to_training(&self) -> Option<Duration> {
         let (reviewed_at, naptime) = (self.memory.reviews.ended_at?, settings::naptime().as_micros() as i64);
         let wait = self.memory.training.wait(pg::clock(), reviewed_at, naptime)?;
-        let is_under_way = [File::Job, File::Checkpoint].iter().any(|file| file.exists(pg::current_database()));
-        (!is_under_way).then(|| Duration::from_micros(wait as u64))
+        (!is_under_way()).then(|| Duration::from_micros(wait as u64))
     }
 
     pub fn train_if_due(&mut self, survey: &Survey, bars: &Bars) -> Outcome<()> {
@@ -68,6 +72,7 @@ impl Tuner {
             return Ok(());
         }
         self.memory.training.start(pg::clock());
+        self.memory.training.want(false);
         memory::save(&self.memory)?;
         self.set_activity(Activity::Sampling);
         process::show_activity("stis: drawing samples to train on");
@@ -89,7 +94,7 @@ impl Tuner {
             // There is nothing to learn.
             Ok(Err(_)) => Ok(()),
             Err(cut_short) => {
-                self.memory.training.want();
+                self.memory.training.want(true);
                 memory::save(&self.memory).and(Err(cut_short))
             }
         }
@@ -129,6 +134,10 @@ impl Tuner {
     }
 }
 
+pub fn is_under_way() -> bool {
+    [File::Job, File::Checkpoint].iter().any(|file| file.exists(pg::current_database()))
+}
+
 /// The trainer notices at the end of its round.
 pub fn call_off() {
     [File::Job, File::Checkpoint].into_iter().for_each(|file| file.remove(pg::current_database()));
@@ -137,6 +146,6 @@ pub fn call_off() {
 /// Of this database's training, if one is under way.
 pub fn progress() -> Option<String> {
     let database = pg::current_database();
-    let rounds_done = File::Job.exists(database).then(|| trainer::checkpoint(database))?.map(|it| it.rounds_done);
-    Some(rounds_done.map_or("waiting for the trainer".into(), training::progress))
+    let checkpoint = File::Job.exists(database).then(|| trainer::checkpoint(database))?;
+    Some(checkpoint.map_or("waiting for the trainer".into(), |it| it.round.to_string()))
 }

@@ -40,6 +40,8 @@ const PINNED: [(&CStr, &CStr); 7] = [
 
 /// A database without traffic still gets a look this often, to count the time that its indexes lie idle.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(3600);
+/// Or this often if it has models of tables, since the server counts changed rows only some time later.
+const NAPTIMES_WITH_MODELS: u32 = 10;
 /// A visit that comes sooner than this share of a naptime after the last look does not count as a cycle.
 const SHORTEST_CYCLE: f64 = 0.7;
 
@@ -49,6 +51,8 @@ pub struct Tuner {
     pub ledger: Ledger,
     pub memory: Memory,
     pub analysed: FxHashSet<Oid>,
+    /// Unless it has looked and found none.
+    pub has_table_models: bool,
 }
 
 pub fn main(argument: u64) {
@@ -95,7 +99,8 @@ fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
         files::remove_all(pg::current_database());
         return Ok(if recovery::sweep_without_ledger() { NOT_WANTED } else { 0 });
     };
-    let mut tuner = Tuner { board, seat, ledger, memory: memory::load(), analysed: FxHashSet::default() };
+    let mut tuner =
+        Tuner { board, seat, ledger, memory: memory::load(), analysed: FxHashSet::default(), has_table_models: true };
     if let role @ 1.. = seat.requester.load(SeqCst) {
         tuner.memory.request(role);
         memory::save(&tuner.memory)?;
@@ -114,8 +119,13 @@ fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
     let has_acted = tuner.cycle()?;
     memory::save(&tuner.memory)?;
     let is_unfinished = !is_done || has_acted || !tuner.memory.requests.is_empty();
-    let absence =
-        tuner.time_to_training().map_or(longest_absence(), |it| it.clamp(settings::naptime(), longest_absence()));
+    let for_models = tuner.has_table_models.then(|| settings::naptime() * NAPTIMES_WITH_MODELS);
+    let absence = tuner
+        .time_to_training()
+        .into_iter()
+        .chain(for_models)
+        .fold(longest_absence(), Duration::min)
+        .max(settings::naptime());
     Ok(if is_unfinished { 0 } else { absence.as_millis() as u64 })
 }
 
@@ -143,7 +153,8 @@ impl Tuner {
         };
         let Some(drift) = self.memory.drift(present) else {
             self.memory.note_calm();
-            return self.train_if_due(&survey, &bars).map(|()| false);
+            self.train_if_due(&survey, &bars)?;
+            return self.refresh_table_models(&survey).map(|()| false);
         };
         let may_act = is_requested || settings::mode() == Mode::Auto;
         self.memory.waiting_for = may_act.then(|| transaction::run(|| self.obstacle(is_requested))).flatten();

@@ -75,7 +75,7 @@ impl Tuner {
         let mut has_dropped = false;
         for (group, verdict, saved, affected) in verdicts {
             if matches!(verdict, Verdict::Helped(Some(_))) {
-                self.memory.training.want();
+                self.memory.training.want(true);
             }
             if verdict == Verdict::Unused && survey.has_standby {
                 group

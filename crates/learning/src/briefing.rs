@@ -22,6 +22,8 @@ pub enum LeftOut {
     PolicyTraining,
     /// The plans that the model recalls.
     Plans,
+    /// That of `stis_approx()`.
+    Calibration,
 }
 
 pub struct Briefing {

@@ -8,7 +8,7 @@ mod episode;
 mod estimator;
 pub mod experience;
 mod features;
-pub mod job;
+
 mod latency;
 mod model;
 pub mod training;

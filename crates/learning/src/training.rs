@@ -3,24 +3,28 @@
 
 use std::ops::Range;
 
-use advisor::search::{Problem, Request, Sample};
+use advisor::Index;
+use advisor::search::{Existing, Lessons, Problem, Request, Sample};
+use advisor::workload::Statement;
 use burn::optim::{AdamConfig, GradientsParams, Optimizer};
 use burn::tensor::backend::AutodiffBackend;
 use fastrand::Rng;
 use itertools::Itertools;
 use neural::Weights;
 use neural::ddpg::{Agent, Policy};
+use neural::job::{FORMAT, Job, Report, Round};
+use serde::{Deserialize, Serialize};
 
 use crate::benefit::{Network, WORST_RATIO};
 use crate::episode::{Phase, SIZES, Task, World};
 use crate::estimator::{Estimator, Inputs, Question};
 use crate::experience::Signature;
-use crate::job::{Checkpoint, Job};
-use crate::{Accuracy, Briefing, LeftOut, Model};
+
+use crate::{Accuracy, Briefing, LeftOut, Loaded, Model};
 
 const BENEFIT_ROUNDS: usize = 10;
 const ROUNDS_A_PHASE: usize = 5;
-pub const ROUNDS: usize = BENEFIT_ROUNDS + 2 * ROUNDS_A_PHASE;
+const ROUNDS: usize = BENEFIT_ROUNDS + 2 * ROUNDS_A_PHASE;
 
 const BATCH: usize = 128;
 /// The benefit network sees each sample so many times, within these numbers of steps.
@@ -41,29 +45,34 @@ const TEST_TASKS: std::ops::RangeInclusive<usize> = 4..=60;
 /// Their number is this over the candidates', since a small problem's episodes are short and differ more.
 const TEST_EFFORT: usize = 15_000;
 
-/// What the last of so many rounds was about.
-pub fn progress(rounds_done: usize) -> String {
-    let stage = match rounds_done.checked_sub(BENEFIT_ROUNDS + 1).map(|rounds| rounds / ROUNDS_A_PHASE) {
-        None => "the benefit network",
-        Some(0) => "the policy on cost",
-        Some(_) => "the policy on latency",
-    };
-    format!("training {stage}: round {rounds_done} of {ROUNDS}")
+/// A job's input. Its state is a `Model`.
+#[derive(Serialize, Deserialize)]
+pub struct Course {
+    pub statements: Vec<Statement>,
+    pub existing: Vec<Existing>,
+    pub incumbents: Vec<Index>,
+    pub budget_bytes: u64,
+    pub lessons: Lessons,
 }
 
-/// `report` gets the model and the rounds done. `None` if there is nothing to learn from, or training diverged.
-pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: &mut dyn FnMut(&Model, usize)) -> Option<()> {
-    let Checkpoint { mut model, rounds_done, .. } = job.start.clone();
-    let mut statements = job.statements.clone();
-    statements.iter_mut().for_each(|it| model.experience.annotate(it, &Signature::of(it)));
-    let request = Request {
-        statements: &statements,
-        existing: &job.existing,
-        incumbents: &job.incumbents,
-        budget_bytes: job.budget_bytes,
+fn round(number: usize) -> Round {
+    let stage = match number.checked_sub(BENEFIT_ROUNDS + 1).map(|rounds| rounds / ROUNDS_A_PHASE) {
+        None => "training the benefit network",
+        Some(0) => "training the policy on cost",
+        Some(_) => "training the policy on latency",
     };
-    let (problem, mut random) = (job.lessons.problem(request), Rng::with_seed(job.seed));
-    let mut samples = job.lessons.samples.iter().collect_vec();
+    Round::new(stage, number, ROUNDS)
+}
+
+/// `None` if there is nothing to learn from, or training diverged.
+pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: Report) -> Option<()> {
+    let Course { mut statements, existing, incumbents, budget_bytes, lessons } = FORMAT.decode(&job.input).ok()?;
+    let (mut model, rounds_done) = (Loaded::from_bytes(&job.start.state).ok()?.model, job.start.round.number);
+    let report = &mut |model: &Model, number| report(round(number), model.to_bytes());
+    statements.iter_mut().for_each(|it| model.experience.annotate(it, &Signature::of(it)));
+    let request = Request { statements: &statements, existing: &existing, incumbents: &incumbents, budget_bytes };
+    let (problem, mut random) = (lessons.problem(request), Rng::with_seed(job.seed));
+    let mut samples = lessons.samples.iter().collect_vec();
     random.shuffle(&mut samples);
     let (held_out, samples) = samples.split_at(samples.len() / HELD_OUT);
 
@@ -72,13 +81,13 @@ pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: &mut dyn
     }
     let rounds = rounds_done..BENEFIT_ROUNDS;
     fit::<B>(&problem, samples, rounds, &mut model, &mut random, device, report)?;
-    let briefing = Briefing::new(model.clone().load()?, &mut job.statements.clone(), LeftOut::Nothing);
+    let briefing = Briefing::new(model.clone().load()?, &mut statements.clone(), LeftOut::Nothing);
     let estimator = Estimator::new(&briefing, &problem)?;
     model.accuracy = accuracy(&problem, &estimator, held_out);
 
     let predict = |questions: &[Question]| estimator.predict(questions);
     let world = World::new(&problem, &estimator.inputs.pairs, &predict);
-    let budget = job.budget_bytes.min(world.appetite());
+    let budget = budget_bytes.min(world.appetite());
     let mut agent = Agent::<B>::new(SIZES, &model.policy, DISCOUNT, REPLAY, device)?;
     for (phase, first) in [(Phase::Cost, BENEFIT_ROUNDS), (Phase::Latency, BENEFIT_ROUNDS + ROUNDS_A_PHASE)] {
         let count = (TEST_EFFORT / problem.candidates.len()).clamp(*TEST_TASKS.start(), *TEST_TASKS.end());

@@ -2,6 +2,7 @@
 
 pub mod ddpg;
 pub mod device;
+pub mod job;
 mod mlp;
 mod weights;
 

@@ -20,4 +20,17 @@ impl<B: Backend> Mlp<B> {
             |values, (depth, layer): (usize, &Linear<B>)| layer.forward(if depth > 0 { relu(values) } else { values });
         self.layers.iter().enumerate().fold(input, apply)
     }
+
+    /// The gradient of a single output by the input, for each row. Burn has no second derivative, so this is written as
+    /// forward operations, through which a penalty on it can be trained.
+    pub fn slope(&self, input: Tensor<B, 2>) -> Tensor<B, 2> {
+        let (last, hidden) = self.layers.split_last().expect("a layer");
+        let active = hidden.iter().scan(input.clone(), |values, layer| {
+            *values = relu(layer.forward(values.clone())).detach();
+            Some(values.clone().sign())
+        });
+        let start = last.weight.val().transpose().repeat_dim(0, input.dims()[0]);
+        let steps = hidden.iter().zip(active.collect::<Vec<_>>()).rev();
+        steps.fold(start, |slope, (layer, active)| (slope * active).matmul(layer.weight.val().transpose()))
+    }
 }

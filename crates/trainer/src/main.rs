@@ -9,8 +9,8 @@ use std::io::{stdin, stdout};
 use std::process::{ExitCode, exit};
 
 use burn::tensor::backend::AutodiffBackend;
-use learning::job::{self, Checkpoint, Job};
 use neural::device::{self, Wish, Work};
+use neural::job::{self, Checkpoint, Job, Subject};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const LOWEST_PRIORITY: i32 = 19;
@@ -27,10 +27,15 @@ impl Work for Training {
             let limit = getrlimit(Resource::Data).current.map_or(MOST_BYTES, |bytes| bytes.min(MOST_BYTES));
             setrlimit(Resource::Data, Rlimit { current: Some(limit), maximum: Some(limit) }).ok()?;
         }
-        learning::training::train::<B>(&self.0, &device, &mut |model, rounds_done| {
-            let checkpoint = Checkpoint { model: model.clone(), rounds_done, place: place.clone() };
-            job::send(&mut stdout(), &checkpoint).unwrap_or_else(|_| exit(0));
-        })
+        let subject = self.0.start.subject;
+        let report = &mut |round, state| {
+            job::send(&mut stdout(), &Checkpoint { subject, round, state, place: place.clone() })
+                .unwrap_or_else(|_| exit(0));
+        };
+        match subject {
+            Subject::Indexes => learning::training::train::<B>(&self.0, &device, report),
+            Subject::Table(..) => approx::training::train::<B>(&self.0, &device, report),
+        }
     }
 }
 

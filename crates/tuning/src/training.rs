@@ -23,8 +23,9 @@ pub struct Training {
 }
 
 impl Training {
-    pub fn want(&mut self) {
-        self.is_wanted = true;
+    /// Of the index model.
+    pub fn want(&mut self, is_wanted: bool) {
+        self.is_wanted = is_wanted;
     }
 
     pub fn note_review(&mut self, unknown_share: f64) {
@@ -33,17 +34,29 @@ impl Training {
 
     /// How long from now until it is due, if it is wanted.
     pub fn wait(&self, now: Microseconds, reviewed_at: Microseconds, naptime: Microseconds) -> Option<Microseconds> {
-        // A clock that was set back ends the wait.
-        let left = |since: Microseconds, length: Microseconds| if now < since { 0 } else { since + length - now };
-        let rest = left(self.ended_at, (REST * (self.ended_at - self.started_at)).min(LONGEST_REST));
-        self.is_wanted.then(|| left(reviewed_at, CALM * naptime).max(rest).max(0))
+        self.is_wanted.then(|| left(now, reviewed_at, CALM * naptime).max(self.rest(now)))
     }
 
+    /// What is left of it.
+    pub fn rest(&self, now: Microseconds) -> Microseconds {
+        left(now, self.ended_at, (REST * (self.ended_at - self.started_at)).min(LONGEST_REST))
+    }
+
+    /// Of any model.
     pub fn start(&mut self, now: Microseconds) {
-        (self.is_wanted, self.started_at, self.ended_at) = (false, now, now);
+        (self.started_at, self.ended_at) = (now, now);
+    }
+
+    pub fn started_at(&self) -> Microseconds {
+        self.started_at
     }
 
     pub fn end(&mut self, now: Microseconds) {
         self.ended_at = now;
     }
+}
+
+/// Of a wait. A clock that was set back ends it.
+fn left(now: Microseconds, since: Microseconds, length: Microseconds) -> Microseconds {
+    if now < since { 0 } else { (since + length - now).max(0) }
 }

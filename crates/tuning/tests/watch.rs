@@ -153,9 +153,10 @@ fn training_waits_for_calm_and_takes_a_tenth_of_the_time_at_most() {
     training.note_review(0.5);
     assert_eq!(training.wait(1000, 1000, 1), Some(10));
     training.start(1010);
+    training.want(false);
     training.end(1110);
     assert_eq!(training.wait(1110, 1000, 1), None);
-    training.want();
+    training.want(true);
     assert_eq!([1110, 2010].map(|now| training.wait(now, 1000, 1)), [Some(900), Some(0)]);
 }
 

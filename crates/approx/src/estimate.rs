@@ -1,0 +1,132 @@
+//! One aggregate of one group, in a form that adds up over the parts of a table.
+
+use statrs::distribution::{ContinuousCDF, StudentsT};
+
+const DEGREES_OF_FREEDOM: [f64; 2] = [2.0, 1000.0];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Aggregate {
+    Count,
+    Sum,
+    Average,
+}
+
+/// For each group that has rows, its number and an estimate for each aggregate.
+pub type Part = Vec<(u32, Vec<Estimate>)>;
+
+/// A number of rows, and the sum of their values' excess over some centre. Without the centre, the variance of an
+/// average of large, close values would be lost to rounding.
+pub(crate) type Pair = [f64; 2];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Estimate {
+    centre: f64,
+    totals: Pair,
+    /// Of the count, of the two with each other, and of the excess.
+    variances: [f64; 3],
+    /// The variance of the aggregate's variance, which is large where a few rows make most of it.
+    doubt: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Interval {
+    pub estimate: f64,
+    pub low: f64,
+    pub high: f64,
+}
+
+pub(crate) fn dot(a: Pair, b: Pair) -> f64 {
+    a[0] * b[0] + a[1] * b[1]
+}
+
+pub(crate) fn mix(a: Pair, times: f64, b: Pair) -> Pair {
+    [a[0] + times * b[0], a[1] + times * b[1]]
+}
+
+pub(crate) fn pair(value: Option<f64>, centre: f64) -> Pair {
+    value.map_or([0.0; 2], |value| [1.0, value - centre])
+}
+
+impl Aggregate {
+    /// What an error in each of the totals does to it, up to a factor, if `centre` is their average.
+    pub(crate) fn slope(self, centre: f64) -> Pair {
+        match self {
+            Self::Count => [1.0, 0.0],
+            Self::Sum => [centre, 1.0],
+            Self::Average => [0.0, 1.0],
+        }
+    }
+}
+
+impl Estimate {
+    pub const NUMBERS: usize = 7;
+
+    pub(crate) fn new(centre: f64, totals: Pair) -> Self {
+        Self { centre, totals, ..Self::default() }
+    }
+
+    /// Of so many values, whose `result` is known. That of a count is not read.
+    pub fn exact(aggregate: Aggregate, count: f64, result: f64) -> Self {
+        if aggregate == Aggregate::Sum { Self::new(0.0, [count, result]) } else { Self::new(result, [count, 0.0]) }
+    }
+
+    /// Takes in `copies` independent errors, each of the size of `error` times the root of `scale`.
+    pub(crate) fn add_errors(&mut self, aggregate: Aggregate, copies: f64, scale: f64, error: Pair) {
+        let products = [error[0] * error[0], error[0] * error[1], error[1] * error[1]];
+        self.variances = std::array::from_fn(|at| self.variances[at] + copies * scale * products[at]);
+        self.doubt += copies * (scale * dot(aggregate.slope(self.centre), error).powi(2)).powi(2);
+    }
+
+    /// For so many rows that may be there or not, with values this far from the centre.
+    pub(crate) fn allow_for(&mut self, aggregate: Aggregate, rows: f64, distance: f64) {
+        [[rows, 0.0], [0.0, rows * distance]].into_iter().for_each(|error| self.add_errors(aggregate, 1.0, 1.0, error));
+    }
+
+    pub fn count(self) -> f64 {
+        self.totals[0]
+    }
+
+    fn around(self, centre: f64) -> Self {
+        let (shift, [count, excess], [of_count, joint, of_excess]) =
+            (self.centre - centre, self.totals, self.variances);
+        let variances = [of_count, joint + shift * of_count, of_excess + shift * (2.0 * joint + shift * of_count)];
+        Self { centre, totals: [count, excess + shift * count], variances, ..self }
+    }
+
+    /// Of two parts that were sampled independently.
+    pub fn plus(self, other: Self) -> Self {
+        let centre = if self.count() >= other.count() { self.centre } else { other.centre };
+        let [a, b] = [self, other].map(|it| it.around(centre));
+        let variances = std::array::from_fn(|at| a.variances[at] + b.variances[at]);
+        Self { centre, totals: mix(a.totals, 1.0, b.totals), variances, doubt: a.doubt + b.doubt }
+    }
+
+    /// By Student's t, with Satterthwaite's degrees of freedom. `None` where SQL gives NULL.
+    pub fn interval(self, aggregate: Aggregate, confidence: f64) -> Option<Interval> {
+        let [count, excess] = self.totals;
+        let (estimate, errors, divisor) = match aggregate {
+            Aggregate::Count => (count, self.variances[0], 1.0),
+            _ if count <= 0.0 => return None,
+            Aggregate::Sum => (self.centre * count + excess, self.around(0.0).variances[2], 1.0),
+            Aggregate::Average => {
+                let average = self.centre + excess / count;
+                (average, self.around(average).variances[2], count)
+            }
+        };
+        let freedom = (2.0 * errors * errors / self.doubt).clamp(DEGREES_OF_FREEDOM[0], DEGREES_OF_FREEDOM[1]);
+        let reach = StudentsT::new(0.0, 1.0, freedom).ok().filter(|_| errors > 0.0);
+        let reach = reach.map_or(0.0, |it| it.inverse_cdf(0.5 + confidence / 2.0) * errors.sqrt() / divisor);
+        let low = if aggregate == Aggregate::Count { (estimate - reach).max(0.0) } else { estimate - reach };
+        Some(Interval { estimate, low, high: estimate + reach })
+    }
+
+    /// As it travels between servers.
+    pub fn to_numbers(self) -> [f64; Self::NUMBERS] {
+        let Self { centre, totals: [count, excess], variances: [a, b, c], doubt } = self;
+        [centre, count, excess, a, b, c, doubt]
+    }
+
+    pub fn from_numbers([centre, count, excess, a, b, c, doubt]: [f64; Self::NUMBERS]) -> Self {
+        Self { centre, totals: [count, excess], variances: [a, b, c], doubt }
+    }
+}

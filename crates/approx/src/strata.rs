@@ -1,0 +1,48 @@
+//! Splits a sample by its groups, and each group into rows to train on and rows that are held out.
+
+use fastrand::Rng;
+use itertools::Itertools;
+
+use crate::sample::Sample;
+
+/// Rarer groups, and those beyond this number, share one stratum.
+const MOST_STRATA: usize = 512;
+const LEAST_ROWS: usize = 24;
+/// Over all strata. A model has as many generated rows as real ones.
+const TRAINING_ROWS: f64 = 24_000.0;
+const KEPT_ROWS: f64 = 16_000.0;
+const LEAST_KEPT: usize = 8;
+
+pub struct Stratum {
+    /// Of the table's rows.
+    pub share: f64,
+    pub training: Vec<usize>,
+    /// In random order. They weigh the generated rows, and the first `kept` stay in the model.
+    pub held_out: Vec<usize>,
+    pub kept: usize,
+}
+
+pub fn of(sample: &Sample, random: &mut Rng) -> Vec<Stratum> {
+    let label = |&row: &usize| sample.columns[..sample.grouping].iter().map(|it| it.codes[row]).collect_vec();
+    let groups = (0..sample.rows()).into_group_map_by(label).into_values();
+    let mut groups = groups.sorted_by_key(|rows| (std::cmp::Reverse(rows.len()), rows[0])).collect_vec();
+    let mut rest = Vec::new();
+    while groups.len() >= MOST_STRATA
+        || groups.last().is_some_and(|rows| rows.len() < LEAST_ROWS)
+        || (1..LEAST_ROWS).contains(&rest.len()) && !groups.is_empty()
+    {
+        rest.extend(groups.pop().into_iter().flatten());
+    }
+    groups.extend(Some(rest).filter(|rest| !rest.is_empty()));
+
+    // By the root of their sizes: between what is best for the whole, and what is best for each group.
+    let roots: f64 = groups.iter().map(|rows| (rows.len() as f64).sqrt()).sum();
+    let stratum = |mut rows: Vec<usize>| {
+        random.shuffle(&mut rows);
+        let (share, claim) = (rows.len() as f64 / sample.rows() as f64, (rows.len() as f64).sqrt() / roots);
+        let held_out = rows.split_off(((TRAINING_ROWS * claim).ceil() as usize).min(rows.len().div_ceil(5)));
+        let kept = ((KEPT_ROWS * claim) as usize).max(LEAST_KEPT).min(held_out.len());
+        Stratum { share, training: rows, held_out, kept }
+    };
+    groups.into_iter().map(stratum).collect()
+}

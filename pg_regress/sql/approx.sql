@@ -1,0 +1,25 @@
+-- What stis_approx() takes and refuses. A table this small is answered exactly.
+CREATE TABLE fares AS SELECT n % 2 AS zone, n AS cents, make_interval(mins => n) AS wait FROM generate_series(1, 10) n;
+SELECT table_name FROM stis_approx_train('fares');
+SELECT * FROM stis_approx('SELECT zone, count(*), avg(cents) AS mean FROM fares WHERE cents > 2 GROUP BY zone');
+SELECT * FROM stis_approx('SELECT count(*), sum(cents) FROM fares WHERE false');
+SELECT * FROM stis_approx('SELECT max(cents) FROM fares');
+SELECT * FROM stis_approx('SELECT count(DISTINCT zone) FROM fares');
+SELECT * FROM stis_approx('SELECT avg(wait) FROM fares');
+SELECT * FROM stis_approx('SELECT round(avg(cents)) FROM fares');
+SELECT * FROM stis_approx('SELECT count(*) FROM fares a JOIN fares b USING (zone)');
+SELECT * FROM stis_approx('SELECT count(*) FROM fares WHERE cents > (SELECT 1)');
+SELECT * FROM stis_approx('SELECT count(*) FROM fares GROUP BY zone HAVING count(*) > 1');
+SELECT * FROM stis_approx('SELECT count(*) FROM fares GROUP BY ROLLUP (zone)');
+SELECT * FROM stis_approx('SELECT count(*) FROM fares GROUP BY zone LIMIT 1');
+SELECT * FROM stis_approx('SELECT zone FROM fares GROUP BY zone');
+SELECT * FROM stis_approx('DELETE FROM fares');
+SELECT * FROM stis_approx('SELECT count(*) FROM fares WHERE tip > 0');
+SELECT * FROM stis_approx('-- nothing');
+SELECT * FROM stis_approx('SELECT count(*) FROM fares', 95);
+SELECT * FROM stis_approx_train('fares', '{tip}');
+SELECT * FROM stis_approx_train('fares', '{}');
+SELECT * FROM stis_approx_train(NULL);
+SELECT * FROM stis_approx_train('stis_history');
+SELECT stis_approx_drop('fares');
+DROP TABLE fares;

@@ -1,0 +1,173 @@
+//! `stis_approx`, and the functions that train, list and drop its models.
+
+use approx::Interval;
+use itertools::Itertools;
+use learning::LeftOut;
+use pgrx::PgSqlErrorCode::*;
+use pgrx::pg_sys::Oid;
+
+use super::arguments::{self, Array};
+use crate::approximate::models::{self, Spec};
+use crate::approximate::{self, Question, Source};
+use crate::capture::Pause;
+use crate::pg::call::Call;
+use crate::pg::datum::Json;
+use crate::pg::report::Message;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, catalog, spi, text};
+use crate::settings;
+
+const MOST_COLUMNS: usize = 64;
+
+pub fn approx(call: &Call) -> Outcome<()> {
+    let _pause = Pause::new();
+    let confidence = call
+        .argument::<f64>(1)
+        .filter(|&it| it > 0.0 && it < 1.0)
+        .ok_or_else(|| Message::bad_argument("confidence", "it is not between 0 and 1").hint("For 95%, pass 0.95."))?;
+    let question = question(call.argument(0))?;
+    let emit = |key: &str, intervals: Vec<Option<Interval>>, source: Source| {
+        for (wanted, it) in question.wanted.iter().zip(intervals) {
+            let [estimate, low, high] = it.map_or([None; 3], |it| [it.estimate, it.low, it.high].map(Some));
+            call.emit(&[&Json(key), &wanted.name, &estimate, &low, &high, &source.name()]);
+        }
+    };
+    if settings::left_out() == LeftOut::Calibration {
+        approximate::uncalibrated(&question, confidence)?.into_iter().for_each(|it| emit(&it.0, it.1, Source::Model));
+        return Ok(());
+    }
+    let answer = approximate::answer(&question)?;
+    for (key, estimates) in answer.groups {
+        let intervals =
+            estimates.iter().zip(&question.wanted).map(|(it, wanted)| it.interval(wanted.aggregate, confidence));
+        emit(&key, intervals.collect(), answer.source);
+    }
+    Ok(())
+}
+
+/// What a coordinator asks of a shard.
+pub fn part(call: &Call) -> Outcome<()> {
+    let _pause = Pause::new();
+    let answer = sandbox::attempt(|| {
+        sandbox::use_neutral_settings();
+        for (name, position) in [(c"TimeZone", 1), (c"DateStyle", 2)] {
+            sandbox::require(name, &text::encode(&call.argument::<String>(position).unwrap_or_default()));
+        }
+        approximate::answer(&question(call.argument(0))?)
+    })?;
+    for (key, estimates) in answer.groups {
+        call.emit(&[&key, &answer.source.name(), &estimates.iter().flat_map(|it| it.to_numbers()).collect_vec()]);
+    }
+    Ok(())
+}
+
+fn question(text: Option<String>) -> Outcome<Question> {
+    let sql = arguments::one_statement(text)?;
+    // Once in a sandbox, so that an error's position is not taken for one in the caller's own statement.
+    sandbox::attempt(|| Question::parse(&sql).map(drop)).map_err(|fault| fault.in_argument("query"))?;
+    Question::parse(&sql)
+}
+
+pub fn train(call: &Call) -> Outcome<()> {
+    let _pause = Pause::new();
+    pg::require_writable("stis_approx_train()")?;
+    let table = own_table(call.argument(0))?;
+    let columns = match call.argument(1) {
+        Some(names) => columns(table, "columns", names)?,
+        None => catalog::column_names(table),
+    };
+    let spec = Spec::new(table, columns, self::columns(table, "group_by", call.argument(2).unwrap_or_default())?);
+    match spec.all_columns().count() {
+        0 => {
+            return Err(Message::bad_argument("columns", "it names no column")
+                .hint("Name those that queries will filter on and sum."));
+        }
+        count => arguments::require_at_most("columns", count, MOST_COLUMNS)
+            .map_err(|it| it.hint("Train a model for each set of columns that are used together."))?,
+    }
+    for it in approximate::train(&spec)? {
+        call.emit(&[
+            &catalog::relation_name(it.table),
+            &it.id,
+            &it.device,
+            &it.seconds,
+            &it.table_rows,
+            &it.bytes,
+            &it.coverage,
+        ]);
+    }
+    Ok(())
+}
+
+pub fn drop_model(call: &Call) -> Outcome<()> {
+    let _pause = Pause::new();
+    pg::require_writable("stis_approx_drop()")?;
+    let fault = Message::new(ERRCODE_UNDEFINED_OBJECT, "the table has no such model")
+        .hint("The view stis_approx_models lists them.");
+    models::remove(own_table(call.argument(0))?, call.argument(1))?.then_some(()).ok_or(fault)
+}
+
+pub fn list(call: &Call) -> Outcome<()> {
+    let _pause = Pause::new();
+    let is_visible = |spec: &Spec| {
+        catalog::relation(spec.table).is_some() && (catalog::owns(spec.table, pg::current_role()) || spec.may_be_used())
+    };
+    for entry in models::list(None)?.iter().filter(|it| is_visible(&it.spec)) {
+        let (spec, ready) = (&entry.spec, entry.load()?);
+        let state = if ready.is_none() {
+            "untrained"
+        } else if approximate::is_fresh(entry) {
+            "fresh"
+        } else {
+            "stale"
+        };
+        let (rows, coverage) = ready.map(|it| (it.model.table_rows as i64, it.model.coverage)).unzip();
+        let coverage = coverage.filter(|it| it.is_finite());
+        call.emit(&[
+            &spec.table,
+            &spec.id,
+            &spec.columns,
+            &spec.group_by,
+            &state,
+            &entry.trained_at,
+            &rows,
+            &entry.bytes,
+            &coverage,
+            &entry.device,
+        ]);
+    }
+    Ok(())
+}
+
+fn own_table(table: Option<Oid>) -> Outcome<Oid> {
+    let missing = || {
+        Message::new(ERRCODE_UNDEFINED_TABLE, "there is no such table").in_argument("rel").hint("Pass a table's name.")
+    };
+    let (table, name) = table.and_then(|table| Some((table, catalog::relation_name(table)?))).ok_or_else(missing)?;
+    let fault = Message::new(ERRCODE_INSUFFICIENT_PRIVILEGE, format!("must be owner of table {name}"));
+    catalog::owns(table, pg::current_role())
+        .then_some(table)
+        .ok_or_else(|| fault.hint("Only its owner trains and drops its models."))
+}
+
+/// Each is a column's name as it is, or as SQL spells it.
+fn columns(table: Oid, argument: &str, names: Array<String>) -> Outcome<Vec<String>> {
+    let all = catalog::column_names(table);
+    let find = |name: String| {
+        let parse =
+            || Ok(spi::single::<String>("SELECT p[1] FROM parse_ident($1) p WHERE cardinality(p) = 1", &[&name]));
+        let spelled = sandbox::neutral(pg::current_role(), parse).ok().flatten();
+        [Some(name.clone()), Some(name.trim().into()), spelled]
+            .into_iter()
+            .flatten()
+            .find(|it| all.contains(it))
+            .ok_or_else(|| {
+                let hint = format!("Its columns are {}.", text::excerpt(&all.join(", ")));
+                Message::new(ERRCODE_UNDEFINED_COLUMN, format!("the table has no column \"{name}\""))
+                    .in_argument(argument)
+                    .hint(hint)
+            })
+    };
+    let found: Vec<_> = names.into_iter().flatten().filter(|name| !name.trim().is_empty()).map(find).try_collect()?;
+    Ok(found.into_iter().unique().collect())
+}

@@ -1,0 +1,118 @@
+//! Draws the sample that a model is trained on. It runs no user's function.
+
+use approx::model::Origin;
+use approx::sample::{Column, Sample};
+use fastrand::Rng;
+use itertools::Itertools;
+use neural::job::{Job, Subject};
+use pgrx::PgSqlErrorCode::*;
+use pgrx::pg_sys::{self, Oid};
+
+use super::models::Spec;
+use super::question::NUMBERS;
+use super::table::Table;
+use crate::analyze::postgis;
+use crate::learn::trainer;
+use crate::pg::evaluator::{Evaluator, Program};
+use crate::pg::heap::{Heap, Place};
+use crate::pg::report::Message;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, catalog, text, version};
+use crate::settings;
+
+const MOST_ROWS: usize = 400_000;
+/// Fewer rows are drawn where they would have more values than this.
+const MOST_VALUES: usize = 4_000_000;
+const MOST_BYTES: usize = 256 << 20;
+pub const LEAST_ROWS: usize = 1000;
+const PROBES: usize = 128;
+
+/// It reads every row of the table's part on this server once. `None` if that has too few.
+pub fn job(spec: &Spec, table: &Table) -> Outcome<Option<Job>> {
+    let seed = trainer::seed()?;
+    let sample = sandbox::neutral(pg::current_role(), || {
+        sandbox::leave_no_statistics();
+        sample(spec, table, &mut Rng::with_seed(seed))
+    })?;
+    Ok(sample
+        .map(|it| Job::new(Subject::Table(table.oid.to_u32(), spec.id), &it, Vec::new(), settings::device(), seed)))
+}
+
+fn sample(spec: &Spec, table: &Table, random: &mut Rng) -> Outcome<Option<Sample>> {
+    let gone = || Message::new(ERRCODE_UNDEFINED_COLUMN, "one of the model's columns has been dropped or renamed");
+    let numbers = spec.column_numbers().ok_or_else(gone)?;
+    let types: Vec<_> = numbers.iter().map(|&it| catalog::column_type(table.oid, it).ok_or_else(gone)).try_collect()?;
+    let (table_rows, places) = choose(table, MOST_ROWS.min(MOST_VALUES / numbers.len()), random);
+    if table_rows < LEAST_ROWS {
+        return Ok(None);
+    }
+
+    let programs = spec.all_columns().zip(&types).map(|(name, it)| programs(table.oid, name, it.0)).collect_vec();
+    let mut columns = programs.iter().map(|it| Column::new(it.len() - 1)).collect_vec();
+    let (mut evaluator, mut bytes) = (Evaluator::new(table.oid), 0);
+    for in_leaf in places.chunk_by(|a, b| a.0 == b.0) {
+        Heap::read(table.oid, in_leaf[0].0.into(), &numbers, |heap| {
+            for &(_, place) in in_leaf {
+                heap.row(place, &mut evaluator, |row| {
+                    for (column, programs) in columns.iter_mut().zip(&programs).take_while(move |_| bytes <= MOST_BYTES)
+                    {
+                        let value = row.run(programs[0]).map(|value| row.briefly(|| value.flattened()));
+                        bytes += value.as_ref().map_or(0, Vec::len);
+                        column.push(value, |axis| row.number(programs[1 + axis]));
+                    }
+                });
+            }
+        });
+    }
+    if bytes > MOST_BYTES {
+        let fault = format!("a sample of these columns takes over {} MB", MOST_BYTES >> 20);
+        return Err(Message::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, fault).hint("Leave out the columns with long values."));
+    }
+    let probes = random.choose_multiple(places.iter().map(|&(leaf, (page, item))| (leaf, page, item)), PROBES);
+    let origin = Origin {
+        columns: numbers
+            .iter()
+            .zip(types)
+            .map(|(&number, (type_oid, modifier))| (number, type_oid.to_u32(), modifier))
+            .collect(),
+        leaves: table.leaves.clone(),
+        counters_since: table.counters_since.unwrap_or_default(),
+        probes: probes.into_iter().sorted().collect(),
+    };
+    Ok(Some(Sample { origin, table_rows: table_rows as f64, columns, grouping: spec.group_by.len() }))
+}
+
+/// The number of rows, and the places of so many of them, each with its leaf; sorted.
+fn choose(table: &Table, wanted: usize, random: &mut Rng) -> (usize, Vec<(u32, Place)>) {
+    let (mut seen, mut reservoir) = (0, Vec::new());
+    for leaf in &table.leaves {
+        let mut offer = |place| {
+            seen += 1;
+            if seen <= wanted {
+                reservoir.push((leaf.table, place));
+            } else if let Some(replaced) = reservoir.get_mut(random.usize(..seen)) {
+                *replaced = (leaf.table, place);
+            }
+        };
+        Heap::read(table.oid, leaf.table.into(), &[], |heap| heap.places(&mut offer));
+    }
+    reservoir.sort_unstable();
+    (seen, reservoir)
+}
+
+/// For the column's value, and for its place along each axis that it has.
+fn programs(table: Oid, column: &str, type_oid: Oid) -> Vec<Program> {
+    let (name, base) = (text::quote_identifier(column), catalog::base_type(type_oid));
+    let axes = match base {
+        _ if NUMBERS.contains(&base) => vec![format!("{name}::float8")],
+        _ if catalog::is_date_or_time(base) || base == pg_sys::INTERVALOID => {
+            vec![format!("date_part('epoch', {name})")]
+        }
+        pg_sys::POINTOID => vec![format!("{name}[0]"), format!("{name}[1]")],
+        _ => postgis::corner(&name, base),
+    };
+    let from = catalog::relation_name(table).unwrap_or_default();
+    let query = version::analyze(&format!("SELECT {} FROM {from}", [name].iter().chain(&axes).join(", ")));
+    let targets = query.list(|it| it.targetList).of_type::<pg_sys::TargetEntry>();
+    targets.filter_map(|target| target.at(|it| it.expr)).map(|it| Program::of(it.node())).collect()
+}

@@ -1,0 +1,164 @@
+//! Approximate aggregates. docs/approximate.md says when each source is used.
+
+pub mod draw;
+mod local;
+mod matcher;
+pub mod models;
+mod question;
+mod shards;
+mod table;
+
+use std::time::Instant;
+
+use approx::{Estimate, Interval, Model};
+use itertools::Itertools;
+use pgrx::PgSqlErrorCode::ERRCODE_WRONG_OBJECT_TYPE;
+use pgrx::pg_sys::Oid;
+
+use crate::learn::trainer;
+use crate::pg::report::Message;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, catalog, spi, text};
+use models::{Entry, Spec};
+pub use question::Question;
+pub use table::Table;
+
+/// An answer in parts is named by the last of these that one of them has.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    Exact,
+    Model,
+    Sample,
+}
+
+pub struct Answer {
+    pub source: Source,
+    /// Each as JSON, with an estimate for each aggregate.
+    pub groups: Vec<(String, Vec<Estimate>)>,
+}
+
+/// For each group, and each aggregate.
+type Intervals = Vec<(String, Vec<Option<Interval>>)>;
+
+pub struct Trained {
+    pub table: Oid,
+    pub id: i32,
+    pub device: String,
+    pub seconds: f64,
+    pub table_rows: i64,
+    pub bytes: i64,
+    pub coverage: Option<f64>,
+}
+
+impl Source {
+    pub fn name(self) -> &'static str {
+        ["exact", "model", "sample"][self as usize]
+    }
+
+    fn named(name: &str) -> Self {
+        [Self::Exact, Self::Model].into_iter().find(|it| it.name() == name).unwrap_or(Self::Sample)
+    }
+}
+
+/// The groups are in the order of their JSON.
+pub fn answer(question: &Question) -> Outcome<Answer> {
+    let estimate = open(question)?.and_then(|table| estimate(question, &table));
+    let Answer { source, groups } = estimate.map_or_else(|| local::exact(question), Ok)?;
+    if groups.len() < 2 {
+        return Ok(Answer { source, groups });
+    }
+    let sql =
+        "SELECT dense_rank() OVER (ORDER BY key) FROM unnest($1::jsonb[]) WITH ORDINALITY k(key, place) ORDER BY place";
+    let keys = text::array(&groups.iter().map(|group| group.0.clone()).collect_vec());
+    let ranks = sandbox::neutral(pg::current_role(), || Ok(spi::map(sql, &[&keys], |row| row.get::<i64>(0))))?;
+    let may_merge = question.has_plain_groups();
+    let merged =
+        ranks.into_iter().zip(groups).sorted_by_key(|it| it.0).coalesce(|a, b| match a.0 == b.0 && may_merge {
+            true => Ok((a.0, (a.1.0, a.1.1.into_iter().zip(b.1.1).map(|(a, b)| a.plus(b)).collect()))),
+            false => Err((a, b)),
+        });
+    Ok(Answer { source, groups: merged.map(|it| it.1).collect() })
+}
+
+/// The paper's, for the benchmarks.
+pub fn uncalibrated(question: &Question, confidence: f64) -> Outcome<Intervals> {
+    open(question)?.map_or(Ok(Vec::new()), |table| local::uncalibrated(question, &table, confidence))
+}
+
+/// `None` if only the server's own plan gives the question its meaning, or hides what must be hidden.
+fn open(question: &Question) -> Outcome<Option<Table>> {
+    let columns = question.columns();
+    let is_plain = question.has_plain_groups()
+        && !question.expressions().any(|it| it.is_volatile())
+        && columns.iter().all(|&column| column > 0)
+        && catalog::may_read_every_value(question.table, &columns, pg::current_role());
+    if is_plain { Table::open(question.table, question.is_only) } else { Ok(None) }
+}
+
+/// If a shard fails, the exact query is left to answer, or to fail for the same cause.
+fn estimate(question: &Question, table: &Table) -> Option<Answer> {
+    if table.shards.is_empty() {
+        return local::estimate(question, table);
+    }
+    let question = &shards::shippable(question)?;
+    let mut whole = local::estimate(question, table)?;
+    for &shard in &table.shards {
+        let part = shards::ask(shard, question).map_err(|cause| cause.debug()).ok()?;
+        whole.source = whole.source.max(part.source);
+        whole.groups.extend(part.groups);
+    }
+    Some(whole)
+}
+
+/// A model for the part on this server, and one on each shard. A part with too few rows needs none.
+pub fn train(spec: &Spec) -> Outcome<Vec<Trained>> {
+    let (start, name) = (Instant::now(), catalog::relation_name(spec.table).unwrap_or_default());
+    // The locks go with the sandbox, so that the table is free while the trainer works.
+    let (job, shards) = sandbox::attempt(|| {
+        let table = Table::open(spec.table, false)?.ok_or_else(|| {
+            Message::new(ERRCODE_WRONG_OBJECT_TYPE, format!("cannot train on {name}")).in_argument("rel").hint(
+                "Use a table or a materialized view that is not temporary. Its partitions may be of postgres_fdw.",
+            )
+        })?;
+        Ok((draw::job(spec, &table)?, table.shards.iter().map(|it| it.table()).collect_vec()))
+    })?;
+    let mut all = Vec::new();
+    if let Some(job) = job {
+        let trained = trainer::wait_for(job)?;
+        let model = Model::from_bytes(&trained.state).expect("it came with a checksum");
+        spec.store(&trained)?;
+        let (seconds, bytes) = (start.elapsed().as_secs_f64(), trained.state.len() as i64);
+        let (table_rows, coverage) = (model.table_rows as i64, Some(model.coverage).filter(|it| it.is_finite()));
+        all.push(Trained {
+            table: spec.table,
+            id: spec.id,
+            device: trained.place,
+            seconds,
+            table_rows,
+            bytes,
+            coverage,
+        });
+    } else if shards.is_empty() {
+        Message::plain(format!("{name} needs no model: with under {} rows, it is answered exactly", draw::LEAST_ROWS))
+            .notice();
+    }
+    for shard in shards.into_iter().filter_map(pg::foreign::Remote::of) {
+        Message::plain(format!(
+            "training on the server of {}",
+            catalog::relation_name(shard.table()).unwrap_or_default()
+        ))
+        .notice();
+        all.extend(shards::train(shard, spec));
+    }
+    Ok(all)
+}
+
+/// Whether it needs no training.
+pub fn is_fresh(entry: &Entry) -> bool {
+    let check = || {
+        let (ready, table) = (entry.load()?, Table::open(entry.spec.table, false)?);
+        let change = ready.zip(table).and_then(|(ready, table)| Some((table.change_since(&ready.model)?, ready)));
+        Ok(change.is_some_and(|(change, ready)| !change.calls_for_training(&ready.model)))
+    };
+    sandbox::neutral(pg::current_role(), check).unwrap_or(false)
+}

@@ -1,0 +1,74 @@
+//! Has the server behind a postgres_fdw partition train on its part, and answer for it.
+
+use approx::Estimate;
+use pgrx::pg_sys::{self, Oid};
+
+use super::models::Spec;
+use super::{Answer, Question, Source, Trained};
+use crate::analyze::postgis;
+use crate::pg::foreign::{Remote, Row};
+use crate::pg::node::Node;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{catalog, text};
+
+/// With `now()` and the like worked out here. `None` if it calls what might mean something else there, or do there what
+/// the caller may not do here: the user mapping can have more rights.
+pub fn shippable(question: &Question) -> Option<Question> {
+    let question = question.with_each(Node::as_of_now);
+    let is_safe = |node: Node| {
+        // These depend on the time zone and the style of dates, which are sent along.
+        let is_about_time = |function| catalog::signature(function).contains(&pg_sys::TIMESTAMPTZOID);
+        let is_known = |function: Oid| match function.to_u32() < pg_sys::FirstNormalObjectId {
+            true => catalog::is_immutable(function) || is_about_time(function),
+            false => catalog::is_immutable(function) && postgis::is_member(pg_sys::ProcedureRelationId, function),
+        };
+        node.own_functions().into_iter().all(is_known) && node.type_ != pg_sys::NodeTag::T_CoerceToDomain
+    };
+    let is_shippable = question.expressions().flat_map(Node::descendants).all(is_safe);
+    is_shippable.then_some(question)
+}
+
+pub fn ask(shard: Remote, question: &Question) -> Outcome<Answer> {
+    let arguments =
+        [question.sql(&shard.name(), false)?, sandbox::setting(c"TimeZone"), sandbox::setting(c"DateStyle")];
+    let sql = format!(
+        "SELECT * FROM stis_internal.stis_approx_part({})",
+        arguments.map(|it| text::quote_literal(&it)).join(", ")
+    );
+    let mut source = Source::Exact;
+    let read = |row: Row| {
+        source = source.max(Source::named(&row.get::<String>(1).unwrap_or_default()));
+        let numbers: Vec<f64> = row.get::<Vec<Option<f64>>>(2).into_iter().flatten().flatten().collect();
+        assert_eq!(numbers.len(), Estimate::NUMBERS * question.wanted.len(), "the shard has another release of stis");
+        (row.get(0).unwrap_or_default(), numbers.as_chunks().0.iter().copied().map(Estimate::from_numbers).collect())
+    };
+    let groups =
+        sandbox::attempt(|| Ok(shard.query(&sql, &[pg_sys::TEXTOID, pg_sys::TEXTOID, pg_sys::FLOAT8ARRAYOID], read)))?;
+    Ok(Answer { source, groups })
+}
+
+/// The model is committed there with the caller's transaction.
+pub fn train(shard: Remote, spec: &Spec) -> Vec<Trained> {
+    let quoted =
+        |names: &[String]| text::array(&names.iter().map(|name| text::quote_identifier(name)).collect::<Vec<_>>());
+    let arguments = [shard.name(), quoted(&spec.columns), quoted(&spec.group_by)].map(|it| text::quote_literal(&it));
+    let sql = format!("SELECT * FROM stis_internal.stis_approx_train_part({})", arguments.join(", "));
+    let types = [
+        pg_sys::TEXTOID,
+        pg_sys::INT4OID,
+        pg_sys::TEXTOID,
+        pg_sys::FLOAT8OID,
+        pg_sys::INT8OID,
+        pg_sys::INT8OID,
+        pg_sys::FLOAT8OID,
+    ];
+    shard.query(&sql, &types, |row| Trained {
+        table: shard.table(),
+        id: row.get(1).unwrap_or_default(),
+        device: row.get(2).unwrap_or_default(),
+        seconds: row.get(3).unwrap_or_default(),
+        table_rows: row.get(4).unwrap_or_default(),
+        bytes: row.get(5).unwrap_or_default(),
+        coverage: row.get(6),
+    })
+}

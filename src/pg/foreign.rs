@@ -1,0 +1,128 @@
+//! Runs SQL that stis wrote on a postgres_fdw table's server, with that wrapper's connection, user mapping and
+//! transaction. It has no call for that, so it is handed a plan such as it makes for an aggregate that it pushes down.
+
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::{self, NodeTag, Oid};
+
+use super::datum::FromSql;
+use super::node::{Items, Ptr, make_list};
+use super::{catalog, text, version};
+
+const ROWS_A_FETCH: i32 = 10_000;
+
+#[derive(Clone, Copy)]
+pub struct Remote {
+    table: Oid,
+    server: Oid,
+    options: *mut pg_sys::List,
+}
+
+pub struct Row(Ptr<pg_sys::TupleTableSlot>);
+
+impl Remote {
+    /// Of a foreign table. `None` if it has another wrapper, or its columns have other names there.
+    pub fn of(table: Oid) -> Option<Self> {
+        catalog::lock(table);
+        // SAFETY: catalog look-ups, which raise rather than return null.
+        unsafe {
+            let foreign = *pg_sys::GetForeignTable(table);
+            let handler =
+                (*pg_sys::GetForeignDataWrapper((*pg_sys::GetForeignServer(foreign.serverid)).fdwid)).fdwhandler;
+            let is_postgres = catalog::extension(c"postgres_fdw")
+                == Some(catalog::extension_of(pg_sys::ProcedureRelationId, handler));
+            let is_renamed = |column| {
+                option(pg_sys::GetForeignColumnOptions(table, column), "column_name")
+                    .is_some_and(|name| Some(name) != catalog::column_name(table, column))
+            };
+            let is_alike = !(1..=catalog::relation(table)?.relnatts).any(is_renamed);
+            (is_postgres && is_alike).then_some(Self { table, server: foreign.serverid, options: foreign.options })
+        }
+    }
+
+    pub fn table(self) -> Oid {
+        self.table
+    }
+
+    /// There; quoted, with its schema.
+    pub fn name(self) -> String {
+        let row = catalog::relation(self.table).expect("it is locked");
+        // SAFETY: a look-up of a schema that holds a locked table.
+        let schema = unsafe { text::read(pg_sys::get_namespace_name(row.relnamespace)) }.unwrap_or_default();
+        let parts = [("schema_name", schema), ("table_name", catalog::name_of(&row.relname))];
+        parts.map(|(key, own)| text::quote_identifier(&option(self.options, key).unwrap_or(own))).join(".")
+    }
+
+    /// `types` are those of its columns. No rights on the table are checked.
+    pub fn query<T>(self, sql: &str, types: &[Oid], mut read: impl FnMut(Row) -> T) -> Vec<T> {
+        let (sql, mut rows) = (text::encode(sql), Vec::new());
+        let numbered = || (1_i16..).zip(types.iter().copied());
+        // SAFETY: a complete plan, with the private list that postgres_fdw.c's FdwScanPrivateIndex lays out. After an
+        // error the abort frees it.
+        unsafe {
+            let target = |(number, type_oid)| {
+                let column = pg_sys::makeVar(pg_sys::INDEX_VAR, number, type_oid, -1, Oid::INVALID, 0);
+                Ptr::new(pg_sys::makeTargetEntry(column.cast(), number, null_mut(), false))
+            };
+            let targets = make_list(numbered().filter_map(target));
+            let retrieved = numbered().fold(null_mut(), |list, (number, _)| pg_sys::lappend_int(list, number.into()));
+            let private: [*mut pg_sys::Node; 3] = [
+                pg_sys::makeString(sql.as_ptr().cast_mut()).cast(),
+                retrieved.cast(),
+                pg_sys::makeInteger(ROWS_A_FETCH).cast(),
+            ];
+            let plan = pg_sys::Plan { type_: NodeTag::T_ForeignScan, targetlist: targets, ..Default::default() };
+            let scan = pg_sys::ForeignScan {
+                scan: pg_sys::Scan { plan, scanrelid: 0 },
+                operation: pg_sys::CmdType::CMD_SELECT,
+                fs_server: self.server,
+                fs_relids: pg_sys::bms_make_singleton(1),
+                fdw_private: make_list(private.into_iter().filter_map(|node| Ptr::new(node))),
+                fdw_scan_tlist: targets,
+                ..Default::default()
+            };
+            let entry = pg_sys::RangeTblEntry {
+                type_: NodeTag::T_RangeTblEntry,
+                relid: self.table,
+                relkind: pg_sys::RELKIND_FOREIGN_TABLE as _,
+                rellockmode: pg_sys::AccessShareLock as _,
+                ..Default::default()
+            };
+            let statement = pg_sys::PlannedStmt {
+                type_: NodeTag::T_PlannedStmt,
+                commandType: pg_sys::CmdType::CMD_SELECT,
+                planTree: Ptr::allocate(scan).raw().cast(),
+                rtable: make_list([Ptr::allocate(entry)]),
+                ..Default::default()
+            };
+            version::with_executor(Ptr::allocate(statement), &sql, null_mut(), |query| {
+                while let Some(slot) = Ptr::new(pg_sys::ExecProcNode(query.planstate))
+                    .filter(|slot| slot.tts_flags & pg_sys::TTS_FLAG_EMPTY as u16 == 0)
+                {
+                    pg_sys::slot_getallattrs(slot.raw());
+                    rows.push(read(Row(slot)));
+                }
+            });
+        }
+        rows
+    }
+}
+
+impl Row {
+    /// `T` goes with the type that was given for the column.
+    pub fn get<T: FromSql>(&self, column: usize) -> Option<T> {
+        assert!(column < self.0.tts_nvalid as usize);
+        // SAFETY: as above.
+        unsafe { (!*self.0.tts_isnull.add(column)).then(|| T::from_sql(*self.0.tts_values.add(column))) }
+    }
+}
+
+fn option(options: *mut pg_sys::List, name: &str) -> Option<String> {
+    // SAFETY: a list of options from the catalog, whose values are strings.
+    unsafe {
+        let is_it = |option: &Ptr<pg_sys::DefElem>| {
+            option.string(|it| it.defname).is_some_and(|it| it.to_bytes() == name.as_bytes())
+        };
+        text::read(pg_sys::defGetString(Items::from_raw(options).of_type().find(is_it)?.raw()))
+    }
+}
