@@ -13,7 +13,8 @@ def add_shard(coordinator: Connection, table: str, values: str, server: Cluster,
     coordinator.execute(f"""
         CREATE EXTENSION IF NOT EXISTS postgres_fdw;
         CREATE SERVER {database} FOREIGN DATA WRAPPER postgres_fdw
-            OPTIONS (host '127.0.0.1', port '{server.port}', dbname '{database}', batch_size '1000', fetch_size '10000');
-        CREATE USER MAPPING FOR CURRENT_USER SERVER {database} OPTIONS (password '{server.password}');
+            OPTIONS (host '127.0.0.1', port '{server.port}', dbname '{database}', batch_size '1000');
+        CREATE USER MAPPING FOR CURRENT_USER SERVER {database}
+            OPTIONS (user 'postgres', password '{server.password}');
         CREATE FOREIGN TABLE {database} PARTITION OF {table} FOR VALUES {values}
             SERVER {database} OPTIONS (table_name 'part')""")

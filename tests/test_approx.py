@@ -17,7 +17,7 @@ FILTERS = [
     "place && ST_MakeEnvelope(10, 50, 10.5, 50.8, 4326)",
     "mood <> 'calm' AND price * 2 > 30",
 ]
-AGGREGATES = "count(*), count(level), sum(price), avg(level), avg(price) FILTER (WHERE is_ok)"
+AGGREGATES = "count(*), count(level), sum(price), avg(level), avg(price) FILTER (WHERE mood <> 'wild')"
 
 
 @pytest.fixture(scope="module")
@@ -46,8 +46,9 @@ def held(db, where, group, confidence):
     truth = {key: values for key, *values in db.execute(query)}
     estimates = approx(db, query, confidence)
     assert {row.source for row in estimates} == {"model"}
-    true = (float(truth[next(iter(row.groups.values()))][number % 5]) for number, row in enumerate(estimates))
-    return [row.low <= actual <= row.high for row, actual in zip(estimates, true, strict=True)]
+    true = (truth[next(iter(row.groups.values()))][number % 5] for number, row in enumerate(estimates))
+    pairs = zip(estimates, true, strict=True)
+    return [actual is None if row.estimate is None else row.low <= actual <= row.high for row, actual in pairs]
 
 
 def test_intervals_hold_for_every_kind_of_column_and_filter(trained):
@@ -71,7 +72,7 @@ def test_rows_are_named_as_the_query_names_them(trained):
 @pytest.mark.parametrize(
     "query",
     [
-        "SELECT count(*), sum(price), avg(level) FROM readings WHERE level > 5000 AND site = 'd'",
+        "SELECT count(*), sum(price), avg(level) FROM readings WHERE level > 7800",
         "SELECT count(*), sum(price), avg(level) FROM readings WHERE site = 'none'",
         "SELECT count(*), avg(id) FROM readings WHERE site = 'a'",
         "SELECT count(*) FROM readings WHERE random() < 2",
@@ -85,7 +86,7 @@ def test_what_the_model_cannot_say_is_answered_exactly(trained, query):
     expected = [
         None if it is None else pytest.approx(float(it), nan_ok=True) for it in trained.execute(query).fetchone()
     ]
-    assert [row.estimate for row in answer] == [row.low for row in answer] == expected
+    assert [row.estimate for row in answer] == expected == [row.low for row in answer]
 
 
 def test_equal_values_that_are_stored_differently_are_one_group(trained):

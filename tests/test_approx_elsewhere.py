@@ -24,7 +24,8 @@ def sharded(db, shard_server):
     with shard_server.database() as first, shard_server.database() as second:
         for city, database in (1, first), (2, second):
             add_shard(db, "trips", f"IN ({city})", shard_server, database)
-        db.execute("""INSERT INTO trips SELECT n % 3, '2024-01-01'::timestamptz + n * interval '1 min', n % 3 * 50 + n % 41
+        db.execute("""INSERT INTO trips
+                      SELECT n % 3, '2024-01-01'::timestamptz + n * interval '1 min', n % 3 * 50 + n % 41
                       FROM generate_series(1, 18000) n""")
         db.execute("SELECT postgres_fdw_disconnect_all()")
         db.shards = first, second

@@ -36,7 +36,7 @@ pub fn estimate(question: &Question, table: &Table) -> Option<Answer> {
 pub fn uncalibrated(question: &Question, table: &Table, confidence: f64) -> Outcome<Intervals> {
     sandbox::attempt(|| {
         let (Some((ready, _)), mut matcher) = (best_model(question, table)?, Matcher::new(question)) else {
-            return Ok(None);
+            return Ok(Vec::new());
         };
         let matches = match_model(question, &ready, &mut matcher, |_| true);
         let groups = ready.model.uncalibrated(&matches, &question.aggregates(), confidence).into_iter();
