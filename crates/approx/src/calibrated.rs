@@ -12,6 +12,8 @@ use crate::{Aggregate, Estimate, Interval, Matches, Model, Part};
 
 /// With fewer real rows in a group, how well the twins do cannot be told, and they are not used.
 const LEAST_FOR_TWINS: usize = 30;
+/// On the variance. All answers share one draw, and an unlucky one should still hold about as often as it says.
+const SHARED_LUCK: f64 = 1.3;
 /// The paper's number of generated samples.
 const SAMPLES: usize = 80;
 
@@ -80,7 +82,7 @@ impl Model {
         };
         let scale = |at: usize| {
             let (kept, held_out) = (self.strata[at].kept as f64, self.strata[at].held_out as f64);
-            self.rows_for_one(at).powi(2) * (1.0 - kept / held_out) * kept / (kept - 1.0).max(1.0)
+            SHARED_LUCK * self.rows_for_one(at).powi(2) * (1.0 - kept / held_out) * kept / (kept - 1.0).max(1.0)
         };
 
         // How much of the twins to take, for the least variance.
@@ -99,7 +101,7 @@ impl Model {
         let mut estimate = Estimate::new(centre, mix(scaled_up(&residual), trust, by_generated.unwrap_or_default()));
 
         let held_out: usize = self.strata.iter().map(|it| it.held_out).sum();
-        let first_phase = (self.table_rows / held_out as f64 - 1.0).max(0.0);
+        let first_phase = SHARED_LUCK * (self.table_rows / held_out as f64 - 1.0).max(0.0);
         let (mean, mut rows_outside) = (scaled_up(&|it| it.real).map(|sum| sum / self.table_rows), self.table_rows);
         for (at, rows) in strata() {
             let kept = self.strata[at].kept as f64;
