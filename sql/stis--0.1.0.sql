@@ -167,8 +167,8 @@ CREATE TABLE stis_internal.stis_models (
 COMMENT ON TABLE stis_internal.stis_models IS 'Trained weights, each with its format version and checksum.';
 
 CREATE TABLE stis_internal.stis_approx_specs (
-    rel regclass NOT NULL,
     id int NOT NULL,
+    table_name text NOT NULL,
     columns text[] NOT NULL,
     group_by text[] NOT NULL);
 COMMENT ON TABLE stis_internal.stis_approx_specs IS 'What each model of stis_approx() is of.';
@@ -179,19 +179,25 @@ GRANT SELECT ON ALL TABLES IN SCHEMA stis_internal TO PUBLIC;
 SELECT pg_catalog.pg_extension_config_dump('stis_internal.stis_models', '');
 SELECT pg_catalog.pg_extension_config_dump('stis_internal.stis_ledger', '');
 SELECT pg_catalog.pg_extension_config_dump('stis_internal.stis_log', '');
-SELECT pg_catalog.pg_extension_config_dump(
-    'stis_internal.stis_approx_specs', 'WHERE rel::pg_catalog.oid IN (SELECT oid FROM pg_catalog.pg_class)');
+SELECT pg_catalog.pg_extension_config_dump('stis_internal.stis_approx_specs', '');
 
-CREATE TABLE stis_internal.stis_approx_data (
-    rel regclass NOT NULL,
+-- Or a publication for all tables would refuse their updates.
+ALTER TABLE stis_internal.stis_ledger REPLICA IDENTITY FULL;
+ALTER TABLE stis_internal.stis_log REPLICA IDENTITY FULL;
+ALTER TABLE stis_internal.stis_models REPLICA IDENTITY FULL;
+ALTER TABLE stis_internal.stis_approx_specs REPLICA IDENTITY FULL;
+
+-- Unlogged, so that its real rows are never published. After a crash its models could not be used anyway.
+CREATE UNLOGGED TABLE stis_internal.stis_approx_data (
     id int NOT NULL,
+    rel oid NOT NULL,
     trained_at timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
     device text NOT NULL,
     model bytea NOT NULL);
 ALTER TABLE stis_internal.stis_approx_data ALTER model SET STORAGE EXTERNAL;
 COMMENT ON TABLE stis_internal.stis_approx_data IS 'Those models. They hold real rows, so they are neither readable nor dumped.';
--- Against default privileges.
-REVOKE ALL ON stis_internal.stis_approx_data FROM PUBLIC;
+-- Without a policy, against default privileges, pg_read_all_data and pg_write_all_data.
+ALTER TABLE stis_internal.stis_approx_data ENABLE ROW LEVEL SECURITY;
 
 -- A coordinator calls these two on a shard, without knowing the schema that stis is in there.
 CREATE FUNCTION stis_internal.stis_approx_part(query text, time_zone text, date_style text)

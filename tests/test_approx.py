@@ -95,6 +95,23 @@ def test_equal_values_that_are_stored_differently_are_one_group(trained):
     assert row.source == "model" and row.low <= 100_000 <= row.high
 
 
+def test_groups_of_one_name_stay_apart_and_their_number_is_limited(trained):
+    answer = approx(trained, "SELECT site AS is_ok, count(*) FROM readings r GROUP BY site, r.is_ok")
+    assert len(answer) == 8 and answer[0].groups == {"is_ok": "a", "is_ok_2": False}
+    trained.execute("CREATE VIEW numbers AS SELECT n FROM generate_series(0, 100000) n")
+    with pytest.raises(psycopg.errors.ProgramLimitExceeded):
+        approx(trained, "SELECT count(*) FROM numbers GROUP BY n")
+
+
+def test_training_sees_what_was_committed_after_its_snapshot_and_works_under_a_publication(cluster, database, small):
+    small.execute("CREATE PUBLICATION everything FOR ALL TABLES")
+    with cluster.connect(database) as other, small.transaction():
+        small.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        other.execute("INSERT INTO readings SELECT * FROM readings LIMIT 3000")
+        small.execute(TRAIN_READINGS)
+    assert value(small, "SELECT table_rows FROM stis_approx_models") == 15_000
+
+
 def test_an_error_in_a_filter_is_the_querys_own(trained):
     with pytest.raises(psycopg.errors.DivisionByZero):
         approx(trained, "SELECT count(*) FROM readings WHERE 1 / (price - price) > 0")
@@ -103,19 +120,21 @@ def test_an_error_in_a_filter_is_the_querys_own(trained):
 def test_without_a_model_a_large_table_is_sampled(db):
     db.execute("CREATE TABLE wide WITH (fillfactor = 10) AS SELECT n, n % 7 AS day FROM generate_series(1, 150000) n")
     for where, count in [("n > 50000", 100_000), ("day = 3", 21_429)]:
-        (row,) = approx(db, f"SELECT count(*) FROM wide WHERE {where}", 0.999999)
+        (row,) = approx(db, f"SELECT count(*) FROM wide WHERE {where}", 0.9999)
         assert row.source == "sample" and 0.9 * count < row.low <= count <= row.high < 1.1 * count
     assert sources(db, "SELECT count(*) FROM wide WHERE n < 99") == {"exact"}
 
 
-def test_a_few_new_rows_are_sampled_and_many_retire_the_model(cluster, database, small):
-    query = "SELECT site, count(*) FROM readings GROUP BY site"
-    small.execute("INSERT INTO readings (site) SELECT 'new' FROM generate_series(1, 900)")
-    (new,) = (row for row in approx(small, query) if row.groups == {"site": "new"})
-    assert new.source in {"model", "exact"} and 800 <= new.estimate <= 900
+def test_a_few_new_rows_are_sampled_and_many_retire_the_model(cluster, database, db):
+    db.execute(f"ALTER DATABASE {database} SET stis.mode = off; {READINGS.format(rows=40_000)}")
+    db.execute("SELECT stis_approx_train('readings', '{}', '{site}')")
+    query = "SELECT site = 'new', count(*) FROM readings GROUP BY 1"
+    db.execute("INSERT INTO readings (site) SELECT 'new' FROM generate_series(1, 5000)")
+    _, new = approx(db, query)
+    assert new.source == "model" and 4000 < new.low < 5000 < new.high < 6000
     with cluster.connect(database) as other:
-        other.execute("INSERT INTO readings SELECT * FROM readings LIMIT 4000")
-        assert sources(small, query) == {"exact"} and value(small, "SELECT state FROM stis_approx_models") == "stale"
+        other.execute("INSERT INTO readings SELECT * FROM readings LIMIT 13000")
+        assert sources(db, query) == {"exact"} and value(db, "SELECT state FROM stis_approx_models") == "stale"
 
 
 @pytest.mark.parametrize(
@@ -141,13 +160,18 @@ def test_a_model_shows_nothing_that_rights_or_policies_hide(small, log_in):
     for refused in [query, "SELECT count(*) FROM readings"]:
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             approx(ann, refused)
-    for refused in [TRAIN_READINGS, "SELECT stis_approx_drop('readings')", "TABLE stis_internal.stis_approx_data"]:
+    for refused in [TRAIN_READINGS, "SELECT stis_approx_drop('readings')"]:
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             ann.execute(refused)
     small.execute("GRANT SELECT (price) ON readings TO ann")
     assert sources(ann, query) == {"exact"} and not rows(ann, "TABLE stis_approx_models")
     small.execute("GRANT SELECT ON readings TO ann")
     assert sources(ann, query) == {"model"} and rows(ann, "TABLE stis_approx_models")
+    small.execute("GRANT ALL ON stis_internal.stis_approx_data TO ann; DELETE FROM readings WHERE id = 1")
+    assert not rows(ann, "TABLE stis_internal.stis_approx_data")
+    small.execute("SELECT pg_stat_force_next_flush()")
+    assert (sources(small, query), sources(ann, query)) == ({"model"}, {"exact"})
+    small.execute(TRAIN_READINGS)
     small.execute("ALTER TABLE readings ENABLE ROW LEVEL SECURITY; CREATE POLICY a ON readings USING (site = 'a')")
     assert [(row.estimate, row.source) for row in approx(ann, query)] == [(value(ann, query), "exact")]
 

@@ -7,7 +7,7 @@ from helpers import READINGS, TRAIN_READINGS, approx, configure, rows, value, wa
 from harness.cluster import private_cluster
 from harness.shards import add_shard
 
-BY_HOUR = "SELECT extract(hour FROM at) >= 12 AS late, count(*), avg(fare) FROM trips WHERE {} GROUP BY 1"
+BY_HOUR = "SELECT extract(hour FROM at) BETWEEN 12 AND 24, count(*), avg(fare) FROM trips WHERE {} GROUP BY 1"
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +49,7 @@ def test_a_function_that_might_do_harm_there_is_not_sent(sharded):
     sharded.execute("SELECT stis_approx_train('trips')")
     query = f"SELECT count(*) FROM trips WHERE current_setting(left('port', 4 + fare * 0)) = '{sharded.info.port}'"
     assert [(row.estimate, row.source) for row in approx(sharded, query)] == [(18000, "exact")]
+    assert approx(sharded, """SELECT count(*) FROM trips WHERE fare::text COLLATE "C" > '1'""")[0].source == "exact"
 
 
 def test_a_shard_without_stis_is_read_exactly_and_one_that_is_down_is_an_error(sharded, shard_server):
@@ -66,6 +67,8 @@ def test_the_worker_trains_a_restored_model_and_forgets_that_of_a_dropped_table(
     db.execute(TRAIN_READINGS)
     dump = cluster.client("pg_dump", database)
     assert "stis_approx_specs" in dump and "stis_approx_data" not in dump
+    with cluster.database() as partial:
+        cluster.psql(partial, cluster.client("pg_dump", "--exclude-table=readings", database))
     with cluster.database() as copy, cluster.connect(copy) as restored:
         cluster.psql(copy, dump)
         assert value(restored, "SELECT state FROM stis_approx_models") == "untrained"

@@ -22,7 +22,8 @@ pub fn all_of(relation: &Relation, restrictions: &[Node]) -> Vec<Filter> {
         let (column, pins) = classify(relation, clause, restrictions)?;
         let trusted = clause.functions().all(|it| catalog::function_owner(it).is_some_and(catalog::is_superuser));
         let mut constants = clause.descendants().into_iter().filter_map(Node::cast::<pg_sys::Const>);
-        let trusted = trusted && constants.all(|it| is_read_without_checks(it.consttype));
+        // Reading a constant runs the checks of any domain inside its type, as whoever runs CREATE INDEX.
+        let trusted = trusted && constants.all(|it| catalog::is_simple_type(it.consttype));
         let fit = column.cast::<pg_sys::Var>()?.varattno > 0 && trusted && clause.is_immutable();
         fit.then(|| Filter {
             condition: operand::describe(clause, relation.table),
@@ -31,16 +32,6 @@ pub fn all_of(relation: &Relation, restrictions: &[Node]) -> Vec<Filter> {
         })
     };
     restrictions.iter().filter_map(filter).collect()
-}
-
-/// Reading a constant runs the checks of any domain inside its type, as whoever runs CREATE INDEX.
-fn is_read_without_checks(type_oid: pg_sys::Oid) -> bool {
-    catalog::type_row(type_oid).is_some_and(|row| match row.typtype as u8 {
-        _ if row.typelem != pg_sys::Oid::INVALID => is_read_without_checks(row.typelem),
-        pg_sys::TYPTYPE_BASE | pg_sys::TYPTYPE_ENUM => true,
-        pg_sys::TYPTYPE_RANGE => type_oid.to_u32() < pg_sys::FirstNormalObjectId,
-        _ => false,
-    })
 }
 
 /// The column of `flag`, `NOT flag` or `flag IS ...`.

@@ -45,7 +45,7 @@ pub fn approx(call: &Call) -> Outcome<()> {
     Ok(())
 }
 
-/// What a coordinator asks of a shard.
+/// What a coordinator asks of a shard. The last row is for the groups that have none.
 pub fn part(call: &Call) -> Outcome<()> {
     let _pause = Pause::new();
     let answer = sandbox::attempt(|| {
@@ -55,7 +55,7 @@ pub fn part(call: &Call) -> Outcome<()> {
         }
         approximate::answer(&question(call.argument(0))?)
     })?;
-    for (key, estimates) in answer.groups {
+    for (key, estimates) in answer.groups.into_iter().chain([(String::new(), answer.unseen)]) {
         call.emit(&[&key, &answer.source.name(), &estimates.iter().flat_map(|it| it.to_numbers()).collect_vec()]);
     }
     Ok(())

@@ -32,6 +32,8 @@ pub fn job(spec: &Spec, table: &Table) -> Outcome<Option<Job>> {
     let seed = trainer::seed()?;
     let sample = sandbox::neutral(pg::current_role(), || {
         sandbox::leave_no_statistics();
+        // The table's pages and counters are of now.
+        sandbox::see_latest_commits();
         sample(spec, table, &mut Rng::with_seed(seed))
     })?;
     Ok(sample
@@ -42,6 +44,13 @@ fn sample(spec: &Spec, table: &Table, random: &mut Rng) -> Outcome<Option<Sample
     let gone = || Message::new(ERRCODE_UNDEFINED_COLUMN, "one of the model's columns has been dropped or renamed");
     let numbers = spec.column_numbers().ok_or_else(gone)?;
     let types: Vec<_> = numbers.iter().map(|&it| catalog::column_type(table.oid, it).ok_or_else(gone)).try_collect()?;
+    if let Some((name, _)) =
+        spec.all_columns().zip(&types).find(|(_, it)| !catalog::is_simple_type(catalog::base_type(it.0)))
+    {
+        let fault =
+            Message::unsupported(format!("a model cannot hold the column \"{name}\", whose type is made of others"));
+        return Err(fault.hint("Name the other columns in \"columns\"."));
+    }
     let (table_rows, places) = choose(table, MOST_ROWS.min(MOST_VALUES / numbers.len()), random);
     if table_rows < LEAST_ROWS {
         return Ok(None);

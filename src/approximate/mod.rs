@@ -35,6 +35,8 @@ pub struct Answer {
     pub source: Source,
     /// Each as JSON, with an estimate for each aggregate.
     pub groups: Vec<(String, Vec<Estimate>)>,
+    /// What any other group may have all the same.
+    pub unseen: Vec<Estimate>,
 }
 
 /// For each group, and each aggregate.
@@ -62,22 +64,35 @@ impl Source {
 
 /// The groups are in the order of their JSON.
 pub fn answer(question: &Question) -> Outcome<Answer> {
-    let estimate = open(question)?.and_then(|table| estimate(question, &table));
-    let Answer { source, groups } = estimate.map_or_else(|| local::exact(question), Ok)?;
-    if groups.len() < 2 {
-        return Ok(Answer { source, groups });
+    let parts = open(question)?.and_then(|table| estimate(question, &table));
+    let parts = parts.map_or_else(|| local::exact(question).map(|it| vec![it]), Ok)?;
+    let groups =
+        parts.iter().enumerate().flat_map(|(part, it)| it.groups.iter().map(move |group| (part, group))).collect_vec();
+    let ranks = ranks(&groups.iter().map(|it| it.1.0.clone()).collect_vec())?;
+    let (may_merge, ranked) =
+        (question.has_plain_groups(), ranks.into_iter().zip(groups).sorted_by_key(|it| it.0).collect_vec());
+    let merged = ranked.chunk_by(|a, b| may_merge && a.0 == b.0).map(|equals| {
+        let lacking = parts.iter().enumerate().filter(|(part, _)| equals.iter().all(|(_, it)| it.0 != *part));
+        let estimates = equals.iter().map(|(_, (_, group))| &group.1).chain(lacking.map(|(_, part)| &part.unseen));
+        (equals[0].1.1.0.clone(), sum(estimates))
+    });
+    let source = parts.iter().map(|part| part.source).max().unwrap_or(Source::Exact);
+    Ok(Answer { source, groups: merged.collect(), unseen: sum(parts.iter().map(|part| &part.unseen)) })
+}
+
+/// Aggregate by aggregate.
+fn sum<'a>(parts: impl Iterator<Item = &'a Vec<Estimate>>) -> Vec<Estimate> {
+    parts.cloned().reduce(|sums, part| sums.into_iter().zip(part).map(|(a, b)| a.plus(b)).collect()).unwrap_or_default()
+}
+
+/// Equal JSON has the same.
+fn ranks(keys: &[String]) -> Outcome<Vec<i64>> {
+    if keys.iter().all_equal() {
+        return Ok(vec![0; keys.len()]);
     }
     let sql =
         "SELECT dense_rank() OVER (ORDER BY key) FROM unnest($1::jsonb[]) WITH ORDINALITY k(key, place) ORDER BY place";
-    let keys = text::array(&groups.iter().map(|group| group.0.clone()).collect_vec());
-    let ranks = sandbox::neutral(pg::current_role(), || Ok(spi::map(sql, &[&keys], |row| row.get::<i64>(0))))?;
-    let may_merge = question.has_plain_groups();
-    let merged =
-        ranks.into_iter().zip(groups).sorted_by_key(|it| it.0).coalesce(|a, b| match a.0 == b.0 && may_merge {
-            true => Ok((a.0, (a.1.0, a.1.1.into_iter().zip(b.1.1).map(|(a, b)| a.plus(b)).collect()))),
-            false => Err((a, b)),
-        });
-    Ok(Answer { source, groups: merged.map(|it| it.1).collect() })
+    sandbox::neutral(pg::current_role(), || Ok(spi::map(sql, &[&text::array(keys)], |row| row.get(0))))
 }
 
 /// The paper's, for the benchmarks.
@@ -96,18 +111,15 @@ fn open(question: &Question) -> Outcome<Option<Table>> {
 }
 
 /// If a shard fails, the exact query is left to answer, or to fail for the same cause.
-fn estimate(question: &Question, table: &Table) -> Option<Answer> {
+fn estimate(question: &Question, table: &Table) -> Option<Vec<Answer>> {
     if table.shards.is_empty() {
         return local::estimate(question, table);
     }
     let question = &shards::shippable(question)?;
-    let mut whole = local::estimate(question, table)?;
-    for &shard in &table.shards {
-        let part = shards::ask(shard, question).map_err(|cause| cause.debug()).ok()?;
-        whole.source = whole.source.max(part.source);
-        whole.groups.extend(part.groups);
-    }
-    Some(whole)
+    let local = local::estimate(question, table)?.into_iter().map(Some);
+    local
+        .chain(table.shards.iter().map(|&shard| shards::ask(shard, question).map_err(|cause| cause.debug()).ok()))
+        .collect()
 }
 
 /// A model for the part on this server, and one on each shard. A part with too few rows needs none.
@@ -158,7 +170,9 @@ pub fn is_fresh(entry: &Entry) -> bool {
     let check = || {
         let (ready, table) = (entry.load()?, Table::open(entry.spec.table, false)?);
         let change = ready.zip(table).and_then(|(ready, table)| Some((table.change_since(&ready.model)?, ready)));
-        Ok(change.is_some_and(|(change, ready)| !change.calls_for_training(&ready.model)))
+        Ok(change.is_some_and(|(change, ready)| {
+            !change.calls_for_training(&ready.model, pg::clock() - entry.trained_at.unwrap_or(0))
+        }))
     };
     sandbox::neutral(pg::current_role(), check).unwrap_or(false)
 }

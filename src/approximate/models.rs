@@ -15,6 +15,9 @@ use crate::pg::{self, catalog, spi, text};
 
 const SPECS: &str = "stis_internal.stis_approx_specs";
 const DATA: &str = "stis_internal.stis_approx_data";
+/// Until it is trained, a restored model has only its table's name.
+const WITH_TABLES: &str = "stis_internal.stis_approx_specs LEFT JOIN stis_internal.stis_approx_data USING (id)
+    LEFT JOIN pg_class c ON c.oid = coalesce(rel, to_regclass(table_name))";
 /// In each backend.
 const MOST_CACHED: usize = 8;
 
@@ -56,7 +59,7 @@ impl Spec {
         let is_same =
             |other: &Self| [&other.columns, &other.group_by].map(|it| it.iter().sorted().collect_vec()) == names;
         let known = list(Some(table)).unwrap_or_default().into_iter().find(|it| is_same(&it.spec));
-        let id = known.map_or((rustc_hash::FxBuildHasher.hash_one(&names) >> 33) as i32, |it| it.spec.id);
+        let id = known.map_or((rustc_hash::FxBuildHasher.hash_one((table, &names)) >> 33) as i32, |it| it.spec.id);
         Self { table, id, columns, group_by }
     }
 
@@ -75,15 +78,12 @@ impl Spec {
             .is_some_and(|columns| catalog::may_read_every_value(self.table, &columns, pg::current_role()))
     }
 
-    fn condition(&self) -> String {
-        format!("(rel, id) = ({}::regclass, {})", self.table.to_u32(), self.id)
-    }
-
     pub fn store(&self, trained: &Checkpoint) -> Outcome<()> {
         remove(self.table, Some(self.id))?;
+        tidy()?;
         let (rel, id) = (self.table.to_u32(), self.id);
         let sql = format!(
-            "WITH spec AS (INSERT INTO {SPECS} (rel, id, columns, group_by) VALUES ({rel}, {id}, $1::text[], $2::text[]))
+            "WITH spec AS (INSERT INTO {SPECS} (table_name, id, columns, group_by) VALUES ({rel}::regclass, {id}, $1::text[], $2::text[]))
              INSERT INTO {DATA} (rel, id, device, model) VALUES ({rel}, {id}, $3, $4::bytea)"
         );
         let [columns, group_by] = [&self.columns, &self.group_by].map(|names| text::array(names));
@@ -100,7 +100,8 @@ impl Entry {
         if let Some(ready) = CACHE.with_borrow(|cache| cache.iter().find(|it| it.0 == key).map(|it| it.1.clone())) {
             return Ok(Some(ready));
         }
-        let sql = format!("SELECT model FROM {DATA} WHERE {} ORDER BY trained_at DESC LIMIT 1", self.spec.condition());
+        let (rel, id) = (self.spec.table.to_u32(), self.spec.id);
+        let sql = format!("SELECT model FROM {DATA} WHERE rel = {rel} AND id = {id} ORDER BY trained_at DESC LIMIT 1");
         let model = with_tables(|| spi::map(&sql, &[], |row| Model::from_bytes(&row.get::<Bytes>(0).0).ok()).pop())?;
         let Some(model) =
             model.flatten().filter(|it| it.origin.columns.iter().all(|it| catalog::type_row(it.1.into()).is_some()))
@@ -134,12 +135,15 @@ fn with_tables<T>(work: impl FnOnce() -> T) -> Outcome<T> {
     catalog::with_own_table("stis_approx_data", work)
 }
 
-/// Of one table or of all, dropped ones included; the oldest first.
+/// Of one table or of all; the oldest first. A standby has none.
 pub fn list(table: Option<Oid>) -> Outcome<Vec<Entry>> {
+    if pg::is_standby() {
+        return Ok(Vec::new());
+    }
     let sql = format!(
-        "SELECT rel::oid, id, columns, group_by, trained_at, device, octet_length(model)::int8
-         FROM {SPECS} LEFT JOIN {DATA} USING (rel, id) WHERE {} IN (0, rel::oid) ORDER BY trained_at DESC NULLS LAST",
-        table.map_or(0, Oid::to_u32)
+        "SELECT c.oid, id, columns, group_by, trained_at, device, octet_length(model)::int8 FROM {WITH_TABLES}
+         WHERE c.oid = {} ORDER BY trained_at DESC NULLS LAST",
+        table.map_or("c.oid".into(), |table| table.to_u32().to_string())
     );
     let entry = |row: spi::Row| {
         let [columns, group_by] = [2, 3].map(|at| row.get::<Vec<Option<String>>>(at).into_iter().flatten().collect());
@@ -151,11 +155,29 @@ pub fn list(table: Option<Oid>) -> Outcome<Vec<Entry>> {
     Ok(entries.collect_vec().into_iter().rev().collect())
 }
 
-/// One model of the table, or all. Those of dropped tables go too. Returns whether there was one.
+pub fn are_any() -> Outcome<bool> {
+    with_tables(|| spi::single::<bool>(&format!("SELECT true FROM {SPECS} LIMIT 1"), &[]).is_some())
+}
+
+/// One model of the table, or all. Returns whether there was one.
 pub fn remove(table: Oid, id: Option<i32>) -> Outcome<bool> {
-    let is_meant = format!("rel::oid = {} AND id = {}", table.to_u32(), id.map_or("id".into(), |id| id.to_string()));
-    let goes = format!("{is_meant} OR NOT EXISTS (SELECT FROM pg_class c WHERE c.oid = rel)");
-    let sql =
-        format!("WITH data AS (DELETE FROM {DATA} WHERE {goes}) DELETE FROM {SPECS} WHERE {goes} RETURNING {is_meant}");
-    with_tables(|| spi::change(&sql, &[], |row| row.get::<bool>(0)).contains(&true))
+    let id = id.map_or("id".into(), |id| id.to_string());
+    delete_where(&format!("c.oid = {} AND id = {id}", table.to_u32()))
+}
+
+/// Removes the models of dropped tables, and follows those that were renamed.
+pub fn tidy() -> Outcome<()> {
+    let sql = format!(
+        "UPDATE {SPECS} s SET table_name = rel::regclass FROM {DATA} d WHERE d.id = s.id AND table_name <> rel::regclass::text"
+    );
+    delete_where("c.oid IS NULL")?;
+    with_tables(|| drop(spi::change(&sql, &[], |_| ())))
+}
+
+fn delete_where(condition: &str) -> Outcome<bool> {
+    let sql = format!(
+        "WITH gone AS (SELECT id FROM {WITH_TABLES} WHERE {condition}), data AS (DELETE FROM {DATA} WHERE id IN (TABLE gone))
+         DELETE FROM {SPECS} WHERE id IN (TABLE gone) RETURNING id"
+    );
+    with_tables(|| !spi::change(&sql, &[], |_| ()).is_empty())
 }

@@ -60,8 +60,7 @@ impl Question {
             let (node, alias) = (expression(target), alias(target).filter(|name| name != "?column?"));
             let printed = || node.deparse(entry.relid);
             if grouped.contains(&target.ressortgroupref) {
-                let is_free = |name: &String| question.groups.iter().all(|group| group.0 != *name);
-                question.groups.push((alias.filter(is_free).unwrap_or_else(printed), node));
+                question.groups.push((question.free_key(&alias.unwrap_or_else(printed)), node));
             } else if target.resjunk || question.is_grouped_twice(node) {
             } else if let Some(call) = node.cast::<pg_sys::Aggref>() {
                 let function = catalog::function_name(call.aggfnoid);
@@ -71,6 +70,15 @@ impl Question {
             }
         }
         if question.wanted.is_empty() { Err(refusal("a query without an aggregate")) } else { Ok(question) }
+    }
+
+    /// Short enough to go to a shard as an alias.
+    fn free_key(&self, name: &str) -> String {
+        const LONGEST: usize = pg_sys::NAMEDATALEN as usize - 1;
+        let suffixes = [String::new()].into_iter().chain((2..).map(|number| format!("_{number}")));
+        let mut keys = suffixes
+            .map(|suffix| text::decode(text::clip(text::encode(name).as_bytes(), LONGEST - suffix.len())) + &suffix);
+        keys.find(|key| self.groups.iter().all(|group| group.0 != *key)).unwrap_or_default()
     }
 
     fn is_grouped_twice(&self, node: Node) -> bool {

@@ -14,18 +14,22 @@ use crate::pg::{catalog, text};
 /// With `now()` and the like worked out here. `None` if it calls what might mean something else there, or do there what
 /// the caller may not do here: the user mapping can have more rights.
 pub fn shippable(question: &Question) -> Option<Question> {
-    let question = question.with_each(Node::as_of_now);
-    let is_safe = |node: Node| {
-        // These depend on the time zone and the style of dates, which are sent along.
-        let is_about_time = |function| catalog::signature(function).contains(&pg_sys::TIMESTAMPTZOID);
-        let is_known = |function: Oid| match function.to_u32() < pg_sys::FirstNormalObjectId {
-            true => catalog::is_immutable(function) || is_about_time(function),
-            false => catalog::is_immutable(function) && postgis::is_member(pg_sys::ProcedureRelationId, function),
-        };
-        node.own_functions().into_iter().all(is_known) && node.type_ != pg_sys::NodeTag::T_CoerceToDomain
+    let all =
+        |question: &Question, test: &dyn Fn(Node) -> bool| question.expressions().flat_map(Node::descendants).all(test);
+    let is_built_in = |function: Oid| function.to_u32() < pg_sys::FirstNormalObjectId;
+    let is_known = |function: Oid| is_built_in(function) || postgis::is_member(pg_sys::ProcedureRelationId, function);
+    // Working out the constants would lose both of these.
+    let is_lost = |node: Node| matches!(node.type_, pg_sys::NodeTag::T_CollateExpr | pg_sys::NodeTag::T_CoerceToDomain);
+    let question = all(question, &|node| !is_lost(node) && node.own_functions().into_iter().all(is_known))
+        .then(|| question.with_each(Node::as_of_now))?;
+    // These depend on the time zone and the style of dates, which are sent along.
+    let is_about_time = |function: Oid| {
+        is_built_in(function)
+            && catalog::signature(function).contains(&pg_sys::TIMESTAMPTZOID)
+            && !catalog::function_name(function).starts_with("pg_")
     };
-    let is_shippable = question.expressions().flat_map(Node::descendants).all(is_safe);
-    is_shippable.then_some(question)
+    all(&question, &|node| node.own_functions().into_iter().all(|it| catalog::is_immutable(it) || is_about_time(it)))
+        .then_some(question)
 }
 
 pub fn ask(shard: Remote, question: &Question) -> Outcome<Answer> {
@@ -42,9 +46,9 @@ pub fn ask(shard: Remote, question: &Question) -> Outcome<Answer> {
         assert_eq!(numbers.len(), Estimate::NUMBERS * question.wanted.len(), "the shard has another release of stis");
         (row.get(0).unwrap_or_default(), numbers.as_chunks().0.iter().copied().map(Estimate::from_numbers).collect())
     };
-    let groups =
+    let mut groups: Vec<(String, Vec<_>)> =
         sandbox::attempt(|| Ok(shard.query(&sql, &[pg_sys::TEXTOID, pg_sys::TEXTOID, pg_sys::FLOAT8ARRAYOID], read)))?;
-    Ok(Answer { source, groups })
+    Ok(Answer { source, unseen: groups.pop().map(|last| last.1).unwrap_or_default(), groups })
 }
 
 /// The model is committed there with the caller's transaction.

@@ -6,6 +6,7 @@ use approx::Model;
 use approx::model::{Leaf, Origin};
 use itertools::Itertools;
 use pgrx::pg_sys::{self, Oid};
+use traffic::Microseconds;
 
 use crate::pg::foreign::Remote;
 use crate::pg::heap::Heap;
@@ -17,6 +18,8 @@ const MOST_GROWTH: f64 = 0.1;
 /// The worker trains it again sooner, or when this share of the rows has changed.
 const GROWTH_TO_RETRAIN: f64 = 0.05;
 const CHANGE_TO_RETRAIN: f64 = 0.002;
+/// From this age one changed row is enough, so that no deleted value stays for long.
+const AGE_TO_RETRAIN: Microseconds = 3600 * 1_000_000;
 
 /// The session's own counts reach the others only later.
 const LEAVES: &str = "
@@ -76,7 +79,10 @@ impl Table {
             let [table, file] = [0, 1].map(|column| row.get::<Oid>(column).to_u32());
             Leaf { table, file, pages: row.get::<i64>(2) as u32, inserted: row.get(3), updated_or_deleted: row.get(4) }
         };
-        let leaves = sandbox::neutral(pg::current_role(), || Ok(spi::map(LEAVES, &[&list, &database], leaf)))?;
+        let leaves = sandbox::neutral(pg::current_role(), || {
+            sandbox::set(c"stats_fetch_consistency", Some(c"none"));
+            Ok(spi::map(LEAVES, &[&list, &database], leaf))
+        })?;
         Ok(Some(Self { oid, leaves, shards, counters_since }))
     }
 
@@ -126,10 +132,12 @@ impl Table {
 }
 
 impl Change {
-    pub fn calls_for_training(&self, model: &Model) -> bool {
+    pub fn calls_for_training(&self, model: &Model, age: Microseconds) -> bool {
         // New pages are taken to be a little fuller than the old.
         let in_old_pages = (self.inserted - 1.2 * self.growth * model.table_rows).max(0.0);
-        self.growth > GROWTH_TO_RETRAIN || self.updated_or_deleted + in_old_pages > CHANGE_TO_RETRAIN * model.table_rows
+        self.growth > GROWTH_TO_RETRAIN
+            || self.updated_or_deleted > 0.0 && age > AGE_TO_RETRAIN
+            || self.updated_or_deleted + in_old_pages > CHANGE_TO_RETRAIN * model.table_rows
     }
 }
 

@@ -168,6 +168,16 @@ pub fn is_partitioned(table: Oid) -> bool {
     relation(table).is_some_and(|row| row.relkind as u8 == pg_sys::RELKIND_PARTITIONED_TABLE)
 }
 
+/// Whether it has no domain and no row type inside, so that no user can change how its values are read.
+pub fn is_simple_type(type_oid: Oid) -> bool {
+    type_row(type_oid).is_some_and(|row| match row.typtype as u8 {
+        _ if row.typelem != Oid::INVALID => is_simple_type(row.typelem),
+        pg_sys::TYPTYPE_BASE | pg_sys::TYPTYPE_ENUM => true,
+        pg_sys::TYPTYPE_RANGE | pg_sys::TYPTYPE_MULTIRANGE => type_oid.to_u32() < pg_sys::FirstNormalObjectId,
+        _ => false,
+    })
+}
+
 pub fn is_date_or_time(type_oid: Oid) -> bool {
     type_row(type_oid).is_some_and(|row| row.typcategory as u8 == pg_sys::TYPCATEGORY_DATETIME)
 }

@@ -116,6 +116,12 @@ pub fn leave_no_statistics() {
     change(c"track_counts", Some(c"off"), GucContext::PGC_SUSET, GucAction::GUC_ACTION_LOCAL);
 }
 
+/// For the rest of the sandbox.
+pub fn see_latest_commits() {
+    // SAFETY: the rollback pops it.
+    unsafe { pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot()) }
+}
+
 /// For the rest of the sandbox, lets a table's owner past its row policies, as ANALYZE is.
 pub fn exempt_owner_from_policies() {
     add_restrictions(super::current_role(), pg_sys::SECURITY_NOFORCE_RLS);

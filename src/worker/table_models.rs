@@ -11,16 +11,19 @@ use super::tuner::Tuner;
 use super::{memory, training};
 use crate::approximate::{self, Table, draw, models};
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, catalog, process, transaction};
+use crate::pg::{self, process, transaction};
 
 impl Tuner {
     /// One at a time, the oldest first.
     pub fn refresh_table_models(&mut self, survey: &Survey) -> Outcome<()> {
         let stale = transaction::run(|| {
-            let (dropped, mut all): (Vec<_>, Vec<_>) =
-                models::list(None)?.into_iter().partition(|it| catalog::relation(it.spec.table).is_none());
-            dropped.first().map(|it| models::remove(it.spec.table, None)).transpose()?;
-            self.has_table_models = !all.is_empty();
+            if !models::are_any()? {
+                self.has_table_models = false;
+                return Ok(Vec::new());
+            }
+            models::tidy()?;
+            let mut all = models::list(None)?;
+
             all.retain(|it| {
                 !survey.off_limits.contains(&it.spec.table)
                     && it.spec.column_numbers().is_some()

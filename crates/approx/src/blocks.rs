@@ -17,7 +17,7 @@ impl Blocks {
     /// About `wanted` out of `pages`, or all of them if that is little more.
     pub fn choose(pages: u64, wanted: u64, random: &mut fastrand::Rng) -> Self {
         let count = if Self::takes_all(pages, wanted) { pages } else { wanted };
-        let stride = pages as f64 / count.max(1) as f64;
+        let stride = pages.max(1) as f64 / count.max(1) as f64;
         let pick =
             |at: u64| if count == pages { at } else { (((at as f64 + random.f64()) * stride) as u64).min(pages - 1) };
         Self { stride, numbers: (0..count).map(pick).collect(), ends: Vec::new() }
@@ -42,7 +42,7 @@ impl Blocks {
 
     /// The variance is from how neighbouring pages differ, so an order in the table narrows it.
     pub fn estimate(&self, matches: &Matches, aggregates: &[Aggregate]) -> Part {
-        let deviations = (0..aggregates.len()).map(|at| matches.spread(at, 0..matches.rows()).0).collect_vec();
+        let spreads = matches.spreads(0..matches.rows());
         let estimate = |rows: &[usize], at: usize, aggregate: Aggregate| {
             let values =
                 rows.iter().filter_map(|&row| Some((self.block_of(row), matches.values[at][row]?))).collect_vec();
@@ -58,13 +58,16 @@ impl Blocks {
             steps.for_each(|block| {
                 estimate.add_errors(aggregate, 1.0, self.scale(), mix(of(block), -1.0, of(block - 1)))
             });
-            estimate.allow_for(aggregate, self.stride - 1.0, deviations[at]);
+            estimate.allow_for(aggregate, self.stride - 1.0, spreads[at].deviation);
             estimate
         };
         let groups = (0..).zip(matches.by_group(0..matches.rows())).filter(|(_, rows)| !rows.is_empty());
         let estimates =
             |rows: Vec<usize>| aggregates.iter().enumerate().map(|(at, &it)| estimate(&rows, at, it)).collect();
-        groups.map(|(group, rows)| (group, estimates(rows))).collect()
+        Part {
+            groups: groups.map(|(group, rows)| (group, estimates(rows))).collect(),
+            unseen: Estimate::unseen(aggregates, &spreads, self.stride - 1.0),
+        }
     }
 
     fn scale(&self) -> f64 {

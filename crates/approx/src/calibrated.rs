@@ -8,6 +8,7 @@ use statrs::distribution::{ContinuousCDF, Normal};
 use statrs::statistics::Statistics;
 
 use crate::estimate::{Pair, dot, mix, pair};
+use crate::matches::Spread;
 use crate::{Aggregate, Estimate, Interval, Matches, Model, Part};
 
 /// With fewer real rows in a group, how well the twins do cannot be told, and they are not used.
@@ -40,7 +41,7 @@ impl Model {
             let groups = [row, self.twin(row)].map(|it| matches.groups[it]);
             groups.into_iter().flatten().dedup().for_each(|group| touched[group as usize].push(row));
         }
-        let spreads = (0..aggregates.len()).map(|at| matches.spread(at, 0..count)).collect_vec();
+        let spreads = matches.spreads(0..count);
         let estimate = |group: usize, at: usize, aggregate: Aggregate| {
             let value = |row: usize| matches.value(at, row, group);
             let weighted = real[group].iter().filter_map(|&row| Some((self.rows_for_one(strata[row]), value(row)?)));
@@ -62,14 +63,16 @@ impl Model {
             let mut estimate = self.corrected(aggregate, centre, &rows, Some(by_generated).filter(|_| may_use_twins));
 
             // One row that the sample missed, so that a small group's luck does not pass for certainty.
-            let (deviation, [least, most]) = spreads[at];
+            let Spread { deviation, least, most, .. } = spreads[at];
             let unseen = rows.iter().map(|it| it.stratum).dedup().map(|it| self.rows_for_one(it)).fold(0.0, f64::max);
             estimate.allow_for(aggregate, unseen, deviation);
             estimate.allow_for(aggregate, changed, (most - centre).max(centre - least));
             estimate
         };
         let estimates = |group| aggregates.iter().enumerate().map(|(at, &it)| estimate(group, at, it)).collect();
-        real.iter().positions(|rows| !rows.is_empty()).map(|group| (group as u32, estimates(group))).collect()
+        let groups = real.iter().positions(|rows| !rows.is_empty()).map(|group| (group as u32, estimates(group)));
+        let unseen = (0..self.strata.len()).map(|it| self.rows_for_one(it)).fold(changed, f64::max);
+        Part { groups: groups.collect(), unseen: Estimate::unseen(aggregates, &spreads, unseen) }
     }
 
     fn corrected(&self, aggregate: Aggregate, centre: f64, rows: &[Touched], by_generated: Option<Pair>) -> Estimate {

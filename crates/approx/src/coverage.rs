@@ -42,7 +42,7 @@ pub fn measure(
             model.table_rows * it.share * sum / it.held_out.len() as f64
         };
         let part = model.suffices(&matches).then(|| model.estimate(&matches, &[Aggregate::Sum], 0.0))?;
-        let interval = part[0].1[0].interval(Aggregate::Sum, CONFIDENCE)?;
+        let interval = part.groups[0].1[0].interval(Aggregate::Sum, CONFIDENCE)?;
         Some((interval.low..=interval.high).contains(&strata.iter().map(within).sum()))
     };
     let outcomes = (0..TRIALS).filter_map(|_| trial()).collect_vec();

@@ -2,6 +2,8 @@
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
+use crate::matches::Spread;
+
 const DEGREES_OF_FREEDOM: [f64; 2] = [2.0, 1000.0];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -11,8 +13,13 @@ pub enum Aggregate {
     Average,
 }
 
-/// For each group that has rows, its number and an estimate for each aggregate.
-pub type Part = Vec<(u32, Vec<Estimate>)>;
+/// Each list of estimates has one for each aggregate.
+pub struct Part {
+    /// Those that rows were seen of, by their numbers.
+    pub groups: Vec<(u32, Vec<Estimate>)>,
+    /// What any other group may have here all the same.
+    pub unseen: Vec<Estimate>,
+}
 
 /// A number of rows, and the sum of their values' excess over some centre. Without the centre, the variance of an
 /// average of large, close values would be lost to rounding.
@@ -80,6 +87,16 @@ impl Estimate {
     /// For so many rows that may be there or not, with values this far from the centre.
     pub(crate) fn allow_for(&mut self, aggregate: Aggregate, rows: f64, distance: f64) {
         [[rows, 0.0], [0.0, rows * distance]].into_iter().for_each(|error| self.add_errors(aggregate, 1.0, 1.0, error));
+    }
+
+    /// One for each aggregate: nothing, give or take so many rows like these.
+    pub(crate) fn unseen(aggregates: &[Aggregate], spreads: &[Spread], rows: f64) -> Vec<Self> {
+        let unseen = |(&aggregate, spread): (&Aggregate, &Spread)| {
+            let mut estimate = Self::new(spread.mean, [0.0; 2]);
+            estimate.allow_for(aggregate, rows, spread.deviation);
+            estimate
+        };
+        aggregates.iter().zip(spreads).map(unseen).collect()
     }
 
     pub fn count(self) -> f64 {

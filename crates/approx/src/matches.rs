@@ -8,6 +8,14 @@ pub struct Matches {
     pub(crate) group_count: usize,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Spread {
+    pub mean: f64,
+    pub deviation: f64,
+    pub least: f64,
+    pub most: f64,
+}
+
 impl Matches {
     pub fn new(aggregates: usize) -> Self {
         Self { groups: Vec::new(), values: vec![Vec::new(); aggregates], group_count: 0 }
@@ -53,12 +61,15 @@ impl Matches {
         evidence.get(evidence.len() / 2).is_some_and(|&median| median >= LEAST) && self.values.iter().all(telling)
     }
 
-    /// An aggregate's argument over these rows: its standard deviation, and its least and greatest value.
-    pub(crate) fn spread(&self, aggregate: usize, rows: std::ops::Range<usize>) -> (f64, [f64; 2]) {
-        let values = self.values[aggregate][rows].iter().flatten();
-        let count = values.clone().count().max(1) as f64;
-        let mean = values.clone().sum::<f64>() / count;
-        let ends = values.clone().fold([mean; 2], |[least, most], &it| [least.min(it), most.max(it)]);
-        ((values.map(|it| (it - mean).powi(2)).sum::<f64>() / count).sqrt(), ends)
+    /// Of each aggregate's argument, over these rows.
+    pub(crate) fn spreads(&self, rows: std::ops::Range<usize>) -> Vec<Spread> {
+        let spread = |values: &Vec<Option<f64>>| {
+            let values = values[rows.clone()].iter().flatten();
+            let count = values.clone().count().max(1) as f64;
+            let mean = values.clone().sum::<f64>() / count;
+            let [least, most] = values.clone().fold([mean; 2], |[least, most], &it| [least.min(it), most.max(it)]);
+            Spread { mean, deviation: (values.map(|it| (it - mean).powi(2)).sum::<f64>() / count).sqrt(), least, most }
+        };
+        self.values.iter().map(spread).collect()
     }
 }

@@ -87,12 +87,12 @@ fn a_models_intervals_hold_and_are_narrower_than_those_of_its_real_rows_alone() 
     for _ in 0..100 {
         let (low, cap) = (7.0 * random.f64(), 30.0 + 100.0 * random.f64());
         let passes = |row: &Row| (low..low + 2.5).contains(&row[1]) && row[2] < cap;
-        hits += held(&table, passes, &model.estimate(&matched(&rows, passes), &AGGREGATES, 0.0)[0].1);
+        hits += held(&table, passes, &model.estimate(&matched(&rows, passes), &AGGREGATES, 0.0).groups[0].1);
     }
     assert!(hits >= 255 && model.coverage > 0.9, "{hits} of 300, and {}", model.coverage);
 
     let (real, half) = (rows.len() as f64 / 2.0, matched(&rows, |row| row[1] < 4.0));
-    let count = intervals(&model.estimate(&half, &AGGREGATES, 0.0)[0].1)[0];
+    let count = intervals(&model.estimate(&half, &AGGREGATES, 0.0).groups[0].1)[0];
     assert!(count.high - count.estimate < 0.5 * 1.645 * table.len() as f64 * (0.25 / real).sqrt());
     let generated = model.uncalibrated(&half, &AGGREGATES, 0.9)[0].1[2].expect("an average");
     let true_average = table.iter().filter(|row| row[1] < 4.0).map(|row| row[2]).sum::<f64>() / 100_000.0;
@@ -111,7 +111,7 @@ fn the_intervals_of_pages_hold_whether_or_not_the_table_is_in_order() {
                 add(&mut matches, &table[page as usize * 20..][..20], |row| row[1] > low);
                 blocks.ends.push(matches.rows());
             }
-            hits += held(&table, |row| row[1] > low, &blocks.estimate(&matches, &AGGREGATES)[0].1);
+            hits += held(&table, |row| row[1] > low, &blocks.estimate(&matches, &AGGREGATES).groups[0].1);
         }
         assert!(hits >= 255, "{hits} of 300");
         table.sort_by(|a, b| a[1].total_cmp(&b[1]));
@@ -135,5 +135,8 @@ fn version_1_of_the_model_opens() {
     let table = table(1000);
     let model = Model::from_bytes(include_bytes!("version-1.model")).expect("it opens");
     let passes = |row: &Row| row[1] > 5.0;
-    assert_eq!(held(&table, passes, &model.estimate(&matched(&rows_of(&model), passes), &AGGREGATES, 0.0)[0].1), 3);
+    assert_eq!(
+        held(&table, passes, &model.estimate(&matched(&rows_of(&model), passes), &AGGREGATES, 0.0).groups[0].1),
+        3
+    );
 }
