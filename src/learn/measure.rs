@@ -29,7 +29,7 @@ const ENOUGH_FOR_ONE: Duration = Duration::from_millis(500);
 const ENOUGH_PLANS: usize = 6;
 const MOST_SETS: usize = 32;
 /// Of trying the advice.
-const MOST_TRIES: usize = 8;
+const MOST_TRIES: usize = 12;
 
 pub struct Stopwatch {
     /// The statements that can be timed, each with its time without new indexes.
@@ -104,6 +104,7 @@ impl Stopwatch {
                 break;
             }
             timings.into_iter().for_each(|(signature, timing)| model.experience.note_timing(signature, timing));
+            model.tried = Some(advice.recipe);
         }
         Ok(())
     }

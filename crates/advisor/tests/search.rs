@@ -5,14 +5,14 @@ mod common;
 use common::{btree, seeded};
 use proptest::prelude::*;
 use stis_advisor::search::{
-    Advice, Answer, CandidateId, Guide, Measurement, Plan, Planner, Problem, Request, Strategy, search,
+    Advice, Answer, CandidateId, Guide, Measurement, Plan, Planner, Problem, Recipe, Request, Strategy, search,
 };
 use stis_advisor::workload::{Price, Statement};
 use stis_advisor::{Condition, Index, Method, Scan, Test};
 
 const SCAN_COST: f64 = 100_000.0;
 
-/// A statement reads some tables, each by its column `a`. It is fast only with an index on all of them.
+/// A statement reads some tables, each by one column. It is fast only with an index on all of them.
 struct Model {
     sizes: Vec<u64>,
     reads: Vec<(Vec<u32>, f64)>,
@@ -41,7 +41,7 @@ impl Planner for Model {
 }
 
 /// For each statement, the tables whose indexes it is said to need. It proposes every candidate.
-struct Hearsay(Vec<Vec<u32>>);
+struct Hearsay(Vec<Vec<u32>>, Option<Recipe>);
 
 impl Guide for Hearsay {
     fn knows(&self, statement: usize, _: u32) -> bool {
@@ -53,6 +53,10 @@ impl Guide for Hearsay {
             self.0[statement].iter().flat_map(|&table| problem.candidates_on(table)).copied().collect();
         uses.sort_unstable();
         vec![Plan { price: Price { cost: 10.0, effort: 10.0 }, uses }]
+    }
+
+    fn tried(&self) -> Option<&Recipe> {
+        self.1.as_ref()
     }
 
     fn propose(&self, problem: &Problem, _: &mut dyn Planner) -> (Vec<CandidateId>, usize) {
@@ -73,7 +77,7 @@ fn advise_beside(
     calls_left: usize,
 ) -> Advice {
     let scan = |&table: &u32| {
-        let key = btree(table, "a").keys.remove(0);
+        let key = btree(table, &"abcdefgh"[table as usize..][..1]).keys.remove(0);
         let (operand, ways) = (key.operand.clone(), vec![(Method::Btree, key)]);
         let condition = Condition {
             operand,
@@ -133,14 +137,23 @@ fn an_incumbent_gives_way_only_to_a_clearly_better_index() {
 #[test]
 fn a_guide_spares_the_planner_until_the_planner_contradicts_it() {
     let reads = [(vec![0, 1], 1.0), (vec![2], 1.0)];
-    let guided = |said| advise_beside(Strategy::Both(&Hearsay(said)), &[], &[10; 3], &reads, 30, usize::MAX);
+    let guided = |said| advise_beside(Strategy::Both(&Hearsay(said, None)), &[], &[10; 3], &reads, 30, usize::MAX);
     let (right, wrong) = (guided(vec![vec![0, 1], vec![2]]), guided(vec![vec![0], vec![2]]));
     assert_eq!((right.choices.len(), right.planner_calls), (3, 2));
     assert_eq!(wrong.prices, right.prices);
 }
 
-proptest! {
-    #![proptest_config(seeded())]
+#[test]
+fn a_set_that_was_tried_gives_way_only_to_a_clearly_better_one() {
+    let against = |calls| {
+        let reads = [(vec![0], 1.0), (vec![1], calls)];
+        let guide = Hearsay(vec![vec![0], vec![1]], Some(advise(&[10], &reads[..1], 10, usize::MAX).recipe));
+        tables(&advise_beside(Strategy::Both(&guide), &[], &[10, 10], &reads, 10, usize::MAX))
+    };
+    assert_eq!([against(1.05), against(2.0)], [[0], [1]]);
+}
+
+proptest! { #![proptest_config(seeded())]
 
 
     #[test]
@@ -164,7 +177,7 @@ proptest! {
         prop_assert!(bytes(&tables(&advise(&sizes, &reads, budget, calls))) <= budget);
 
         // It knows some of the statements, and leaves out a table of each.
-        let guide = Hearsay(reads.iter().take(calls).map(|read| read.0[read.0.len() / 2..].to_vec()).collect());
+        let guide = Hearsay(reads.iter().take(calls).map(|read| read.0[read.0.len() / 2..].to_vec()).collect(), None);
         let guided = advise_beside(Strategy::Both(&guide), &[], &sizes, &reads, budget, usize::MAX);
         let fast = guided.prices.iter().filter(|price| price.cost < SCAN_COST).count();
         prop_assert!(bytes(&tables(&guided)) <= budget && fast == served(&tables(&guided)));

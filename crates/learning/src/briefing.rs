@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use advisor::Index;
-use advisor::search::{CandidateId, Guide, Plan, Planner, Problem};
+use advisor::search::{CandidateId, Guide, Plan, Planner, Problem, Recipe};
 use advisor::workload::{Price, Statement};
 use itertools::Itertools;
 
@@ -92,6 +92,10 @@ impl Guide for Briefing {
             self.record(statement).map_or(Vec::new(), |it| it.plans_in(problem, &self.signatures[statement]));
         self.correct_plans(problem, statement, plans.iter_mut().collect());
         plans
+    }
+
+    fn tried(&self) -> Option<&Recipe> {
+        self.loaded.model.tried.as_ref().filter(|_| self.left_out != LeftOut::Network)
     }
 
     fn propose(&self, problem: &Problem, planner: &mut dyn Planner) -> (Vec<CandidateId>, usize) {

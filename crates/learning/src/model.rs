@@ -1,5 +1,6 @@
 //! What training leaves.
 
+use advisor::search::Recipe;
 use burn::prelude::Backend;
 use burn::tensor::backend::AutodiffBackend;
 use neural::ddpg::{Policy, Saved};
@@ -23,6 +24,8 @@ pub struct Model {
     pub experience: Experience,
     pub accuracy: Accuracy,
     pub proof: Proof,
+    /// The last advice that was built and timed.
+    pub tried: Option<Recipe>,
 }
 
 /// Of the benefit network, against the planner, on samples that it was not trained on.
@@ -55,6 +58,7 @@ impl Model {
             experience: Experience::default(),
             accuracy: Accuracy::default(),
             proof: Proof::default(),
+            tried: None,
         }
     }
 

@@ -63,7 +63,19 @@ pub fn with_guide<'a>(
             break;
         }
     }
-    best.1
+    let tried = guide.tried().map(|recipe| recipe.follow(explorer)).unwrap_or_default();
+    // A set that was timed is worth more than one that only looks a little better.
+    let least = best.0 - WORTH_A_CHANGE * (explorer.problem.whole_value() - best.0).max(0.0);
+    (!tried.is_empty()).then(|| mend(explorer, tried)).filter(|it| value(explorer, it) >= least).unwrap_or(best.1)
+}
+
+fn mend(explorer: &mut Explorer, mut set: Vec<CandidateId>) -> Vec<CandidateId> {
+    for _ in 0..MOST_ROUNDS {
+        explorer.plans_under(&set);
+        set = optimize::mended(&explorer.problem, &explorer.plans, &set).members();
+    }
+    explorer.settle(&mut set);
+    set
 }
 
 /// The incumbents with what fits beside them, unless `best` is so much faster that it is worth the churn.

@@ -58,6 +58,8 @@ pub struct Explorer<'a> {
     /// The statements whose plans come from the guide. Only `plans_under` asks the planner about them.
     pub is_recalled: Vec<bool>,
     first_unrecalled: CandidateId,
+    /// Of the candidates that first came from a merge.
+    pub parents: FxHashMap<CandidateId, [CandidateId; 2]>,
 }
 
 impl<'a> Explorer<'a> {
@@ -75,6 +77,7 @@ impl<'a> Explorer<'a> {
             learned: false,
             guide: None,
             first_unrecalled: 0,
+            parents: FxHashMap::default(),
             is_recalled: vec![false; request.statements.len()],
         }
     }
@@ -95,7 +98,7 @@ impl<'a> Explorer<'a> {
     }
 
     /// Takes in the guide's plans that the newest candidates allow.
-    fn recall(&mut self) {
+    pub fn recall(&mut self) {
         let first = std::mem::replace(&mut self.first_unrecalled, self.problem.candidates.len());
         let Some(guide) = self.guide.filter(|_| first < self.problem.candidates.len()) else { return };
         for statement in self.is_recalled.iter().positions(|&it| it) {
@@ -388,21 +391,25 @@ impl<'a> Explorer<'a> {
     fn merges(&mut self, chosen: &[CandidateId], others: &[CandidateId]) -> Vec<CandidateId> {
         let candidates = &self.problem.candidates;
         let by_table = chosen.iter().chain(others).copied().sorted_by_key(|&id| candidates[id].table);
-        let mut merged = Vec::new();
-        for (_, neighbours) in &by_table.chunk_by(|&id| candidates[id].table) {
-            for (a, b) in neighbours.collect_vec().into_iter().tuple_combinations() {
-                let (first, second) = (&candidates[a], &candidates[b]);
-                let both = candidates::merged(&first.index, &second.index).filter(|_| chosen.binary_search(&a).is_ok());
-                merged.extend(both.map(|index| (index, first.proposer, first.bytes + second.bytes)));
-            }
-        }
-
-        let saving = |(index, proposer, apart): (Index, usize, u64)| {
-            let id = self.admit(index, proposer)?;
-            Some((Reverse(apart.checked_sub(self.problem.candidates[id].bytes)?), id))
+        let by_table = by_table.chunk_by(|&id| candidates[id].table);
+        let pairs =
+            by_table.into_iter().flat_map(|(_, neighbours)| neighbours.collect_vec().into_iter().tuple_combinations());
+        let pairs = pairs.filter(|(a, _)| chosen.binary_search(a).is_ok()).collect_vec();
+        let saving = |(a, b): (CandidateId, CandidateId)| {
+            let id = self.admit_merged([a, b])?;
+            let [a, b, both] = [a, b, id].map(|id| self.problem.candidates[id].bytes);
+            Some((Reverse((a + b).checked_sub(both)?), id))
         };
-        let merged = merged.into_iter().filter_map(saving).sorted().map(|(_, id)| id).unique().collect();
+        let merged = pairs.into_iter().filter_map(saving).sorted().map(|(_, id)| id).unique().collect();
         self.recall();
         merged
+    }
+
+    pub fn admit_merged(&mut self, pair: [CandidateId; 2]) -> Option<CandidateId> {
+        let (candidates, count) = (&self.problem.candidates, self.problem.candidates.len());
+        let both = candidates::merged(&candidates[pair[0]].index, &candidates[pair[1]].index)?;
+        let id = self.admit(both, candidates[pair[0]].proposer)?;
+        self.parents.extend((id >= count).then_some((id, pair)));
+        Some(id)
     }
 }

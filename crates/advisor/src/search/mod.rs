@@ -11,6 +11,7 @@ mod lessons;
 mod optimize;
 mod plans;
 mod problem;
+mod recipe;
 mod selection;
 
 use itertools::Itertools;
@@ -22,6 +23,7 @@ use crate::workload::{Clock, Price, Statement};
 use explore::Explorer;
 pub use lessons::{Lessons, Sample, lessons};
 pub use problem::{CLEAR_SLOWDOWN, Candidate, Problem};
+pub use recipe::Recipe;
 pub use selection::Score;
 use selection::Selection;
 
@@ -50,6 +52,9 @@ pub trait Guide {
 
     /// The plans that a known statement had in training, of those that the problem's candidates allow.
     fn recall(&self, problem: &Problem, statement: usize) -> Vec<Plan>;
+
+    /// The last set that was really built and timed.
+    fn tried(&self) -> Option<&Recipe>;
 
     /// Chooses among the problem's candidates. Also returns the planner calls that it made, which as a rule are none.
     fn propose(&self, problem: &Problem, planner: &mut dyn Planner) -> (Vec<CandidateId>, usize);
@@ -128,6 +133,7 @@ pub struct Help {
 pub struct Advice {
     /// The greatest saving first.
     pub choices: Vec<Choice>,
+    pub recipe: Recipe,
     /// Each statement's price with all of them built.
     pub prices: Vec<Price>,
     /// For each statement, the effort of its best known plan, whatever that would take of the budget.
@@ -160,6 +166,7 @@ pub fn search(request: Request, strategy: Strategy, planner: &mut dyn Planner) -
     let selection = Selection::of(&explorer.problem, &explorer.plans, &chosen);
     Advice {
         choices: describe(request, &explorer, &chosen, &plans),
+        recipe: Recipe::of(&explorer, &chosen),
         prices: plans.iter().map(|plan| plan.price).collect(),
         least_efforts: explorer.plans.iter().map(|known| known.by_cost[0].price.effort).collect(),
         weighted_time_left: 1.0 - selection.score.value / explorer.problem.whole_value().max(1e-9),

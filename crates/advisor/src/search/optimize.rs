@@ -23,12 +23,7 @@ pub fn best_set(
 ) -> Vec<CandidateId> {
     let starts = [start, &[]].into_iter().dedup();
     let mut selection = starts
-        .map(|members| {
-            let mut selection = Selection::of(problem, plans, members);
-            shrink(&mut selection, &[]);
-            improve(&mut selection, &[]);
-            selection
-        })
+        .map(|members| mended(problem, plans, members))
         .reduce(|kept, fresh| if fresh.score.value > kept.score.value { fresh } else { kept })
         .unwrap_or_else(|| Selection::of(problem, plans, &[]));
 
@@ -55,6 +50,14 @@ pub fn best_set(
         }
     }
     selection.members()
+}
+
+/// As `grown`, and without the members that do not pay.
+pub fn mended<'a>(problem: &'a Problem, plans: &'a [KnownPlans], start: &[CandidateId]) -> Selection<'a> {
+    let mut selection = Selection::of(problem, plans, start);
+    shrink(&mut selection, &[]);
+    improve(&mut selection, &[]);
+    selection
 }
 
 /// `start` with whatever pays and fits beside it. A member goes only if it is left unused or the budget is too small.
