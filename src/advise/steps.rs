@@ -30,8 +30,7 @@ pub fn in_order(workload: &Workload, choices: &[Choice], built: &[Hypothetical],
     let mut names = Names::default();
     let creates =
         choices.iter().zip(built).flat_map(|(choice, index)| create(workload, choice, index, &mut names)).collect_vec();
-    let with_expressions =
-        built.iter().filter(|it| it.definition.columns.iter().any(|column| !column.operand.is_column()));
+    let with_expressions = built.iter().filter(|it| it.definition.index.has_expression());
     let to_analyze = with_expressions.flat_map(|it| {
         if catalog::is_partitioned(it.definition.table) { vec![it.definition.table] } else { members(it) }
     });

@@ -120,11 +120,12 @@ impl Stopwatch {
             Some((timed, super::outline(oracle, *number, signature, set).filter(|plan| is_new(signature, plan))?))
         });
         let (planned, workload) = (planned.collect_vec(), oracle.workload);
-        let scans = planned.iter().flat_map(|(timed, _)| &workload.statements[timed.0].scans).collect_vec();
-        let indexes = set.iter().map(|&id| oracle.index(id)).filter(|index| scans.iter().any(|it| it.may_use(index)));
+        let is_needed =
+            |index: &&advisor::Index| planned.iter().any(|(timed, _)| workload.statements[timed.0].may_use(index));
+        let indexes = set.iter().map(|&id| oracle.index(id)).filter(is_needed).collect_vec();
         sandbox::attempt(|| {
             sandbox::leave_no_statistics();
-            let built = build(&indexes.collect_vec());
+            let built = build(&indexes);
             let in_flux = tables_in_flux();
             let is_still = |&((number, ..), _): &(&(usize, _, _), _)| {
                 let mut tables =
@@ -144,7 +145,7 @@ fn build(indexes: &[&advisor::Index]) -> Vec<Oid> {
     let name = |table: u32| catalog::relation_name(Oid::from(table));
     let creates =
         indexes.iter().filter_map(|it| Some(format!("CREATE INDEX ON {} {}", name(it.table)?, it.definition())));
-    let with_expressions = indexes.iter().filter(|it| it.keys.iter().any(|key| !key.operand.is_column()));
+    let with_expressions = indexes.iter().filter(|it| it.has_expression());
     let analyzes = with_expressions.filter_map(|it| name(it.table)).unique().map(|table| format!("ANALYZE {table}"));
     sandbox::as_owner(pg::current_role(), || {
         let all = || spi::change("SELECT indexrelid FROM pg_index", &[], |row| row.get::<Oid>(0));

@@ -80,9 +80,8 @@ pub fn prepare<P: Policy>(
 /// The statement's plan with these candidates, if it uses any.
 pub fn outline(oracle: &mut Oracle, statement: usize, signature: &Signature, set: &[CandidateId]) -> Option<Outline> {
     pg::check_for_interrupts();
-    let scans = &oracle.workload.statements[statement].scans;
-    let usable: Vec<_> =
-        set.iter().copied().filter(|&id| scans.iter().any(|it| it.may_use(oracle.index(id)))).collect();
+    let described = &oracle.workload.statements[statement];
+    let usable: Vec<_> = set.iter().copied().filter(|&id| described.may_use(oracle.index(id))).collect();
     let plan = oracle.plan_uncorrected(statement, &usable).map(|it| it.plan).filter(|it| !it.uses.is_empty())?;
     Some(signature.outline(plan.uses.iter().map(|&id| oracle.index(id)).map(|it| (it.table, it.digest())), plan.price))
 }

@@ -95,7 +95,7 @@ impl Tuner {
             transaction::run(|| self.abandon(&name, &reason));
             return Err(fault);
         }
-        self.finish_build(&name, table, build.index.stored().any(|operand| !operand.is_column()))?;
+        self.finish_build(&name, table, build.index.has_expression())?;
         let size = || spi::single::<i64>("SELECT pg_relation_size(to_regclass($1))", &[&name]);
         Ok(transaction::run(size).map(|bytes| bytes as u64))
     }

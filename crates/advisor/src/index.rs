@@ -145,6 +145,11 @@ impl Index {
         self.keys.iter().map(|key| &key.operand).chain(&self.include)
     }
 
+    /// Then its table must be analysed once it is built.
+    pub fn has_expression(&self) -> bool {
+        self.stored().any(|operand| !operand.is_column())
+    }
+
     pub fn stores(&self, operand: &Operand) -> bool {
         self.stored().any(|stored| stored == operand)
     }

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use serde::{Deserialize, Serialize};
 
-use crate::index::Operand;
+use crate::index::{Index, Operand};
 use crate::shape::Scan;
 use crate::upkeep::Write;
 
@@ -46,6 +46,13 @@ pub struct Statement {
     pub scans: Vec<Scan>,
     /// Rows are those of one call.
     pub writes: Vec<Write>,
+}
+
+impl Statement {
+    /// Whether the planner could have any use for `index` in one of its scans.
+    pub fn may_use(&self, index: &Index) -> bool {
+        self.scans.iter().any(|scan| scan.may_use(index))
+    }
 }
 
 impl Price {

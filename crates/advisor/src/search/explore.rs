@@ -161,7 +161,7 @@ impl<'a> Explorer<'a> {
     pub fn admit_incumbents(&mut self) -> Vec<CandidateId> {
         let request = self.problem.request;
         let admitted = request.incumbents.iter().filter_map(|index| {
-            let may_use = |&it: &usize| request.statements[it].scans.iter().any(|scan| scan.may_use(index));
+            let may_use = |&it: &usize| request.statements[it].may_use(index);
             let proposer = self.problem.readers_of(index.table).iter().copied().find(may_use)?;
             self.admit(index.clone(), proposer)
         });
@@ -351,7 +351,7 @@ impl<'a> Explorer<'a> {
         let candidate = &self.problem.candidates[id];
         let statements = self.problem.request.statements;
         let readers = self.problem.tables[candidate.table].readers.iter().copied();
-        readers.filter(|&it| statements[it].scans.iter().any(|scan| scan.may_use(&candidate.index))).collect()
+        readers.filter(|&it| statements[it].may_use(&candidate.index)).collect()
     }
 
     pub fn usable_by_each(&self, chosen: &[CandidateId]) -> Vec<Vec<CandidateId>> {
