@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench import approx, drift, learning, quality
+from bench import approx, drift, learning, quality, queue
 from bench.overhead import overhead
 from bench.scale import scale
 from bench.workload import SERVER_SETTINGS
@@ -21,6 +21,8 @@ def main() -> None:
         "reaction": drift.reaction,
         "worker": drift.size,
         "approx": approx.speed,
+        "queue": queue.speed,
+        "transfers": lambda _: queue.waits(range(*arguments.seeds)),
         "learning": lambda cluster: learning.taxi(cluster, range(*arguments.seeds), arguments.measure),
     }
     parser = argparse.ArgumentParser(prog="make bench BENCH=", description=__doc__)
@@ -30,7 +32,9 @@ def main() -> None:
     parser.add_argument("--intervals", type=Path, metavar="FOLDER", help="stis_approx() on the three public data sets")
     parser.add_argument("--tpcds-learning", type=Path, metavar="FOLDER", help="the part learning, on TPC-DS")
     parser.add_argument("--measure", action="store_true", help="learn from measured latency")
-    parser.add_argument("--seeds", type=int, nargs=2, default=[0, 5], metavar=("FIRST", "END"), help="for learning")
+    parser.add_argument(
+        "--seeds", type=int, nargs=2, default=[0, 5], metavar=("FIRST", "END"), help="where any are used"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")

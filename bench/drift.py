@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import product
 
-from bench.judge import try_answer, weighted_total
+from bench.judge import median_ms, weighted_total
 from bench.quality import from_traffic
 from bench.scale import many_partitions, many_tables, measure
 from bench.workload import TAXI, Statement, load_taxi, read_workload
@@ -18,6 +18,7 @@ VIEWS = ["stis_status", "stis_indexes", "stis_history"]
 HISTORY = """
     SELECT extract(epoch FROM at)::float8, action, table_name, definition, reason FROM stis_history
     WHERE action NOT IN ('create', 'verify') ORDER BY at"""
+MEGABYTES = "SELECT sum(pg_relation_size(oid)) / 2 ^ 20 FROM pg_class WHERE starts_with(relname, 'stis_')"
 IS_BUSY = "SELECT worker = 'building' FROM stis_status"
 
 
@@ -47,6 +48,23 @@ def follow(connection: Connection, report: Callable[[str], object]) -> float:
                 verb = "build" if action == "start" else action
                 report(f"    {at - start:4.0f} s  {verb} {table} {definition}: {reason}")
     return last_change - start
+
+
+def side_by_side(
+    cluster: Cluster, database: str, statements: list[Statement], answers: list[str]
+) -> tuple[list[dict[str, float]], str]:
+    """Each statement's best of five times under each answer, by turns, since the machine's speed drifts by more than
+    the difference. Also returns the sizes."""
+    with ExitStack() as stack:
+        copies = [stack.enter_context(cluster.database(database)) for _ in answers]
+        for copy, answer in zip(copies, answers, strict=True):
+            cluster.psql(copy, f"{answer}\nANALYZE; CHECKPOINT")
+        sides = [stack.enter_context(cluster.connect(copy)) for copy in copies]
+        best: list[dict[str, float]] = [{} for _ in sides]
+        for statement, _, place in product(sorted(statements, key=lambda s: s.writes), range(5), range(len(sides))):
+            ms = median_ms(sides[place], statement)
+            best[place][statement.name] = min(ms, best[place].get(statement.name, ms))
+        return best, " and ".join(f"{side.execute(MEGABYTES).fetchall()[0][0]:.0f}" for side in sides)
 
 
 def taxi(cluster: Cluster) -> None:
@@ -84,12 +102,10 @@ def taxi(cluster: Cluster) -> None:
             )
             statements = phase(workload, name)
             advice = "\n".join(from_traffic(cluster, copy, statements, "100MB", share=0.1).steps)
-            # Each twice and by turns, since the machine's speed drifts by more than the difference.
-            trials = [try_answer(cluster, copy, statements, answer, 10) for answer in (indexes, advice) * 2]
-            best = [{s.name: min(trial.ms[s.name] for trial in trials[side::2]) for s in statements} for side in (0, 1)]
+            best, sizes = side_by_side(cluster, copy, statements, [indexes, advice])
             reached, advised = (weighted_total(ms, statements) for ms in best)
             worst = max(statements, key=lambda s: s.calls * (best[0][s.name] - best[1][s.name])).name
-            sizes = " and ".join(f"{sum(trial.sizes.values()) / 2**20:.0f}" for trial in trials[:2])
+
             print(f"  {name}: settled in {seconds:.0f} s, at {reached / advised:.2f} of the advice's time; {sizes} MB")
             print(f"    most behind on {worst}: {best[0][worst]:.3g} ms against {best[1][worst]:.3g}", flush=True)
 

@@ -98,6 +98,10 @@ class Cluster:
         self.start(settings)
 
     @property
+    def pid(self) -> int:
+        return int((self.data / "postmaster.pid").read_text().split()[0])
+
+    @property
     def environment(self) -> dict[str, str]:
         """For client programs. None of the user's own PG* variables may send them elsewhere."""
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PG")}

@@ -105,6 +105,70 @@ CREATE VIEW stis_approx_models AS
 SELECT *, pg_catalog.clock_timestamp() OPERATOR(pg_catalog.-) trained_at AS age FROM stis_approx_models();
 COMMENT ON VIEW stis_approx_models IS 'The models of stis_approx() that the caller owns or may use.';
 
+CREATE FUNCTION stis_send(channel text, payload bytea, class text DEFAULT 'default', urgency text DEFAULT 'normal')
+RETURNS bigint
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_send';
+COMMENT ON FUNCTION stis_send IS 'Queues an item when the transaction commits, and returns its id.';
+
+CREATE FUNCTION stis_send_batch(channel text, payloads bytea[], class text DEFAULT 'default', urgency text DEFAULT 'normal')
+RETURNS bigint[]
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_send_batch';
+COMMENT ON FUNCTION stis_send_batch IS 'As stis_send(), for many items at once.';
+
+-- A named type, because the server looks a function's own columns up anew for every call.
+CREATE TYPE stis_item AS (id bigint, payload bytea, class text, level int, start int, upto int, size int, tries int);
+COMMENT ON TYPE stis_item IS 'A queued item, or its bytes from start up to upto.';
+
+CREATE FUNCTION stis_next(
+    channel text, batch int DEFAULT 1, lease interval DEFAULT '1 minute', piece_bytes int DEFAULT NULL)
+RETURNS SETOF stis_item ROWS 1
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_next';
+COMMENT ON FUNCTION stis_next IS 'Leases the items that should cross the link next.';
+
+CREATE FUNCTION stis_ack(id bigint, upto int DEFAULT NULL, channel text DEFAULT NULL) RETURNS boolean
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_ack';
+COMMENT ON FUNCTION stis_ack IS 'Says that an item, or its piece, has arrived. False if that is no longer news.';
+
+CREATE FUNCTION stis_ack_batch(ids bigint[], channel text DEFAULT NULL) RETURNS int
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_ack_batch';
+COMMENT ON FUNCTION stis_ack_batch IS 'As stis_ack(), for many whole items. Returns how many it removed.';
+
+CREATE FUNCTION stis_retry(id bigint, channel text DEFAULT NULL) RETURNS boolean
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_retry';
+COMMENT ON FUNCTION stis_retry IS 'Ends an item''s lease, or queues again one that was set aside.';
+
+CREATE FUNCTION stis_access(channel text, class text) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_access';
+COMMENT ON FUNCTION stis_access IS 'Records that a class was accessed, which raises the level of its items.';
+
+CREATE FUNCTION stis_drop_channel(channel text) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_drop_channel';
+COMMENT ON FUNCTION stis_drop_channel IS 'Drops a channel with all its items.';
+
+CREATE FUNCTION stis_train_channel(channel text)
+RETURNS TABLE (in_force text, deliveries int, best_rule text, rule_wait interval, policy_wait interval)
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_train_channel';
+COMMENT ON FUNCTION stis_train_channel IS 'Trains a channel''s policy on its recorded deliveries, and waits for it.';
+
+CREATE FUNCTION stis_queue()
+RETURNS TABLE (
+    channel text, level int, waiting bigint, leased bigint, set_aside bigint, bytes_left bigint, oldest interval,
+    delivered bigint, mean_wait interval, longest_wait interval, in_force text)
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_queue';
+COMMENT ON FUNCTION stis_queue IS 'The rows of the view stis_queue.';
+
+CREATE VIEW stis_queue AS SELECT * FROM stis_queue();
+COMMENT ON VIEW stis_queue IS 'Backlog and waits by level, of the channels that the caller may use.';
+
+CREATE FUNCTION stis_set_aside()
+RETURNS TABLE (
+    channel text, id bigint, payload bytea, class text, level int, sent_at timestamptz, delivered_bytes int, tries int)
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_set_aside';
+COMMENT ON FUNCTION stis_set_aside IS 'The rows of the view stis_set_aside.';
+
+CREATE VIEW stis_set_aside AS SELECT * FROM stis_set_aside();
+COMMENT ON VIEW stis_set_aside IS 'The queued items that have had all their tries.';
+
 -- These tables hold names, since OIDs do not outlive a dump, and have no keys, so that a restore cannot collide with
 -- what the worker has written meanwhile.
 
@@ -199,6 +263,35 @@ COMMENT ON TABLE stis_internal.stis_approx_data IS 'Those models. They hold real
 -- Without a policy, against default privileges, pg_read_all_data and pg_write_all_data.
 ALTER TABLE stis_internal.stis_approx_data ENABLE ROW LEVEL SECURITY;
 
+-- The channels are ordinary tables, not part of the extension: they are dumped whole, and hold back DROP EXTENSION.
+CREATE SCHEMA stis_channel;
+COMMENT ON SCHEMA stis_channel IS 'A table for each channel of stis_send().';
+GRANT USAGE ON SCHEMA stis_channel TO PUBLIC;
+
+-- src/queue/row.rs must agree with this.
+CREATE TABLE stis_internal.stis_channel_template (
+    id bigint NOT NULL,
+    shelf bigint NOT NULL,
+    sent_at timestamptz NOT NULL,
+    leased_at timestamptz,
+    leased_until timestamptz,
+    seconds float8,
+    accesses float8,
+    delivered int,
+    piece_bytes int,
+    tries int,
+    level int,
+    class text,
+    payload bytea);
+-- Not compressed, so that a piece can be read alone.
+ALTER TABLE stis_internal.stis_channel_template ALTER payload SET STORAGE EXTERNAL;
+COMMENT ON TABLE stis_internal.stis_channel_template IS 'The columns of a channel, in format version 1. It stays empty.';
+
+CREATE SEQUENCE stis_internal.stis_item_ids;
+COMMENT ON SEQUENCE stis_internal.stis_item_ids IS 'The ids of queued items.';
+GRANT SELECT ON SEQUENCE stis_internal.stis_item_ids TO PUBLIC;
+SELECT pg_catalog.pg_extension_config_dump('stis_internal.stis_item_ids', '');
+
 -- A coordinator calls these two on a shard, without knowing the schema that stis is in there.
 CREATE FUNCTION stis_internal.stis_approx_part(query text, time_zone text, date_style text)
 RETURNS TABLE (groups text, source text, numbers float8[])
@@ -230,4 +323,5 @@ WHERE state <> 'gone'
 ORDER BY started_at;
 COMMENT ON VIEW stis_indexes IS 'The indexes that the worker built: size, use, and predicted against measured gain.';
 
-GRANT SELECT ON stis_workload, stis_status, stis_history, stis_indexes, stis_approx_models TO PUBLIC;
+GRANT SELECT ON stis_workload, stis_status, stis_history, stis_indexes, stis_approx_models, stis_queue, stis_set_aside
+TO PUBLIC;

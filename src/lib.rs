@@ -7,6 +7,7 @@ mod approximate;
 mod capture;
 mod learn;
 mod pg;
+mod queue;
 mod settings;
 mod whatif;
 mod worker;
@@ -22,8 +23,10 @@ pub extern "C-unwind" fn _PG_init() {
     let preloading = pg::is_preloading();
     settings::define(preloading);
     whatif::install_hooks();
+    queue::install(preloading);
     if preloading {
         capture::install();
+
         worker::install();
     }
 }

@@ -65,6 +65,8 @@ static WINDOW: TextSetting = TextSetting::new(Some(c""));
 static EXCLUDE: TextSetting = TextSetting::new(Some(c""));
 static BUDGET_KB: GucSetting<i32> = GucSetting::<i32>::new(-1);
 static HALF_LIFE_SECONDS: GucSetting<i32> = GucSetting::<i32>::new(3 * 86_400);
+static MAX_WAIT_MS: GucSetting<i32> = GucSetting::<i32>::new(3_600_000);
+static MAX_TRIES: GucSetting<i32> = GucSetting::<i32>::new(5);
 static MAX_STATEMENTS: GucSetting<i32> = GucSetting::<i32>::new(10_000);
 
 pub fn define(preloading: bool) {
@@ -128,6 +130,26 @@ pub fn define(preloading: bool) {
         i32::MAX,
         GucContext::Sighup,
         GucFlags::UNIT_S,
+    );
+    GucRegistry::define_int_guc(
+        c"stis.max_wait",
+        c"Wait after which a queued item is overdue.",
+        c"Overdue items get every second turn that no alarm needs, the oldest first.",
+        &MAX_WAIT_MS,
+        0,
+        i32::MAX,
+        GucContext::Userset,
+        GucFlags::UNIT_MS,
+    );
+    GucRegistry::define_int_guc(
+        c"stis.max_tries",
+        c"Leases that a queued item gets before it is set aside.",
+        c"",
+        &MAX_TRIES,
+        1,
+        1_000_000,
+        GucContext::Userset,
+        GucFlags::default(),
     );
     // The server refuses a setting of this context once it has started.
     if preloading {
@@ -242,6 +264,14 @@ pub fn half_life() -> Duration {
 /// How long the worker keeps an index that has no use, and stays away from one that it reverted.
 pub fn patience() -> Duration {
     half_life() * 3
+}
+
+pub fn max_wait() -> Duration {
+    Duration::from_millis(MAX_WAIT_MS.get() as u64)
+}
+
+pub fn max_tries() -> u32 {
+    MAX_TRIES.get() as u32
 }
 
 pub fn max_statements() -> usize {

@@ -109,3 +109,35 @@ def settle(connection, cycles=15):
 
 
 LIVE = "SELECT FROM stis_indexes WHERE state <> 'kept'"
+
+
+def send_item(connection, payload, kind="default", urgency="normal", channel="uplink"):
+    return value(connection, "SELECT stis_send(%s, %s, %s, %s)", [channel, payload, kind, urgency])
+
+
+def take(connection, batch=1, lease="1 minute", piece_bytes=None, channel="uplink"):
+    query = "SELECT * FROM stis_next(%s, %s, %s, %s) item (id, payload, kind)"
+    return rows(connection, query, [channel, batch, lease, piece_bytes])
+
+
+def ack(connection, item):
+    return value(connection, "SELECT stis_ack(%s, %s)", [item.id, item.upto])
+
+
+def backlog(connection, column="waiting"):
+    return [getattr(row, column) for row in rows(connection, "SELECT * FROM stis_queue ORDER BY channel, level")]
+
+
+# Over a link whose every item takes a millisecond or so, whatever its size.
+TRANSFERS = """
+    DO $$ DECLARE item stis_item; BEGIN
+        PERFORM stis_access('uplink', CASE WHEN n > 2 THEN '0' ELSE '1' END) FROM generate_series(1, 20) n;
+        FOR burst IN 1..{bursts} LOOP
+            PERFORM stis_send('uplink', repeat('x', (2 ^ (8 + 8 * random()))::int)::bytea, (n % 3)::text,
+                              CASE WHEN n % 5 = 0 THEN 'requested' ELSE 'normal' END) FROM generate_series(1, 20) n;
+            FOR turn IN 1..20 LOOP
+                SELECT * INTO item FROM stis_next('uplink');
+                PERFORM pg_sleep(0.001), stis_ack(item.id);
+            END LOOP;
+        END LOOP;
+    END $$"""

@@ -1,4 +1,6 @@
 import re
+from contextlib import suppress
+from threading import Timer
 
 from harness.cluster import ROOT
 
@@ -16,3 +18,20 @@ def test_the_examples_in_the_sql_manual_run(cluster, database):
 
 def test_the_examples_of_approximate_aggregates_run(cluster, database):
     assert len(re.findall(r"avg\(km\).*model", run_examples(cluster, database, "approximate.md"))) == 3
+
+
+def test_the_examples_of_the_queue_run_and_its_loop_forwards_an_item(cluster, database):
+    assert "engine fire|default|1|t" in run_examples(cluster, database, "queue.md")
+    (loop,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "queue.md").read_text(), re.DOTALL)
+    names, sent = {}, []
+    exec(loop, names)
+
+    def transmit(item, start, size, payload):
+        sent.append(payload)
+        if len(sent) == 2:
+            raise StopIteration
+        Timer(0.3, cluster.psql, [database, "SELECT stis_send('uplink', 'later')"]).start()
+
+    with cluster.connect(database) as connection, suppress(StopIteration):
+        names["forward"](connection, transmit)
+    assert sent == [b"last night's tracks", b"later"]

@@ -1,11 +1,24 @@
 """The worker builds only when it may, and stops for anyone."""
 
 import shutil
+from contextlib import ExitStack
 from datetime import datetime, timedelta, timezone
 
 import psycopg
 import pytest
-from helpers import BY_OWNER, built, configure, history, invalid_indexes, let_cycles_pass, rows, status, value, wait_for
+from helpers import (
+    BY_OWNER,
+    ITEMS,
+    built,
+    configure,
+    history,
+    invalid_indexes,
+    let_cycles_pass,
+    rows,
+    status,
+    value,
+    wait_for,
+)
 
 from harness.clients import Clients
 
@@ -215,3 +228,25 @@ def test_a_bad_setting_is_refused(db, name, setting):
         configure(db, **{name: setting})
     assert fault.value.diag.message_detail and fault.value.diag.message_hint
     assert value(db, f'SHOW "stis.{name}"') == ""
+
+
+def test_a_revert_takes_the_seat_of_a_review_in_another_database(cluster, tuned, send):
+    clients = send(BY_OWNER)
+    wait_for(lambda: built(tuned))
+    clients.mix = {}
+    slow_for_the_worker = f"""
+        CREATE EXTENSION stis; {ITEMS};
+        CREATE FUNCTION seven() RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
+            PERFORM pg_sleep(600) FROM pg_stat_activity WHERE pid = pg_backend_pid() AND backend_type = 'stis tuner';
+            RETURN 7;
+        END $$"""
+    with ExitStack() as stack:
+        for _ in range(2):
+            other = stack.enter_context(cluster.database())
+            with cluster.connect(other) as connection:
+                configure(connection, naptime="100ms", mode="advise")
+                connection.execute(slow_for_the_worker)
+            stack.enter_context(Clients(cluster, other, {"SELECT * FROM items WHERE owner_no = seven()": 1}, count=1))
+        wait_for(lambda: value(tuned, "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'") == 2)
+        tuned.execute("SELECT stis_revert(index_name::regclass) FROM stis_indexes")
+        wait_for(lambda: history(tuned, "revert"))

@@ -4,7 +4,20 @@ import os
 import signal
 from pathlib import Path
 
-from helpers import BY_OWNER, built, child_processes, configure, created, history, rows, status, value, wait_for
+from helpers import (
+    BY_OWNER,
+    TRANSFERS,
+    backlog,
+    built,
+    child_processes,
+    configure,
+    created,
+    history,
+    rows,
+    status,
+    value,
+    wait_for,
+)
 
 TRAINER = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'stis trainer'"
 # Training has the lowest priority, beside clients that never rest.
@@ -59,3 +72,18 @@ def test_training_ends_when_the_worker_is_turned_off(tuned, send):
     wait_for(lambda: not rows(tuned, TRAINER))
     assert (status(tuned).training, status(tuned).model_trained_at) == (None, None)
     assert not value(tuned, "SELECT count(*) FROM pg_ls_dir('pg_stat') name WHERE name ~ 'job|checkpoint'")
+
+
+def test_the_index_model_does_not_wait_behind_other_training(tuned, send):
+    tuned.execute(TRANSFERS.format(bursts=51))
+    wait_for(lambda: [child for row in rows(tuned, TRAINER) for child in child_processes(row.pid)])
+    (endless,) = child_processes(value(tuned, TRAINER))
+    wait_for(lambda: len(os.listdir(f"/proc/{endless}/task")) > 1)
+    os.kill(endless, signal.SIGSTOP)
+    try:
+        clients = send(BY_OWNER, count=1)
+        wait_for_round(tuned, 11)
+    finally:
+        os.kill(endless, signal.SIGCONT)
+    clients.mix = {}
+    wait_for(lambda: backlog(tuned, "in_force")[0] != "weighted shortest first", PATIENCE)

@@ -10,6 +10,7 @@ use pgrx::pg_sys::Oid;
 use super::workload::{Workload, is_past};
 use crate::pg::report::Message;
 use crate::pg::sandbox;
+use crate::queue;
 use crate::whatif::{Definition, Hypothetical, Purpose, Scenario, Workshop};
 
 /// Which candidates may be built, and where.
@@ -67,6 +68,9 @@ impl<'a> Oracle<'a> {
     /// Through its SQL, so that what is priced is what would be printed.
     fn make(&mut self, index: &Index, role: Oid) -> Option<(Hypothetical, Measurement)> {
         let (table, workshop) = (Oid::from(index.table), &mut *self.workshop);
+        if queue::is_channel(table) {
+            return None;
+        }
         let resolve = || {
             let definition = Definition::of(index, table, &workshop.classes, &workshop.memory)?;
             Ok(self.policy.purpose(&definition).map(|purpose| (definition, purpose)))

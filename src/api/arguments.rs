@@ -1,5 +1,7 @@
 //! Arguments that several functions share. A fault in one is reported under its name.
 
+use std::time::Duration;
+
 use itertools::Itertools;
 use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::{self, Oid};
@@ -78,11 +80,13 @@ pub fn one_statement(query: Option<String>) -> Outcome<String> {
 }
 
 pub fn require_at_most(name: &str, count: usize, limit: usize) -> Outcome<()> {
-    let fault = Message::new(
-        PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED,
-        format!("it has {count} elements, and the limit is {limit}"),
-    );
-    if count > limit { Err(fault.in_argument(name).hint("Split it over several calls.")) } else { Ok(()) }
+    if count <= limit {
+        return Ok(());
+    }
+    let fault = format!("it has {count} elements, and the limit is {limit}");
+    Err(Message::new(PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED, fault)
+        .in_argument(name)
+        .hint("Split it over several calls."))
 }
 
 pub fn budget(size: &str) -> Outcome<u64> {
@@ -90,4 +94,13 @@ pub fn budget(size: &str) -> Outcome<u64> {
     let parse = || Ok(spi::single::<i64>("SELECT pg_size_bytes($1)", &[size]).unwrap_or(0));
     let bytes = sandbox::neutral(pg::current_role(), parse).map_err(|fault| fault.in_argument("budget").hint(hint))?;
     u64::try_from(bytes).map_err(|_| Message::bad_argument("budget", "it is negative").hint(hint))
+}
+
+pub fn duration(name: &str, interval: pg_sys::Interval) -> Outcome<Duration> {
+    let days = f64::from(interval.month) * 30.0 + f64::from(interval.day);
+    let time =
+        Duration::try_from_secs_f64(days * 86_400.0 + interval.time as f64 / 1e6).ok().filter(|it| !it.is_zero());
+    time.ok_or_else(|| {
+        Message::bad_argument(name, "it is not positive").hint("Give a time such as '30 s', or leave it out.")
+    })
 }

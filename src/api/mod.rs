@@ -2,6 +2,7 @@
 
 mod approx;
 mod arguments;
+mod queue;
 mod recommend;
 mod traffic;
 mod train;
@@ -25,3 +26,14 @@ sql_function!(stis_approx_part, pg_finfo_stis_approx_part, approx::part);
 sql_function!(stis_approx_train, pg_finfo_stis_approx_train, approx::train);
 sql_function!(stis_approx_drop, pg_finfo_stis_approx_drop, approx::drop_model);
 sql_function!(stis_approx_models, pg_finfo_stis_approx_models, approx::list);
+sql_function!(stis_send, pg_finfo_stis_send, queue::send);
+sql_function!(stis_send_batch, pg_finfo_stis_send_batch, queue::send_batch);
+sql_function!(stis_next, pg_finfo_stis_next, queue::next);
+sql_function!(stis_ack, pg_finfo_stis_ack, queue::ack);
+sql_function!(stis_ack_batch, pg_finfo_stis_ack_batch, queue::ack_batch);
+sql_function!(stis_retry, pg_finfo_stis_retry, queue::retry);
+sql_function!(stis_access, pg_finfo_stis_access, queue::access);
+sql_function!(stis_drop_channel, pg_finfo_stis_drop_channel, queue::drop_channel);
+sql_function!(stis_train_channel, pg_finfo_stis_train_channel, queue::train);
+sql_function!(stis_queue, pg_finfo_stis_queue, queue::backlog);
+sql_function!(stis_set_aside, pg_finfo_stis_set_aside, queue::set_aside);

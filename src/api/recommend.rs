@@ -1,9 +1,8 @@
 //! `stis_recommend`.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
-use pgrx::pg_sys;
 
 use super::arguments;
 use crate::advise::{self, Method, Order};
@@ -21,7 +20,11 @@ pub fn recommend(call: &Call) -> Outcome<()> {
         let fault = Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "\"ddpg\" needs a trained policy");
         return Err(fault.in_argument("method").hint("Call stis_train() first."));
     }
-    let deadline = call.argument(4).map(time_limit).transpose()?.and_then(|limit| start.checked_add(limit));
+    let deadline = call
+        .argument(4)
+        .map(|it| arguments::duration("time_limit", it))
+        .transpose()?
+        .and_then(|limit| start.checked_add(limit));
     let queries = call.argument(1);
     let is_own_traffic = queries.is_none();
     let sources = arguments::sources(queries, call.argument(2))?;
@@ -54,13 +57,4 @@ fn method(name: &str) -> Outcome<Method> {
         _ => Err(Message::bad_argument("method", format!("\"{name}\" is not a method"))
             .hint("Use 'auto', 'search' or 'ddpg'.")),
     }
-}
-
-fn time_limit(interval: pg_sys::Interval) -> Outcome<Duration> {
-    let days = f64::from(interval.month) * 30.0 + f64::from(interval.day);
-    let limit =
-        Duration::try_from_secs_f64(days * 86_400.0 + interval.time as f64 / 1e6).ok().filter(|it| !it.is_zero());
-    limit.ok_or_else(|| {
-        Message::bad_argument("time_limit", "it is not positive").hint("Give a time such as '30 s', or leave it out.")
-    })
 }

@@ -1,10 +1,10 @@
-//! The calling convention of the SQL functions, all of which return a set of rows or nothing.
+//! The calling convention of the SQL functions.
 
 use pgrx::pg_sys;
 
 use super::datum::{FromSql, ToSql};
 
-/// Exports `$body`, a `fn(&Call) -> Outcome<()>`, under the symbol that sql/ names.
+/// Exports `$body`, a `fn(&Call) -> Outcome<impl ToSql>`, under the symbol that sql/ names.
 macro_rules! sql_function {
     ($symbol:ident, $info:ident, $body:path) => {
         #[unsafe(no_mangle)]
@@ -16,9 +16,11 @@ macro_rules! sql_function {
         pub extern "C-unwind" fn $symbol(info: pgrx::pg_sys::FunctionCallInfo) -> pgrx::pg_sys::Datum {
             // SAFETY: the server calls this as sql/ declares it.
             unsafe {
-                pgrx::pgrx_extern_c_guard(|| $body(&$crate::pg::call::Call::new(info)).unwrap_or_else(|it| it.raise()))
-            };
-            pgrx::pg_sys::Datum::null()
+                pgrx::pgrx_extern_c_guard(|| {
+                    let call = $crate::pg::call::Call::new(info);
+                    call.finish(&$body(&call).unwrap_or_else(|it| it.raise()))
+                })
+            }
         }
     };
 }
@@ -46,6 +48,13 @@ impl Call {
             let argument = (*self.0).args.as_slice((*self.0).nargs as usize)[position];
             (!argument.isnull).then(|| T::from_sql(argument.value))
         }
+    }
+
+    pub fn finish(&self, result: &dyn ToSql) -> pg_sys::Datum {
+        let datum = result.to_sql();
+        // SAFETY: the call is running.
+        unsafe { (*self.0).isnull = datum.is_none() };
+        datum.unwrap_or(pg_sys::Datum::null())
     }
 
     pub fn emit(&self, columns: &[&dyn ToSql]) {

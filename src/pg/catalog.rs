@@ -97,6 +97,28 @@ pub fn schema_name(schema: Oid) -> String {
     unsafe { text::read(pg_sys::get_namespace_name(schema)) }.unwrap_or_default()
 }
 
+/// Quoted.
+pub fn role_name(role: Oid) -> String {
+    // SAFETY: returns null or a new string.
+    quote_identifier(&unsafe { text::read(pg_sys::GetUserNameFromId(role, true)) }.unwrap_or_default())
+}
+
+/// Takes no lock, and checks no rights on the schema.
+pub fn relation_named(schema: &std::ffi::CStr, name: &std::ffi::CStr) -> Option<Oid> {
+    // SAFETY: only reads the strings.
+    let oid = unsafe { pg_sys::get_relname_relid(name.as_ptr(), pg_sys::get_namespace_oid(schema.as_ptr(), true)) };
+    (oid != Oid::INVALID).then_some(oid)
+}
+
+/// Of the current role. None is held on a table that is gone.
+pub fn has_privilege(table: Oid, privilege: u32) -> bool {
+    // SAFETY: a catalog look-up.
+    unsafe {
+        pg_sys::pg_class_aclcheck_ext(table, super::current_role(), privilege as _, &mut false)
+            == pg_sys::AclResult::ACLCHECK_OK
+    }
+}
+
 pub fn role_exists(role: Oid) -> bool {
     cached_row::<Oid>(SysCacheIdentifier::AUTHOID, role).is_some()
 }
@@ -126,7 +148,6 @@ pub fn column_number(table: Oid, name: &str) -> Option<i16> {
     Some(unsafe { pg_sys::get_attnum(table, text::encode(name).as_ptr()) }).filter(|&number| number != 0)
 }
 
-/// Quoted, and with its schema unless that is on the search path.
 /// Those that have not been dropped.
 pub fn column_names(table: Oid) -> Vec<String> {
     let numbers = 1..=relation(table).map_or(0, |row| row.relnatts);
@@ -159,6 +180,7 @@ pub fn is_immutable(function: Oid) -> bool {
     volatility(function) as u8 == pg_sys::PROVOLATILE_IMMUTABLE
 }
 
+/// Quoted, and with its schema unless that is on the search path.
 pub fn collation_name(collation: Oid) -> String {
     // SAFETY: returns a new string.
     unsafe { text::read(pg_sys::generate_collation_name(collation)) }.unwrap_or_default()

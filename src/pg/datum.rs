@@ -198,6 +198,70 @@ impl FromSql for Bytes {
     }
 }
 
+/// A live `bytea` or `text`, where the server has it: perhaps compressed, or out of line.
+#[derive(Clone, Copy)]
+pub struct Blob(Datum);
+
+impl Blob {
+    pub fn new(bytes: &[u8]) -> Self {
+        Self(bytes.into_datum().expect("it is not null"))
+    }
+
+    pub fn of_text(text: &str) -> Self {
+        Self::new(text::encode(text).as_bytes())
+    }
+
+    /// Reads none of it.
+    pub fn size(self) -> u32 {
+        // SAFETY: it starts with its length.
+        (unsafe { pg_sys::toast_raw_datum_size(self.0) } - pg_sys::VARHDRSZ) as u32
+    }
+
+    /// The part is in memory and not compressed, and lives only for the call.
+    pub fn with_part<T>(self, range: std::ops::Range<u32>, work: impl FnOnce(Self) -> T) -> T {
+        let whole = self.0.cast_mut_ptr();
+        // SAFETY: both return the value itself or a copy, which is freed after its use.
+        unsafe {
+            let part = match range == (0..self.size()) {
+                true => pg_sys::pg_detoast_datum_packed(whole),
+                false => pg_sys::pg_detoast_datum_slice(whole, range.start as _, range.len() as _),
+            };
+            let result = work(Self(part.into()));
+            if part != whole {
+                pg_sys::pfree(part.cast());
+            }
+            result
+        }
+    }
+}
+
+impl FromSql for Blob {
+    unsafe fn from_sql(datum: Datum) -> Self {
+        Self(datum)
+    }
+}
+
+impl ToSql for Blob {
+    fn to_sql(&self) -> Option<Datum> {
+        Some(self.0)
+    }
+}
+
+/// A `void`.
+impl ToSql for () {
+    fn to_sql(&self) -> Option<Datum> {
+        Some(Datum::null())
+    }
+}
+
+/// An `interval`.
+impl ToSql for std::time::Duration {
+    fn to_sql(&self) -> Option<Datum> {
+        let time = self.as_micros().min(i64::MAX as u128 - 1) as i64;
+        Some(super::node::Ptr::allocate(pg_sys::Interval { time, day: 0, month: 0 }).raw().into())
+    }
+}
+
 impl FromSql for pg_sys::Interval {
     unsafe fn from_sql(datum: Datum) -> Self {
         // SAFETY: the caller's.
@@ -267,7 +331,7 @@ macro_rules! arrays {
     )*};
 }
 
-arrays!(String: TEXTOID, f64: FLOAT8OID);
+arrays!(String: TEXTOID, f64: FLOAT8OID, i64: INT8OID);
 
 /// # Safety
 /// `values` have this type and layout.

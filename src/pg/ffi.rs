@@ -16,6 +16,8 @@ unsafe extern "C-unwind" {
     pub fn enable_timeout_after(timer: c_int, milliseconds: c_int);
     pub fn get_timeout_active(timer: c_int) -> bool;
     pub fn disable_timeout(timer: c_int, keep_indicator: bool);
+    pub fn nextval_internal(sequence: Oid, checks_rights: bool) -> i64;
+    pub fn Async_Notify(channel: *const c_char, payload: *const c_char);
     pub fn datumGetSize(value: Datum, by_value: bool, length: c_int) -> Size;
 }
 

@@ -49,6 +49,41 @@ pub fn is_database_claimed(database: Oid) -> bool {
     SessionLock::try_take(tag, pg_sys::RowExclusiveLock).is_none()
 }
 
+/// Until the transaction ends, no one else may make something of this name.
+pub fn claim_name(name: &str) {
+    let hash = std::hash::BuildHasher::hash_one(&rustc_hash::FxBuildHasher, name) as u32;
+    // SAFETY: takes the lock or raises, and then reads what others have committed.
+    unsafe { pg_sys::LockDatabaseObject(Oid::INVALID, hash.into(), 0, pg_sys::ExclusiveLock as _) };
+}
+
+/// Until the transaction ends.
+pub fn keep_everyone_out_of(table: Oid) {
+    // SAFETY: takes the lock or raises.
+    unsafe { pg_sys::LockRelationOid(table, pg_sys::AccessExclusiveLock as _) };
+}
+
+/// A lock that goes by a table's OID, and that no statement takes. Many can hold it, each until its transaction ends.
+/// It is refused while anyone is in `await_holders`.
+pub fn try_hold(table: Oid) -> bool {
+    // SAFETY: takes the lock without waiting.
+    unsafe {
+        pg_sys::LockAcquire(&held_tag(table), pg_sys::RowExclusiveLock as _, false, true)
+            != LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
+    }
+}
+
+pub fn await_holders(table: Oid) {
+    // SAFETY: takes the lock or raises, and gives it back.
+    unsafe {
+        pg_sys::LockAcquire(&held_tag(table), pg_sys::ShareLock as _, false, false);
+        pg_sys::LockRelease(&held_tag(table), pg_sys::ShareLock as _, false);
+    }
+}
+
+fn held_tag(table: Oid) -> LOCKTAG {
+    tag(LockTagType::LOCKTAG_OBJECT, [super::current_database(), pg_sys::RelationRelationId, table])
+}
+
 /// Held until it is dropped, or a transaction aborts.
 pub struct SessionLock(LOCKTAG, LOCKMODE);
 

@@ -18,6 +18,7 @@ pub mod report;
 pub mod sandbox;
 pub mod shared;
 pub mod spi;
+pub mod table;
 pub mod text;
 pub mod transaction;
 pub mod version;

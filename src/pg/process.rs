@@ -48,6 +48,12 @@ impl Child {
             .map(Self)
     }
 
+    /// Whether it has started yet or not.
+    pub fn end(&self) {
+        // SAFETY: the handle is live.
+        unsafe { pg_sys::TerminateBackgroundWorker(self.0.raw()) }
+    }
+
     pub fn has_stopped(&self) -> bool {
         // SAFETY: the handle is live.
         unsafe { pg_sys::GetBackgroundWorkerPid(self.0.raw(), &mut 0) == BgwHandleStatus::BGWH_STOPPED }

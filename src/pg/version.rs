@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::LazyLock;
 
 use pgrx::pg_sys::{self, Oid};
 
@@ -63,6 +64,43 @@ pub fn explain(plan: Ptr<pg_sys::PlannedStmt>, text: &std::ffi::CStr, values: pg
         pg_sys::ExplainOnePlan(plan.raw(), null_mut(), state, text.as_ptr(), values, null_mut(), null(), null());
         pg_sys::ExplainEndOutput(state);
         super::text::read((*(*state).str_).data).unwrap_or_default()
+    }
+}
+
+pub fn attributes(descriptor: Ptr<pg_sys::TupleDescData>) -> impl Iterator<Item = Ptr<pg_sys::FormData_pg_attribute>> {
+    // SAFETY: a descriptor has `natts` attributes.
+    (0..descriptor.natts)
+        .filter_map(move |place| unsafe { Ptr::new((*descriptor.raw()).attrs.as_mut_ptr().add(place as usize)) })
+}
+
+/// # Safety
+/// As for `heap_update`.
+pub unsafe fn update_without_waiting(
+    table: pg_sys::Relation,
+    mut place: pg_sys::ItemPointerData,
+    tuple: pg_sys::HeapTuple,
+    command: pg_sys::CommandId,
+) -> bool {
+    static HAS_ASSERTIONS: LazyLock<bool> = LazyLock::new(|| super::sandbox::setting(c"debug_assertions") == "on");
+    let (mut failure, mut lock) = Default::default();
+    // Such a server asserts that an update never gives up on a row, so there the row is locked first.
+    if *HAS_ASSERTIONS {
+        let (mut old, mut buffer) = (pg_sys::HeapTupleData { t_self: place, ..Default::default() }, 0);
+        let (mode, policy) = (pg_sys::LockTupleMode::LockTupleExclusive, pg_sys::LockWaitPolicy::LockWaitSkip);
+        // SAFETY: the caller's. The page comes back pinned whatever the result.
+        unsafe {
+            let result =
+                pg_sys::heap_lock_tuple(table, &mut old, command, mode, policy, false, &mut buffer, &mut failure);
+            pg_sys::ReleaseBuffer(buffer);
+            if result != pg_sys::TM_Result::TM_Ok {
+                return false;
+            }
+        }
+    }
+    // SAFETY: the caller's.
+    unsafe {
+        pg_sys::heap_update(table, &mut place, tuple, command, null_mut(), *HAS_ASSERTIONS, &mut failure, &mut lock)
+            == pg_sys::TM_Result::TM_Ok
     }
 }
 

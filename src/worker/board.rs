@@ -55,6 +55,7 @@ pub enum Stop {
     Window = -1,
     Settings = -2,
     Database = -3,
+    UrgentWork = -4,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -63,6 +64,8 @@ pub enum Note {
     Visit,
     /// What a running tuner is doing may no longer be wanted.
     Restart,
+    /// Someone has asked for an index to be dropped.
+    Revert,
     Apply(Oid),
 }
 
@@ -83,10 +86,11 @@ pub fn board() -> Option<&'static Board> {
 
 impl Board {
     pub fn post(&self, database: Oid, note: Note) {
-        // No role has either of these OIDs.
+        // No role has any of these OIDs.
         let code = match note {
             Note::Visit => 1,
             Note::Restart => 2,
+            Note::Revert => 3,
             Note::Apply(role) => role.to_u32(),
         };
         let word = u64::from(database.to_u32()) << 32 | u64::from(code);
@@ -102,6 +106,7 @@ impl Board {
             let note = match word as u32 {
                 1 => Note::Visit,
                 2 => Note::Restart,
+                3 => Note::Revert,
                 role => Note::Apply(role.into()),
             };
             (Oid::from((word >> 32) as u32), note)
@@ -133,6 +138,7 @@ impl Seat {
             cause if cause == Stop::Window as i32 => "stis.window closed".into(),
             cause if cause == Stop::Settings as i32 => "the settings or the extension changed".into(),
             cause if cause == Stop::Database as i32 => "someone needed the database without connections".into(),
+            cause if cause == Stop::UrgentWork as i32 => "more urgent work came up".into(),
             pid => format!("it gave way to process {pid}"),
         })
     }

@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::Oid;
 
+use super::course::Course;
 use crate::pg::report::Message;
 use crate::pg::sandbox::Outcome;
 
@@ -13,14 +14,19 @@ use crate::pg::sandbox::Outcome;
 pub enum File {
     Memory,
     /// What a tuner has handed to the trainer.
-    Job,
+    Job(Course),
     /// How far the trainer has got with it.
-    Checkpoint,
+    Checkpoint(Course),
 }
 
 impl File {
     fn path(self, database: Oid) -> String {
-        format!("pg_stat/stis.{}.{}", database.to_u32(), ["worker", "job", "checkpoint"][self as usize])
+        let ending = match self {
+            Self::Memory => "worker".into(),
+            Self::Job(course) => format!("{}.job", course as u8),
+            Self::Checkpoint(course) => format!("{}.checkpoint", course as u8),
+        };
+        format!("pg_stat/stis.{}.{ending}", database.to_u32())
     }
 
     pub fn exists(self, database: Oid) -> bool {
@@ -51,5 +57,5 @@ impl File {
 }
 
 pub fn remove_all(database: Oid) {
-    [File::Memory, File::Job, File::Checkpoint].into_iter().for_each(|file| file.remove(database));
+    Course::ALL.into_iter().flat_map(Course::files).chain([File::Memory]).for_each(|file| file.remove(database));
 }

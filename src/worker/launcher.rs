@@ -10,11 +10,16 @@ use itertools::Itertools;
 use nix::sys::signal::Signal;
 use pgrx::pg_sys::{self, Oid};
 
+use schedule::chores::{self, Chore};
+
 use super::board::{Board, NOT_WANTED, Note, SEATS, Seat, Stop, board};
-use super::files::{self, File};
+use super::files;
+use super::status::Activity;
+use super::trainings::Trainings;
 use crate::pg::process::{self, Child};
 use crate::pg::report::Message;
 use crate::pg::{self, locks, transaction};
+use crate::queue::journal;
 use crate::{capture, settings};
 
 /// How often a running tuner is checked on.
@@ -32,6 +37,7 @@ struct Schedule {
     is_watched: bool,
     activity: u64,
     requesters: VecDeque<Oid>,
+    has_revert: bool,
 }
 
 struct Launcher {
@@ -39,9 +45,8 @@ struct Launcher {
     schedules: BTreeMap<u32, Schedule>,
     next_listing: Instant,
     tuners: [Option<Child>; SEATS],
-    trainer: Option<Child>,
-    /// The databases whose jobs wait for it.
-    jobs: VecDeque<u32>,
+
+    trainings: Trainings,
     is_short_of_workers: bool,
 }
 
@@ -53,9 +58,9 @@ pub fn main(_: u64) {
         process::wait(WATCH_INTERVAL);
     }
     board.launcher.store(process::own_pid(), SeqCst);
-    let (schedules, tuners, trainer, jobs) = Default::default();
+    let (schedules, tuners, trainings, is_short_of_workers) = Default::default();
     let mut launcher =
-        Launcher { board, schedules, next_listing: Instant::now(), tuners, trainer, jobs, is_short_of_workers: false };
+        Launcher { board, schedules, next_listing: Instant::now(), tuners, trainings, is_short_of_workers };
     loop {
         let before = settings::worker_signature();
         if process::reload_settings() && settings::worker_signature() != before {
@@ -64,7 +69,8 @@ pub fn main(_: u64) {
         launcher.collect_tuners();
         launcher.read_notes();
         launcher.start_tuners();
-        launcher.start_trainer();
+        launcher.make_way();
+        launcher.trainings.advance();
         launcher.watch_tuners();
         process::wait(launcher.time_to_sleep());
     }
@@ -89,14 +95,12 @@ impl Launcher {
             let stopped = tuner.take_if(|tuner| tuner.has_stopped());
             let database = seat.database.load(SeqCst);
             let Some(schedule) = stopped.and(self.schedules.get_mut(&database)) else { continue };
-            if !self.jobs.contains(&database) && File::Job.exists(database.into()) {
-                self.jobs.push_back(database);
-            }
+            self.trainings.look_in(database.into());
             schedule
                 .requesters
                 .extend(Some(Oid::from(seat.requester.load(SeqCst))).filter(|&role| role != Oid::INVALID));
             schedule.naptime = Some(Duration::from_millis(seat.naptime.load(SeqCst))).filter(|it| !it.is_zero());
-            let (now, naptime) = (Instant::now(), schedule.naptime.unwrap_or_else(settings::naptime));
+            let (now, naptime) = (Instant::now(), schedule.naptime());
             let visit = match seat.next_visit.load(SeqCst) {
                 NOT_WANTED => None,
                 0 => Some(now + naptime.min(RETRY)),
@@ -118,14 +122,20 @@ impl Launcher {
             let is_meant = |database: u32| target == Oid::INVALID || target.to_u32() == database;
             for (_, schedule) in self.schedules.iter_mut().filter(|(database, _)| is_meant(**database)) {
                 (schedule.next_visit, schedule.next_look) = (Some(now), now);
+                schedule.has_revert |= note == Note::Revert;
                 if let Note::Apply(role) = note
                     && !schedule.requesters.contains(&role)
                 {
                     schedule.requesters.push_back(role);
                 }
             }
-            let outdated = self.seated().filter(|&(_, database)| note == Note::Restart && is_meant(database));
-            outdated.for_each(|(seat, _)| seat.stop(Stop::Settings as _));
+            for (seat, _) in self.seated().filter(|&(_, database)| is_meant(database)) {
+                match (note, Activity::at(seat)) {
+                    (Note::Restart, _) => seat.stop(Stop::Settings as _),
+                    (Note::Revert, _) | (Note::Apply(_), Activity::SamplingTable) => seat.stop(Stop::UrgentWork as _),
+                    _ => {}
+                }
+            }
         }
     }
 
@@ -134,31 +144,53 @@ impl Launcher {
         let (databases, now) = (transaction::run(process::databases), Instant::now());
         let mut known = std::mem::take(&mut self.schedules);
         for database in databases.into_iter().map(Oid::to_u32) {
-            let (naptime, activity, requesters) = Default::default();
-            let new =
-                Schedule { next_look: now, next_visit: Some(now), is_watched: true, naptime, activity, requesters };
+            let (naptime, activity, requesters, has_revert) = Default::default();
+            let new = Schedule {
+                next_look: now,
+                next_visit: Some(now),
+                is_watched: true,
+                naptime,
+                activity,
+                requesters,
+                has_revert,
+            };
             self.schedules.insert(database, known.remove(&database).unwrap_or(new));
         }
         known.into_keys().for_each(|database| files::remove_all(database.into()));
         self.next_listing = now + settings::naptime();
     }
 
-    fn start_tuners(&mut self) {
-        let (now, busy) = (Instant::now(), self.seated().map(|(_, database)| database).collect_vec());
+    /// Those without a tuner, the one that has waited longest first.
+    fn due(&self, now: Instant) -> Vec<(u32, &Schedule)> {
+        let busy = self.seated().map(|(_, database)| database).collect_vec();
         let due = self
             .schedules
-            .iter_mut()
+            .iter()
             .filter(|(database, it)| !busy.contains(database) && it.due().is_some_and(|due| due <= now));
-        let mut activity = None;
-        for (&database, schedule) in due.sorted_by_key(|(_, it)| it.due()) {
-            let Some(place) = self.tuners.iter().position(Option::is_none) else { return };
-            let calls = activity.get_or_insert_with(activity_by_database).get(&database).copied().unwrap_or(0);
-            let naptime = schedule.naptime.unwrap_or_else(settings::naptime);
+        due.map(|(&database, it)| (database, it)).sorted_by_key(|(_, it)| it.due()).collect()
+    }
+
+    fn start_tuners(&mut self) {
+        let now = Instant::now();
+        if self.tuners.iter().all(Option::is_some) || self.due(now).is_empty() {
+            return;
+        }
+        let activity = activity_by_database();
+        let calls = |database: u32| activity.get(&database).copied().unwrap_or(0);
+        for (&database, it) in &mut self.schedules {
+            if it.next_look <= now && calls(database) == it.activity {
+                it.next_look = now + it.naptime();
+            }
+        }
+        while let Some(place) = self.tuners.iter().position(Option::is_none) {
+            let Some(database) = chores::next(self.due(now).into_iter().map(|(database, it)| (database, it.chore())))
+            else {
+                return;
+            };
+            let Some(schedule) = self.schedules.get_mut(&database) else { return };
+            let (calls, naptime) = (calls(database), schedule.naptime());
             if schedule.next_look <= now {
                 schedule.next_look = now + naptime;
-            }
-            if calls == schedule.activity && schedule.next_visit.is_none_or(|visit| visit > now) {
-                continue;
             }
             let seat = &self.board.seats[place];
             seat.database.store(database, SeqCst);
@@ -179,7 +211,7 @@ impl Launcher {
             }
             if self.tuners[place].is_some() {
                 schedule.requesters.pop_front();
-                schedule.activity = calls;
+                (schedule.activity, schedule.has_revert) = (calls, false);
                 schedule.next_visit = (!schedule.requesters.is_empty()).then_some(now);
             } else {
                 schedule.next_visit = Some(now + naptime.min(RETRY));
@@ -187,15 +219,17 @@ impl Launcher {
         }
     }
 
-    /// One at a time. Where no worker is free, the job comes up again after the database's next tuner.
-    fn start_trainer(&mut self) {
-        self.trainer.take_if(|trainer| trainer.has_stopped());
-        while self.trainer.is_none()
-            && let Some(database) = self.jobs.pop_front()
-        {
-            if File::Job.exists(database.into()) {
-                self.trainer = Child::start(process::describe("stis trainer", "stis_trainer_main"), database.into());
-            }
+    /// Frees a seat for what a user is waiting for. Routine tuning waits its turn, or no long job would ever end.
+    fn make_way(&self) {
+        if self.tuners.iter().any(Option::is_none) || self.seated().any(|(seat, _)| seat.is_stopped()) {
+            return;
+        }
+        let waiting =
+            self.due(Instant::now()).into_iter().map(|(_, it)| it.chore()).min().filter(|&it| it < Chore::Tuning);
+        let running =
+            self.seated().filter_map(|(seat, _)| Some((Activity::at(seat).chore()?, seat))).max_by_key(|it| it.0);
+        if let Some((_, (_, seat))) = waiting.zip(running).filter(|(waiting, running)| waiting.displaces(running.0)) {
+            seat.stop(Stop::UrgentWork as _);
         }
     }
 
@@ -225,11 +259,23 @@ impl Launcher {
 }
 
 impl Schedule {
+    fn naptime(&self) -> Duration {
+        self.naptime.unwrap_or_else(settings::naptime)
+    }
+
+    fn chore(&self) -> Chore {
+        match (self.has_revert, self.requesters.is_empty()) {
+            (true, _) => Chore::Revert,
+            (false, false) => Chore::Request,
+            (false, true) => Chore::Tuning,
+        }
+    }
+
     fn due(&self) -> Option<Instant> {
         self.next_visit.into_iter().chain(self.is_watched.then_some(self.next_look)).min()
     }
 }
 
 fn activity_by_database() -> std::collections::HashMap<u32, u64> {
-    capture::store().iter().flat_map(|store| store.activity()).into_grouping_map().sum()
+    capture::store().iter().flat_map(|store| store.activity()).chain(journal::activity()).into_grouping_map().sum()
 }

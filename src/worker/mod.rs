@@ -2,6 +2,7 @@
 
 mod actions;
 mod board;
+mod course;
 mod files;
 mod hooks;
 mod launcher;
@@ -9,6 +10,7 @@ mod ledger;
 mod memory;
 mod migration;
 mod obstacles;
+mod other_models;
 mod owned;
 mod plan;
 mod recovery;
@@ -17,9 +19,9 @@ mod retirement;
 mod review;
 pub mod status;
 mod survey;
-mod table_models;
 mod trainer;
 mod training;
+mod trainings;
 mod tuner;
 mod verification;
 

@@ -8,7 +8,7 @@ use super::ledger::{DISQUALIFYING_STRIKES, Decision, Ledger};
 use super::{hooks, owned};
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, catalog, spi};
+use crate::pg::{self, catalog};
 use crate::settings::{self, Mode};
 
 pub fn apply() -> Outcome<()> {
@@ -35,8 +35,7 @@ pub fn revert(index: Oid) -> Outcome<()> {
         if ledger.decide(name, "dropping", &Decision::new("revert", format!("{caller} called stis_revert()."))) {
             ledger.strike(name, DISQUALIFYING_STRIKES);
         }
-        // It need not wait for a build to end.
-        hooks::post_at_commit(pg::current_database(), Note::Restart);
+        hooks::post_at_commit(pg::current_database(), Note::Revert);
         Ok(())
     })
 }
@@ -72,8 +71,7 @@ fn with_own(index: Oid, change: impl FnOnce(&Ledger, &str, &str) -> Outcome<()>)
     let ledger = sandbox::neutral(caller, || Ledger::find().ok_or_else(missing))?;
     sandbox::as_owner(ledger.table.owner, || {
         ledger.take_stock();
-        let caller: Option<String> = spi::single("SELECT $1::oid::regrole::text", &[&caller.to_u32().to_string()]);
-        change(&ledger, &name, &caller.unwrap_or_default())
+        change(&ledger, &name, &catalog::role_name(caller))
     })
 }
 

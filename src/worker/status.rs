@@ -2,9 +2,11 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use schedule::chores::Chore;
 use traffic::Microseconds;
 
-use super::board::board;
+use super::board::{Seat, board};
+use super::course::Course;
 use super::{memory, owned};
 use crate::pg::sandbox::{self, Outcome};
 use crate::settings::{self, Mode};
@@ -17,6 +19,26 @@ pub enum Activity {
     Building,
     Dropping,
     Sampling,
+    SamplingTable,
+}
+
+impl Activity {
+    const ALL: [Self; 6] =
+        [Self::Observing, Self::Reviewing, Self::Building, Self::Dropping, Self::Sampling, Self::SamplingTable];
+
+    pub fn at(seat: &Seat) -> Self {
+        Self::ALL[seat.activity.load(SeqCst) as usize]
+    }
+
+    /// Of long work that a more urgent job may cut short. With two seats, a build never has to be.
+    pub fn chore(self) -> Option<Chore> {
+        match self {
+            Self::Reviewing => Some(Chore::Tuning),
+            Self::Sampling => Some(Chore::IndexTraining),
+            Self::SamplingTable => Some(Chore::OtherTraining),
+            Self::Observing | Self::Building | Self::Dropping => None,
+        }
+    }
 }
 
 pub struct Status {
@@ -38,7 +60,7 @@ pub fn read() -> Outcome<Status> {
     let activity = match (board(), seat) {
         (None, _) => "not preloaded",
         (_, Some(seat)) => {
-            ["observing", "reviewing", "building", "dropping", "sampling"][seat.activity.load(SeqCst) as usize]
+            ["observing", "reviewing", "building", "dropping", "sampling", "sampling"][Activity::at(seat) as usize]
         }
         _ if pg::is_standby() => "standby",
         _ if settings::mode() == Mode::Off => "off",
@@ -48,7 +70,7 @@ pub fn read() -> Outcome<Status> {
     };
     Ok(Status {
         activity,
-        training: super::training::progress(),
+        training: Course::ALL.into_iter().find_map(Course::progress),
         tuner: seat.map(|seat| seat.pid.load(SeqCst)),
         drift: memory.reviews.ended_at.map(|_| memory.watch.distance()),
         last_look: memory.looked_at,

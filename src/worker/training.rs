@@ -1,4 +1,4 @@
-//! The tuner's part in training: it draws the samples, adds the times that it has watched, and stores the result.
+//! The tuner's part in training the index model: it draws the samples, adds the times that it has watched, and stores the result.
 
 use std::time::Duration;
 
@@ -6,15 +6,15 @@ use advisor::search::{CandidateId, Lessons};
 use advisor::workload::Observation;
 use itertools::Itertools;
 use learning::experience::{Experience, Signature, Timing};
-use neural::job::{FORMAT, Subject};
+
 use tuning::{StatementId, Tally};
 
-use super::files::File;
+use super::course::Course;
 use super::ledger::Bars;
 use super::status::Activity;
 use super::survey::Survey;
 use super::tuner::Tuner;
-use super::{memory, review, table_models, trainer};
+use super::{memory, review};
 use crate::advise::Oracle;
 use crate::learn::{self, models};
 use crate::pg::sandbox::{self, Outcome};
@@ -26,32 +26,23 @@ const LEAST_CYCLES: f64 = 2.5;
 
 impl Tuner {
     /// Stores what the trainer has finished, and notices a model that was changed or lost.
-    pub fn collect_model(&mut self) -> Outcome<()> {
-        let (database, training) = (pg::current_database(), &mut self.memory.training);
-        let is_over = !File::Job.exists(database) && File::Checkpoint.exists(database);
+    pub fn collect_index_model(&mut self) -> Outcome<()> {
+        let (is_over, training) = (Course::Indexes.is_over(), &mut self.memory.training);
         transaction::run(|| {
-            let stamp = models::stamp()?;
-            if stamp != training.model_stamp {
+            if models::stamp()? != training.model_stamp {
                 // A model that someone stored meanwhile is newer than the job's.
-                call_off();
+                Course::Indexes.call_off();
                 if models::load()?.is_none() {
                     training.want(true);
                 }
-            } else if is_over && let Some(trained) = trainer::checkpoint(database).filter(|it| it.round.is_last()) {
-                match trained.subject {
-                    Subject::Indexes => {
-                        learn::model_in(&trained).iter().try_for_each(|model| models::store(model, &trained.place))?
-                    }
-                    Subject::Table(table, id) => {
-                        table_models::store(table.into(), id, &trained, training.started_at())?
-                    }
-                }
+            } else if is_over && let Some(trained) = Course::Indexes.result() {
+                learn::model_in(&trained).iter().try_for_each(|model| models::store(model, &trained.place))?
             }
             Outcome::Ok(())
         })?;
         if is_over {
             training.end(pg::clock());
-            File::Checkpoint.remove(database);
+            Course::Indexes.call_off();
         }
         training.model_stamp = transaction::run(models::stamp)?;
         Ok(())
@@ -61,7 +52,7 @@ impl Tuner {
     pub fn time_to_training(&self) -> Option<Duration> {
         let (reviewed_at, naptime) = (self.memory.reviews.ended_at?, settings::naptime().as_micros() as i64);
         let wait = self.memory.training.wait(pg::clock(), reviewed_at, naptime)?;
-        (!is_under_way()).then(|| Duration::from_micros(wait as u64))
+        (!Course::Indexes.is_under_way()).then(|| Duration::from_micros(wait as u64))
     }
 
     pub fn train_if_due(&mut self, survey: &Survey, bars: &Bars) -> Outcome<()> {
@@ -90,7 +81,7 @@ impl Tuner {
         });
         self.memory.training.end(pg::clock());
         match drawn {
-            Ok(Ok(job)) => File::Job.write(pg::current_database(), &FORMAT.encode(&job)),
+            Ok(Ok(job)) => Course::Indexes.hand_over(&job),
             // There is nothing to learn.
             Ok(Err(_)) => Ok(()),
             Err(cut_short) => {
@@ -132,20 +123,4 @@ impl Tuner {
             timing().into_iter().for_each(|timing| experience.note_timing(&signature, timing));
         }
     }
-}
-
-pub fn is_under_way() -> bool {
-    [File::Job, File::Checkpoint].iter().any(|file| file.exists(pg::current_database()))
-}
-
-/// The trainer notices at the end of its round.
-pub fn call_off() {
-    [File::Job, File::Checkpoint].into_iter().for_each(|file| file.remove(pg::current_database()));
-}
-
-/// Of this database's training, if one is under way.
-pub fn progress() -> Option<String> {
-    let database = pg::current_database();
-    let checkpoint = File::Job.exists(database).then(|| trainer::checkpoint(database))?;
-    Some(checkpoint.map_or("waiting for the trainer".into(), |it| it.round.to_string()))
 }

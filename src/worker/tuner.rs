@@ -14,13 +14,14 @@ use tuning::drift::Drift;
 use tuning::memory::{Findings, Memory, Present};
 
 use super::board::{Board, NOT_WANTED, Seat, board};
+use super::course::Course;
 use super::ledger::Ledger;
 use super::plan::Plan;
 use super::review::{self, Review};
 use super::status::Activity;
 use super::survey::Survey;
 use super::verification::STANDBY;
-use super::{files, memory, recovery, training};
+use super::{files, memory, recovery};
 use crate::capture::Pause;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
@@ -110,7 +111,7 @@ fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
 
     let is_done = tuner.recover()?;
     if settings::mode() == Mode::Off {
-        training::call_off();
+        Course::ALL.into_iter().for_each(Course::call_off);
         tuner.memory.requests.clear();
         tuner.memory.waiting_for = None;
         memory::save(&tuner.memory)?;
@@ -137,7 +138,8 @@ impl Tuner {
     /// Returns whether there is more to do soon.
     fn cycle(&mut self) -> Outcome<bool> {
         let survey = transaction::run(|| Survey::take().inspect(|survey| self.observe(survey)))?;
-        self.collect_model()?;
+        self.collect_index_model()?;
+        self.collect_other_model()?;
         memory::save(&self.memory)?;
         if self.verify(&survey)? || self.retire_idle(&survey)? {
             return Ok(true);
@@ -154,7 +156,7 @@ impl Tuner {
         let Some(drift) = self.memory.drift(present) else {
             self.memory.note_calm();
             self.train_if_due(&survey, &bars)?;
-            return self.refresh_table_models(&survey).map(|()| false);
+            return self.train_other_models(&survey).map(|()| false);
         };
         let may_act = is_requested || settings::mode() == Mode::Auto;
         self.memory.waiting_for = may_act.then(|| transaction::run(|| self.obstacle(is_requested))).flatten();

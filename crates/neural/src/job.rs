@@ -17,6 +17,8 @@ pub enum Subject {
     Indexes,
     /// Its OID, and the number of one of its models.
     Table(u32, i32),
+    /// The OID of its table.
+    Channel(u32),
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -4,6 +4,7 @@
 //! GPU driver's fault nor the out-of-memory killer can be caught.
 
 mod benchmark;
+mod transfers;
 
 use std::io::{stdin, stdout};
 use std::process::{ExitCode, exit};
@@ -35,6 +36,7 @@ impl Work for Training {
         match subject {
             Subject::Indexes => learning::training::train::<B>(&self.0, &device, report),
             Subject::Table(..) => approx::training::train::<B>(&self.0, &device, report),
+            Subject::Channel(_) => schedule::training::train::<B>(&self.0, &device, report),
         }
     }
 }
@@ -46,9 +48,15 @@ fn main() -> ExitCode {
             [Wish::Cpu, Wish::Cuda].into_iter().for_each(|wish| device::run(wish, benchmark::Benchmark(wish)));
             Ok(())
         }
-        _ => Err("usage: stis-trainer benchmark".into()),
+        Some("transfers") => transfers(),
+        _ => Err("usage: stis-trainer benchmark, or stis-trainer transfers SEED".into()),
     };
     outcome.inspect_err(|cause| eprintln!("stis-trainer: {cause}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn transfers() -> Result<(), Box<dyn std::error::Error>> {
+    let seed = std::env::args().nth(2).map_or(Ok(0), |seed| seed.parse())?;
+    Ok(transfers::compare(seed).ok_or("training diverged")?)
 }
 
 fn train() -> Result<(), Box<dyn std::error::Error>> {

@@ -41,6 +41,7 @@ pub struct Memory {
     /// The worker's own, by name.
     pub indexes: BTreeMap<String, IndexUse>,
     pub reviews: Reviews,
+    /// Of the index model.
     pub training: Training,
     /// The roles whose `stis_apply()` has not been carried out yet.
     pub requests: BTreeSet<u32>,
@@ -54,6 +55,8 @@ pub struct Memory {
     pub waiting_for: Option<String>,
     /// Since when an old transaction has held it up.
     pub blocked_since: Option<Microseconds>,
+    /// Of the models of tables and channels.
+    pub other_training: Training,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

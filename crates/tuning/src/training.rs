@@ -1,4 +1,4 @@
-//! When the worker trains the database's model.
+//! When the worker trains a database's models.
 
 use serde::{Deserialize, Serialize};
 use traffic::Microseconds;
@@ -42,7 +42,6 @@ impl Training {
         left(now, self.ended_at, (REST * (self.ended_at - self.started_at)).min(LONGEST_REST))
     }
 
-    /// Of any model.
     pub fn start(&mut self, now: Microseconds) {
         (self.started_at, self.ended_at) = (now, now);
     }

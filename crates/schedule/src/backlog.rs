@@ -1,0 +1,46 @@
+//! Shelves in memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use traffic::Microseconds;
+
+use crate::{Dispatcher, Item, Rank, Shelf, Shelves};
+
+#[derive(Default)]
+pub struct Backlog {
+    items: BTreeMap<i64, Item>,
+    places: BTreeSet<(Shelf, i64)>,
+}
+
+impl Backlog {
+    pub fn add(&mut self, item: Item) {
+        self.items.insert(item.id, item);
+        self.places.insert((item.shelf, item.id));
+    }
+
+    /// After a new survey.
+    pub fn take_next(
+        &mut self,
+        dispatcher: &mut Dispatcher,
+        rank: &impl Fn(Item) -> Rank,
+        overdue: Microseconds,
+    ) -> Option<Item> {
+        dispatcher.survey(self, rank);
+        dispatcher.look_for_alarms(self, rank);
+        dispatcher.take(self, rank, overdue)
+    }
+}
+
+impl Shelves for Backlog {
+    fn first(&mut self, from: (Shelf, i64), last: Shelf) -> Option<Item> {
+        self.places.range(from..).next().filter(|(shelf, _)| *shelf <= last).map(|(_, id)| self.items[id])
+    }
+
+    fn oldest(&mut self, from: i64) -> Option<Item> {
+        self.items.range(from..).next().map(|(_, &item)| item)
+    }
+
+    fn take(&mut self, item: Item) -> bool {
+        self.places.remove(&(item.shelf, item.id)) && self.items.remove(&item.id).is_some()
+    }
+}

@@ -1,0 +1,37 @@
+//! The worker's own jobs, which wait for its few processes as items do for a link.
+
+use itertools::Itertools;
+
+use crate::{Backlog, Dispatcher, Item, Lane, Level, Order, Rule};
+
+/// One for each level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Chore {
+    Revert,
+    Request,
+    Tuning,
+    IndexTraining,
+    OtherTraining,
+}
+
+impl Chore {
+    fn level(self) -> Level {
+        Level::ALL[self as usize]
+    }
+
+    /// Whether the other is stopped for it. A training goes on from its last round, while a build would start over.
+    pub fn displaces(self, running: Self) -> bool {
+        self < running && (self == Self::Revert || running == Self::OtherTraining)
+    }
+}
+
+/// `waiting` has the oldest first.
+pub fn next<T>(waiting: impl Iterator<Item = (T, Chore)>) -> Option<T> {
+    let (mut waiting, mut backlog) = (waiting.collect_vec(), Backlog::default());
+    for (id, (_, chore)) in (1..).zip(&waiting) {
+        backlog.add(Item { id, shelf: Lane::numbered(*chore as u32).first_shelf(), sent_at: 0 });
+    }
+    let rank = |item: Item| Order::Fixed(Rule::ByLevel).rank(waiting[item.id as usize - 1].1.level(), item.shelf);
+    let taken = backlog.take_next(&mut Dispatcher::default(), &rank, 0)?;
+    Some(waiting.swap_remove(taken.id as usize - 1).0)
+}

@@ -1,0 +1,95 @@
+//! An item's rank, by its level and its size: from a fixed rule, or from a table of what the policy says.
+
+use serde::{Deserialize, Serialize};
+use traffic::Microseconds;
+use traffic::file::{Format, Unreadable};
+
+use crate::shelf::{STEPS, STEPS_TO_DOUBLE};
+use crate::{Level, Shelf};
+
+const FORMAT: Format = Format { mark: b"STISSEND", version: 1 };
+
+/// The lowest goes first, and of equal ones the oldest. Within a lane it must not fall as size grows.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Rank {
+    /// Before anything else, however long that has waited.
+    Alarm(f32),
+    Ordinary(f32),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Rule {
+    #[default]
+    WeightedShortestFirst,
+    ShortestFirst,
+    ByLevel,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Order {
+    Fixed(Rule),
+    /// For each level, the rank at each step of size.
+    Learned(Vec<f32>),
+}
+
+/// What training makes of a channel. These types are a stored format: changing one needs a new version.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Model {
+    pub order: Order,
+    pub best_rule: Rule,
+    /// In seconds, weighted by level, on held-out traffic.
+    pub rule_wait: f64,
+    pub policy_wait: f64,
+    /// The end of the last delivery that it has seen.
+    pub trained_until: Microseconds,
+}
+
+impl Rule {
+    /// The default comes first, and so wins a tie.
+    pub const ALL: [Self; 3] = [Self::WeightedShortestFirst, Self::ShortestFirst, Self::ByLevel];
+
+    pub fn name(self) -> &'static str {
+        ["weighted shortest first", "shortest first", "by level"][self as usize]
+    }
+
+    /// The steps of size that one level is worth.
+    fn steps_to_a_level(self) -> usize {
+        [STEPS_TO_DOUBLE, 0, STEPS][self as usize]
+    }
+}
+
+impl Default for Order {
+    fn default() -> Self {
+        Self::Fixed(Rule::default())
+    }
+}
+
+impl Order {
+    pub fn name(&self) -> &'static str {
+        if let Self::Fixed(rule) = self { rule.name() } else { "learned" }
+    }
+
+    pub fn rank(&self, level: Level, shelf: Shelf) -> Rank {
+        let step = shelf.step();
+        match self {
+            _ if level == Level::ALARM => Rank::Alarm(step as f32),
+            Self::Fixed(rule) => Rank::Ordinary((level.place() * rule.steps_to_a_level() + step) as f32),
+            Self::Learned(ranks) => Rank::Ordinary(ranks[level.place() * STEPS + step]),
+        }
+    }
+
+    fn is_sound(&self) -> bool {
+        let Self::Learned(ranks) = self else { return true };
+        ranks.len() == Level::ALL.len() * STEPS && ranks.chunks(STEPS).all(<[f32]>::is_sorted)
+    }
+}
+
+impl Model {
+    pub fn to_bytes(&self) -> Vec<u8> {
+        FORMAT.encode(self)
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Unreadable> {
+        Some(FORMAT.decode::<Self>(bytes)?).filter(|model| model.order.is_sound()).ok_or(Unreadable::Damaged)
+    }
+}

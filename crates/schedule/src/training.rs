@@ -1,0 +1,185 @@
+//! Fits the policy to a channel's deliveries, with DDPG on simulated replays of them.
+//!
+//! The state is an item's level and size, and the action its rank. The reward falls with the item's own weighted wait
+//! and with the wait that it imposes on others. It is taken against the same replay without exploration, which cancels
+//! most of what the arrivals add to it.
+
+use burn::prelude::Backend;
+use burn::tensor::backend::AutodiffBackend;
+use fastrand::Rng;
+use itertools::Itertools;
+use neural::Cpu;
+use neural::ddpg::{Agent, Policy, Saved, Sizes, Transition};
+use neural::job::{FORMAT, Job, Report, Round};
+use serde::{Deserialize, Serialize};
+use traffic::Microseconds;
+
+use crate::journal::Delivery;
+use crate::shelf::{STEPS, STEPS_TO_DOUBLE, step_of};
+use crate::simulation::{Progress, Set, Waits};
+use crate::{Level, Model, Order, Rank, Rule};
+
+pub const SET_ITEMS: usize = 200;
+/// A set to train on and one to hold out.
+pub const LEAST_DELIVERIES: usize = 2 * SET_ITEMS;
+pub const MOST_DELIVERIES: usize = 20 * SET_ITEMS;
+
+const SIZES: Sizes = Sizes { state: 2, action: 1, hidden: 32 };
+const ROUNDS: usize = 60;
+const EPISODES: usize = 10;
+const STEPS_A_ROUND: usize = 60;
+const BATCH: usize = 256;
+const REPLAY: usize = 8192;
+/// The share of the items in an episode that try a rank at random.
+const EXPLORING: f32 = 0.4;
+/// Draws all ranks towards the middle alike. Otherwise the critic's first guess can drive the actor to an end for good.
+const RESTRAINT: f32 = 0.4;
+
+/// The policy takes over when its wait is at most this share of the rule's.
+const CLEAR_WIN: f64 = 0.99;
+/// A level with less of the items is too rare to learn.
+const RARE: f64 = 0.01;
+
+/// A job's input.
+#[derive(Serialize, Deserialize)]
+pub struct Recording {
+    /// At least `LEAST_DELIVERIES`.
+    pub deliveries: Vec<Delivery>,
+    pub max_wait: Microseconds,
+}
+
+/// The last state is a `Model`. `None` if training diverged.
+pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: Report) -> Option<()> {
+    let Recording { mut deliveries, max_wait } = FORMAT.decode(&job.input).ok()?;
+    let trained_until = deliveries.iter().map(Delivery::ended_at).max()?;
+    onto_one_link(&mut deliveries, trained_until);
+    let sets = deliveries.rchunks_exact(SET_ITEMS).rev().map(|items| Set { items, max_wait }).collect_vec();
+    let (seen, held_out) = sets.split_at(sets.len() / 2);
+    let policy = fit::<B>(seen, job.seed, device)?;
+
+    let wait = |order: &Order| Waits::over(held_out, |set| set.under(order)).weighted();
+    let rules = Rule::ALL.map(|rule| (rule, wait(&Order::Fixed(rule))));
+    let ((best_rule, rule_wait), policy_wait) = (rules.into_iter().min_by(|a, b| a.1.total_cmp(&b.1))?, wait(&policy));
+    let order = if policy_wait < CLEAR_WIN * rule_wait { policy } else { Order::Fixed(best_rule) };
+    let model = Model { order, best_rule, rule_wait, policy_wait, trained_until };
+    report(Round::new("training a channel's policy", 1, 1), model.to_bytes());
+    Some(())
+}
+
+/// Consumers side by side have more time between them than has passed.
+fn onto_one_link(deliveries: &mut [Delivery], end: Microseconds) {
+    deliveries.sort_by_key(|it| it.sent_at);
+    let (passed, busy) =
+        ((end - deliveries[0].sent_at) as f32 / 1e6, deliveries.iter().map(|it| it.seconds).sum::<f32>());
+    deliveries.iter_mut().for_each(|it| it.seconds *= (passed / busy).min(1.0));
+}
+
+/// The best on these sets of the policies that it passes through.
+pub fn fit<B: AutodiffBackend>(sets: &[Set], seed: u64, device: &B::Device) -> Option<Order> {
+    let (encoding, mut random) = (Encoding::of(sets)?, Rng::with_seed(seed));
+    let mut agent = Agent::<B>::new(SIZES, &first_weights(seed), 0.0, REPLAY, device)?;
+    let round = |_| {
+        let actions = encoding.actions(&agent.save())?;
+        let places = places(sets, &actions);
+        for _ in 0..EPISODES {
+            agent.remember(&episode(*random.choice(sets)?, &encoding, &places, &mut random));
+        }
+        (0..STEPS_A_ROUND).for_each(|_| drop(agent.learn(BATCH, &mut random)));
+        let order = Order::Learned(actions);
+        Some((Waits::over(sets, |set| set.under(&order)).weighted(), order))
+    };
+    (0..ROUNDS).map_while(round).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, order)| order)
+}
+
+/// Where `fit` starts from.
+pub fn untrained(sets: &[Set], seed: u64) -> Option<Order> {
+    Encoding::of(sets)?.actions(&first_weights(seed)).map(Order::Learned)
+}
+
+fn first_weights(seed: u64) -> Saved {
+    Cpu::seed(&Default::default(), seed);
+    SIZES.untrained()
+}
+
+/// Only their order counts, so actions could crowd at one end, where exploring says nothing. Each is therefore played
+/// as its place among those of all items, from -1 to 1.
+fn places(sets: &[Set], actions: &[f32]) -> Vec<f32> {
+    let items = sets.iter().flat_map(|set| set.items).filter(|it| it.level != Level::ALARM);
+    let all =
+        items.map(|it| actions[it.level.place() * STEPS + step_of(it.bytes)]).sorted_by(f32::total_cmp).collect_vec();
+    let place = |action: &f32| all.partition_point(|it| it < action) + all.partition_point(|it| it <= action);
+    actions.iter().map(|action| place(action) as f32 / all.len().max(1) as f32 - 1.0).collect()
+}
+
+/// Alarms have no rank to learn.
+fn episode(set: Set, encoding: &Encoding, actions: &[f32], random: &mut Rng) -> Vec<Transition> {
+    let explore = |item: &Delivery| {
+        let own = actions[item.level.place() * STEPS + step_of(item.bytes)];
+        (item.level != Level::ALARM && random.f32() < EXPLORING).then(|| 2.0 * random.f32() - 1.0 - own)
+    };
+    let noise = set.items.iter().map(explore).collect_vec();
+    let action =
+        |level: Level, step: usize, noise: f32| (actions[level.place() * STEPS + step] + noise).clamp(-1.0, 1.0);
+    let play = |is_exploring: bool| {
+        set.ranked(|number, shelf, _| match (set.items[number].level, noise[number].filter(|_| is_exploring)) {
+            (Level::ALARM, _) => Order::default().rank(Level::ALARM, shelf),
+            (level, noise) => Rank::Ordinary(action(level, shelf.step(), noise.unwrap_or(0.0))),
+        })
+    };
+    let (calm, explored) = (play(false), play(true));
+    let usual_wait = calm.iter().map(|it| it.waited).sum::<f64>() / calm.len() as f64;
+    let usual_queue =
+        calm.iter().map(|it| it.imposed).sum::<f64>() / set.items.iter().map(|it| f64::from(it.seconds)).sum::<f64>();
+    let transition = |(number, item): (usize, &Delivery)| {
+        let cost = |progress: &[Progress]| item.level.weight() * progress[number].waited + progress[number].imposed;
+        // Items of any size and level then count about alike.
+        let scale = item.level.weight() * usual_wait + f64::from(item.seconds) * usual_queue;
+        let (step, noise, gain) = (step_of(item.bytes), noise[number]?, cost(&calm) - cost(&explored));
+        (scale > 0.0).then(|| Transition {
+            state: encoding.state(item.level, step),
+            action: vec![action(item.level, step, noise)],
+            reward: (gain / scale).clamp(-3.0, 3.0) as f32 - RESTRAINT * action(item.level, step, noise).powi(2),
+            next: None,
+        })
+    };
+    set.items.iter().enumerate().filter_map(transition).collect()
+}
+
+/// What the policy has seen of a channel. It is not asked about anything else.
+struct Encoding {
+    levels: Vec<Level>,
+    steps: (usize, usize),
+}
+
+impl Encoding {
+    fn of(sets: &[Set]) -> Option<Self> {
+        let items = sets.iter().flat_map(|set| set.items);
+        let counts = items.clone().counts_by(|it| it.level);
+        let is_common =
+            |level: &Level| counts.get(level).is_some_and(|&n| n as f64 >= RARE * items.clone().count() as f64);
+        let levels = Level::ALL[1..].iter().copied().filter(is_common).collect();
+        Some(Self { levels, steps: items.map(|it| step_of(it.bytes)).minmax().into_option()? })
+    }
+
+    /// A level that it has not seen stands for the nearest one at a size that makes up for the weight.
+    fn state(&self, level: Level, step: usize) -> Vec<f32> {
+        let known = self.levels.iter().copied().min_by_key(|it| it.place().abs_diff(level.place())).unwrap_or(level);
+        let (least, most) = self.steps;
+        let step = (step + STEPS_TO_DOUBLE * level.place()).saturating_sub(STEPS_TO_DOUBLE * known.place());
+        let size = (step.clamp(least, most) - least) as f32 / (most - least).max(STEPS_TO_DOUBLE) as f32;
+        vec![f32::from(known.number()) - 3.5, 4.0 * size - 2.0]
+    }
+
+    /// For each level, at each step of size. Where the policy sees no difference, the level decides.
+    fn actions(&self, weights: &Saved) -> Option<Vec<f32>> {
+        let policy = Policy::new(SIZES, weights)?;
+        let act =
+            |(level, step): (Level, usize)| policy.act(&self.state(level, step))[0] + 1e-4 * f32::from(level.number());
+        let mut actions = Level::ALL.into_iter().cartesian_product(0..STEPS).map(act).collect_vec();
+        // Within a lane the smaller item goes first in any case, and the ranks must agree with that.
+        for level in actions.chunks_mut(STEPS) {
+            (1..STEPS).for_each(|step| level[step] = level[step].max(level[step - 1] + 1e-5));
+        }
+        Some(actions)
+    }
+}

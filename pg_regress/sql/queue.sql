@@ -1,0 +1,22 @@
+SELECT stis_send('uplink', 'last night', 'tracks'), stis_send('uplink', 'fire', urgency => 'alarm');
+SELECT stis_send_batch('uplink', '{one, two}', 'photos', 'requested');
+SELECT level, waiting, bytes_left, in_force FROM stis_queue;
+SELECT id, convert_from(payload, 'SQL_ASCII'), class, level FROM stis_next('uplink', 3);
+SELECT stis_ack(2) AS first, stis_ack(2) AS again, stis_ack_batch('{3, 4, 99, NULL}');
+SELECT convert_from(payload, 'SQL_ASCII'), start, upto, size, stis_ack(id, upto) FROM stis_next('uplink', piece_bytes => 4);
+SELECT stis_access('uplink', 'tracks');
+SELECT convert_from(payload, 'SQL_ASCII'), level, tries, stis_retry(id) FROM stis_next('uplink');
+SELECT * FROM stis_next('nowhere');
+
+SELECT stis_send('uplink', 'x', urgency => 'soon');
+SELECT stis_send('uplink', NULL);
+SELECT stis_send(' ', 'x');
+SELECT stis_send(repeat('c', 64), 'x');
+SELECT stis_send('uplink', 'x', repeat('c', 256));
+SELECT stis_next('uplink', 0);
+SELECT stis_next('uplink', lease => '-1 s');
+SELECT stis_train_channel('nowhere');
+BEGIN READ ONLY;
+SELECT stis_next('uplink');
+ROLLBACK;
+SELECT stis_drop_channel('uplink');

@@ -1,0 +1,36 @@
+//! Puts the journal of deliveries in shared memory. Without preloading there is none.
+
+use std::cell::Cell;
+
+use itertools::Itertools;
+use pgrx::pg_sys::Oid;
+use schedule::journal::{self, Delivery, Journal};
+use std::collections::HashMap;
+
+use crate::pg;
+use crate::pg::shared::{self, Segment};
+
+thread_local! {
+    static JOURNAL: Cell<Option<Journal<'static>>> = const { Cell::new(None) };
+}
+
+pub fn install() {
+    let on_start = |words| JOURNAL.set(Some(Journal::over(words)));
+    shared::reserve(Segment { name: c"stis deliveries", words: journal::WORDS, on_start });
+}
+
+pub fn write(table: Oid, delivery: Delivery) {
+    JOURNAL.get().inspect(|journal| journal.write((pg::current_database().to_u32(), table.to_u32()), delivery));
+}
+
+/// Of this database, the newest first.
+pub fn by_channel() -> HashMap<Oid, Vec<Delivery>> {
+    let database = pg::current_database().to_u32();
+    let all = JOURNAL.get().into_iter().flat_map(Journal::read);
+    all.filter(|(id, _)| id.0 == database).map(|(id, delivery)| (id.1.into(), delivery)).into_group_map()
+}
+
+/// For each database, numbers whose sum moves with each delivery.
+pub fn activity() -> impl Iterator<Item = (u32, u64)> {
+    JOURNAL.get().into_iter().flat_map(Journal::read).map(|(id, delivery)| (id.0, u64::from(delivery.sent_at as u32)))
+}

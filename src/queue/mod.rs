@@ -1,0 +1,22 @@
+//! The transfer queue. Each channel is a table, so its items commit, survive a crash and are dumped as any rows are.
+
+mod channel;
+mod desk;
+pub mod journal;
+pub mod policy;
+pub mod receipts;
+mod row;
+pub mod sending;
+mod shelves;
+pub mod status;
+mod wake;
+
+pub use channel::{Channel, Name, Right, is_channel};
+pub use desk::{Handed, Wish, take};
+
+pub fn install(is_preloading: bool) {
+    if is_preloading {
+        journal::install();
+    }
+    wake::install(is_preloading);
+}

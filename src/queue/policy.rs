@@ -1,0 +1,75 @@
+//! A channel's model, which is a row of its table, and the job that trains it.
+
+use neural::job::{Checkpoint, Job, Subject};
+use pgrx::PgSqlErrorCode::{ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE};
+use pgrx::pg_sys::Oid;
+use schedule::journal::Delivery;
+use schedule::training::{LEAST_DELIVERIES, MOST_DELIVERIES, Recording};
+use schedule::{Model, Order};
+use traffic::Microseconds;
+
+use super::channel::{self, Channel};
+use super::row::*;
+use super::{desk, journal};
+use crate::learn::trainer;
+use crate::pg::datum::{Blob, Bytes};
+use crate::pg::report::Message;
+use crate::pg::sandbox::Outcome;
+use crate::pg::table::{Access, Row, Scan, Test};
+use crate::{pg, settings};
+
+/// The newest first.
+fn rows(channel: &Channel) -> Scan<'_> {
+    channel.scan(BY_SHELF, [(SHELF, Test::Is(MODEL.0))])
+}
+
+fn read(row: &Row) -> Option<Model> {
+    Model::from_bytes(&row.get::<Bytes>(PAYLOAD)?.0).ok()
+}
+
+/// One that cannot be read counts as none.
+pub fn load(channel: &Channel) -> Option<Model> {
+    rows(channel).advance().and_then(read)
+}
+
+/// Reads the model only if its row is not the known one.
+pub(super) fn refresh(channel: &Channel, known: &mut Option<i64>, order: &mut Order) {
+    let mut rows = rows(channel);
+    let row = rows.advance();
+    if std::mem::replace(known, row.map(|row| row.item().id)) != *known {
+        *order = row.and_then(read).map(|model| model.order).unwrap_or_default();
+    }
+}
+
+/// Trains now, and waits.
+pub fn train(table: Oid) -> Outcome<(Model, usize)> {
+    let deliveries = journal::by_channel().remove(&table).unwrap_or_default();
+    let count = deliveries.len().min(MOST_DELIVERIES);
+    if count < LEAST_DELIVERIES {
+        let fault = format!("the channel has {count} deliveries on record, and training needs {LEAST_DELIVERIES}");
+        return Err(Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, fault)
+            .hint("They are recorded while stis is preloaded, from the server's start on."));
+    }
+    Ok((store(table, &trainer::wait_for(job(table, deliveries)?)?)?, count))
+}
+
+/// `deliveries` has the newest first.
+pub fn job(table: Oid, mut deliveries: Vec<Delivery>) -> Outcome<Job> {
+    deliveries.truncate(MOST_DELIVERIES);
+    let recording = Recording { deliveries, max_wait: settings::max_wait().as_micros() as Microseconds };
+    Ok(Job::new(Subject::Channel(table.to_u32()), &recording, Vec::new(), settings::device(), trainer::seed()?))
+}
+
+/// Unless the channel is gone.
+pub fn store(table: Oid, trained: &Checkpoint) -> Outcome<Model> {
+    let fault =
+        |cause| Message::new(ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, format!("training left no usable model: {cause}"));
+    let model = Model::from_bytes(&trained.state).map_err(fault)?;
+    if let Some(channel) = Channel::open(table, Access::WriteLatest) {
+        rows(&channel).map(|row| channel.try_delete(row)).for_each(drop);
+        let (id, payload) = (-channel::new_ids()(), Blob::new(&trained.state));
+        channel.insert(&[(ID, &id), (SHELF, &MODEL.0), (SENT_AT, &pg::clock()), (PAYLOAD, &payload)]);
+        desk::outdate(table);
+    }
+    Ok(model)
+}

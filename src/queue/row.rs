@@ -1,0 +1,123 @@
+//! A row of a channel's table: an item or, with a negative id, the accesses to a class or the channel's model.
+//!
+//! This is a stored format: a change needs a step in the extension's upgrade script.
+
+use pgrx::pg_sys::{BYTEAOID, FLOAT8OID, INT4OID, INT8OID, TEXTOID, TIMESTAMPTZOID};
+use schedule::{Interest, Item, Lane, Level, Shelf};
+use traffic::Microseconds;
+
+use crate::pg::datum::Blob;
+use crate::pg::table::{Row, Schema};
+
+pub const ID: usize = 0;
+pub const SHELF: usize = 1;
+pub const SENT_AT: usize = 2;
+pub const LEASED_AT: usize = 3;
+pub const LEASED_UNTIL: usize = 4;
+pub const SECONDS: usize = 5;
+pub const ACCESSES: usize = 6;
+pub const DELIVERED: usize = 7;
+pub const PIECE_BYTES: usize = 8;
+pub const TRIES: usize = 9;
+pub const LEVEL: usize = 10;
+pub const CLASS: usize = 11;
+pub const PAYLOAD: usize = 12;
+
+pub const BY_ID: usize = 0;
+pub const BY_SHELF: usize = 1;
+
+/// As `stis_internal.stis_channel_template` declares it.
+pub static SCHEMA: Schema = Schema {
+    types: &[
+        INT8OID,
+        INT8OID,
+        TIMESTAMPTZOID,
+        TIMESTAMPTZOID,
+        TIMESTAMPTZOID,
+        FLOAT8OID,
+        FLOAT8OID,
+        INT4OID,
+        INT4OID,
+        INT4OID,
+        INT4OID,
+        TEXTOID,
+        BYTEAOID,
+    ],
+    indexes: &[&[ID], &[SHELF, ID]],
+    altered: super::channel::altered,
+};
+
+/// These lie before every lane.
+pub const SET_ASIDE: Shelf = Shelf(0);
+pub const MODEL: Shelf = Shelf(1);
+
+pub fn shelf_of_accesses(lane: Lane) -> Shelf {
+    Shelf(-lane.first_shelf().0)
+}
+
+/// Whoever may send can also insert any values by hand, so none is trusted.
+pub trait Stored {
+    fn row(&self) -> &Row;
+
+    fn item(&self) -> Item {
+        let [id, shelf, sent_at] = [ID, SHELF, SENT_AT].map(|column| self.row().get(column).unwrap_or(0));
+        Item { id, shelf: Shelf(shelf), sent_at }
+    }
+
+    fn payload(&self) -> Blob {
+        self.row().get(PAYLOAD).unwrap_or_else(|| Blob::new(&[]))
+    }
+
+    /// The bytes that have been acknowledged, and all.
+    fn extent(&self) -> (u32, u32) {
+        let size = self.payload().size();
+        (self.count(DELIVERED).min(size), size)
+    }
+
+    /// `None` unless it has been taken in pieces.
+    fn piece_bytes(&self) -> Option<u32> {
+        Some(self.count(PIECE_BYTES)).filter(|&bytes| bytes > 0)
+    }
+
+    /// Since the last acknowledged piece.
+    fn tries(&self) -> u32 {
+        self.count(TRIES)
+    }
+
+    /// When it was last taken. Before that, only the first two are known.
+    fn level(&self) -> Level {
+        self.row().get::<i32>(LEVEL).map_or(Level::LOWEST, |number| Level::from(number as u8))
+    }
+
+    /// Where it waits when it is not leased.
+    fn lane(&self) -> Lane {
+        match self.level() {
+            Level::ALARM => Lane::ALARMS,
+            Level::REQUESTED => Lane::REQUESTED,
+            _ => Lane::of_class(&self.row().get::<String>(CLASS).unwrap_or_default()),
+        }
+    }
+
+    fn is_leased(&self, now: Microseconds) -> bool {
+        self.row().get::<i64>(LEASED_UNTIL).is_some_and(|until| until > now)
+    }
+
+    fn is_free(&self, now: Microseconds) -> bool {
+        self.item().id > 0 && self.item().shelf >= Lane::ALARMS.first_shelf() && !self.is_leased(now)
+    }
+
+    fn interest(&self) -> (Lane, Interest) {
+        let accesses = self.row().get::<f64>(ACCESSES).filter(|it| it.is_finite()).unwrap_or(0.0);
+        (Shelf(self.item().shelf.0.saturating_neg()).lane(), Interest { accesses, last_at: self.item().sent_at })
+    }
+
+    fn count(&self, column: usize) -> u32 {
+        self.row().get::<i32>(column).map_or(0, |number| number.max(0) as u32)
+    }
+}
+
+impl Stored for Row {
+    fn row(&self) -> &Row {
+        self
+    }
+}

@@ -1,0 +1,91 @@
+//! A channel's table as the dispatcher sees it, for the length of one call.
+
+use std::collections::VecDeque;
+
+use schedule::{Item, Shelf, Shelves};
+use traffic::Microseconds;
+
+use super::channel::Channel;
+use super::row::*;
+use crate::pg::table::{Row, Scan, Test};
+
+/// Starting a scan reads a whole page of the index, so the latest stay open. Each pins two buffers.
+const MOST_CURSORS: usize = 16;
+
+pub struct Reader<'a, F> {
+    channel: &'a Channel,
+    now: Microseconds,
+    /// The last used first.
+    cursors: VecDeque<Cursor<'a>>,
+    lease: F,
+}
+
+/// A scan that stands on a free item.
+struct Cursor<'a> {
+    scan: Scan<'a>,
+    item: Item,
+    /// The last shelf that it reaches; `None` if it goes by id.
+    last: Option<Shelf>,
+}
+
+impl<'a, F: FnMut(&Row) -> bool> Reader<'a, F> {
+    /// `lease` says whether it got the row.
+    pub fn new(channel: &'a Channel, now: Microseconds, lease: F) -> Self {
+        Self { channel, now, cursors: VecDeque::new(), lease }
+    }
+
+    /// Keeps the scan, if it finds a free item no further than `until`.
+    fn go_on(&mut self, mut scan: Scan<'a>, last: Option<Shelf>, until: Shelf) -> Option<Item> {
+        let item = loop {
+            let row = scan.advance().filter(|row| row.item().shelf <= until)?;
+            if row.is_free(self.now) {
+                break row.item();
+            }
+        };
+        self.keep(Cursor { scan, item, last })
+    }
+
+    fn keep(&mut self, cursor: Cursor<'a>) -> Option<Item> {
+        self.cursors.truncate(MOST_CURSORS - 1);
+        self.cursors.push_front(cursor);
+        self.cursors.front().map(|it| it.item)
+    }
+
+    /// One that stands on `id`, or just before it.
+    fn reuse(&mut self, shelf: Option<Shelf>, id: i64) -> Option<Cursor<'a>> {
+        let is_there = |it: &Cursor| it.last.map(|_| it.item.shelf) == shelf && (id - 1..=id).contains(&it.item.id);
+        self.cursors.remove(self.cursors.iter().position(is_there)?)
+    }
+}
+
+impl<F: FnMut(&Row) -> bool> Shelves for Reader<'_, F> {
+    fn first(&mut self, (shelf, id): (Shelf, i64), last: Shelf) -> Option<Item> {
+        let (channel, id) = (self.channel, id.max(0));
+        let (found, searched) = match self.reuse(Some(shelf), id) {
+            Some(cursor) if cursor.item.id == id => return self.keep(cursor),
+            Some(Cursor { scan, last: reach, .. }) => (self.go_on(scan, reach, last), reach?),
+            None if id == 0 => (None, Shelf(shelf.0 - 1)),
+            None => {
+                let scan = channel.scan(BY_SHELF, [(SHELF, Test::Is(shelf.0)), (ID, Test::AtLeast(id))]);
+                (self.go_on(scan, Some(shelf), last), shelf)
+            }
+        };
+        found.or_else(|| {
+            let from = searched.next().filter(|&from| from <= last)?;
+            let scan = channel.scan(BY_SHELF, [(SHELF, Test::AtLeast(from.0)), (SHELF, Test::AtMost(last.0))]);
+            self.go_on(scan, Some(last), last)
+        })
+    }
+
+    fn oldest(&mut self, from: i64) -> Option<Item> {
+        match self.reuse(None, from) {
+            Some(cursor) if cursor.item.id == from => self.keep(cursor),
+            Some(cursor) => self.go_on(cursor.scan, None, Shelf::LAST),
+            None => self.go_on(self.channel.scan(BY_ID, [(ID, Test::AtLeast(from))]), None, Shelf::LAST),
+        }
+    }
+
+    fn take(&mut self, item: Item) -> bool {
+        self.cursors.front().filter(|it| it.item == item).and_then(|it| it.scan.row()).is_some_and(&mut self.lease)
+    }
+}

@@ -1,0 +1,60 @@
+//! The two kinds of training that a database can have under way. Each has its own files, so neither waits for the other.
+
+use neural::job::{Checkpoint, FORMAT, Job};
+use pgrx::pg_sys::Oid;
+use schedule::chores::Chore;
+
+use super::files::File;
+use crate::pg::{self, sandbox::Outcome};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Course {
+    Indexes,
+    /// Of a table's model, or a channel's.
+    Other,
+}
+
+impl Course {
+    pub const ALL: [Self; 2] = [Self::Indexes, Self::Other];
+
+    pub fn chore(self) -> Chore {
+        [Chore::IndexTraining, Chore::OtherTraining][self as usize]
+    }
+
+    pub fn checkpoint(self, database: Oid) -> Option<Checkpoint> {
+        File::Checkpoint(self).read(database).and_then(|bytes| FORMAT.decode(&bytes).ok())
+    }
+
+    /// The launcher finds it when this tuner has left.
+    pub fn hand_over(self, job: &Job) -> Outcome<()> {
+        File::Job(self).write(pg::current_database(), &FORMAT.encode(job))
+    }
+
+    pub fn is_under_way(self) -> bool {
+        self.files().iter().any(|file| file.exists(pg::current_database()))
+    }
+
+    /// Whether the trainer is done with it, and the result has not been collected.
+    pub fn is_over(self) -> bool {
+        !File::Job(self).exists(pg::current_database()) && self.is_under_way()
+    }
+
+    pub fn result(self) -> Option<Checkpoint> {
+        self.checkpoint(pg::current_database()).filter(|it| it.round.is_last())
+    }
+
+    /// The trainer notices at the end of its round.
+    pub fn call_off(self) {
+        self.files().into_iter().for_each(|file| file.remove(pg::current_database()));
+    }
+
+    pub fn progress(self) -> Option<String> {
+        let database = pg::current_database();
+        let checkpoint = File::Job(self).exists(database).then(|| self.checkpoint(database))?;
+        Some(checkpoint.map_or("waiting for the trainer".into(), |it| it.round.to_string()))
+    }
+
+    pub fn files(self) -> [File; 2] {
+        [File::Job(self), File::Checkpoint(self)]
+    }
+}

@@ -1,0 +1,106 @@
+//! Trains the models of `stis_approx()` again when their tables have changed, and those of busy channels.
+
+use neural::job::{Checkpoint, Job, Subject};
+use pgrx::pg_sys::Oid;
+use schedule::journal::Delivery;
+
+use super::course::Course;
+use super::memory;
+use super::status::Activity;
+use super::survey::Survey;
+use super::tuner::Tuner;
+use crate::approximate::{self, Table, draw, models};
+use crate::pg::sandbox::{self, Outcome};
+
+use crate::pg::{self, process, transaction};
+use crate::queue::{self, Channel, journal, policy};
+use crate::settings;
+
+/// A channel is trained when it has so many new deliveries, and its model is so many naptimes old.
+const NEW_DELIVERIES: usize = 1000;
+const NAPTIMES_A_POLICY: u32 = 60;
+
+impl Tuner {
+    /// One at a time. Channels come first, since their training is short and seldom due.
+    pub fn train_other_models(&mut self, survey: &Survey) -> Outcome<()> {
+        self.has_table_models = transaction::run(models::are_any)?;
+        if Course::Other.is_under_way() || self.memory.other_training.rest(pg::clock()) > 0 {
+            return Ok(());
+        }
+        let channel = transaction::run(channel_job)?;
+        let stale = if channel.is_none() && self.has_table_models {
+            transaction::run(|| stale_models(survey))?
+        } else {
+            Vec::new()
+        };
+        if channel.is_none() && stale.is_empty() {
+            return Ok(());
+        }
+        self.memory.other_training.start(pg::clock());
+        memory::save(&self.memory)?;
+        let job = channel.or_else(|| stale.iter().find_map(|entry| self.table_job(entry)));
+        self.memory.other_training.end(pg::clock());
+        job.map_or(Ok(()), |job| Course::Other.hand_over(&job))
+    }
+
+    fn table_job(&self, entry: &models::Entry) -> Option<Job> {
+        self.set_activity(Activity::SamplingTable);
+        process::show_activity("stis: sampling a table for stis_approx()");
+        let draw = || {
+            Table::open(entry.spec.table, false)?
+                .filter(|it| it.counters_since.is_some())
+                .map_or(Ok(None), |it| draw::job(&entry.spec, &it))
+        };
+        transaction::run(|| sandbox::neutral(pg::current_role(), draw)).ok()?
+    }
+
+    pub fn collect_other_model(&mut self) -> Outcome<()> {
+        if Course::Other.is_over() {
+            let trained = Course::Other.result();
+            Course::Other.call_off();
+            self.memory.other_training.end(pg::clock());
+            trained.iter().try_for_each(|trained| transaction::run(|| self.store(trained)))?;
+        }
+        Ok(())
+    }
+
+    fn store(&self, trained: &Checkpoint) -> Outcome<()> {
+        match trained.subject {
+            Subject::Channel(table) if queue::is_channel(table.into()) => {
+                policy::store(table.into(), trained).map(drop)
+            }
+            Subject::Table(table, id) => {
+                // It may have been dropped or trained again since the job began.
+                let is_waiting = |it: &models::Entry| {
+                    it.spec.id == id && it.trained_at < Some(self.memory.other_training.started_at())
+                };
+                models::list(Some(table.into()))?
+                    .into_iter()
+                    .find(is_waiting)
+                    .map_or(Ok(()), |it| it.spec.store(trained))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The oldest first.
+fn stale_models(survey: &Survey) -> Outcome<Vec<models::Entry>> {
+    models::tidy()?;
+    let is_stale = |it: &models::Entry| {
+        !survey.off_limits.contains(&it.spec.table) && it.spec.column_numbers().is_some() && !approximate::is_fresh(it)
+    };
+    Ok(models::list(None)?.into_iter().filter(is_stale).collect())
+}
+
+/// For the one whose model is oldest.
+fn channel_job() -> Outcome<Option<Job>> {
+    let recently = pg::clock() - (settings::naptime() * NAPTIMES_A_POLICY).as_micros() as i64;
+    let if_due = |(table, deliveries): (Oid, Vec<Delivery>)| {
+        let enough_since = deliveries.get(NEW_DELIVERIES - 1)?.ended_at();
+        let trained_until = Channel::glance(table, policy::load).ok()??.map(|it| it.trained_until);
+        (trained_until < Some(enough_since.min(recently))).then_some((trained_until, table, deliveries))
+    };
+    let due = journal::by_channel().into_iter().filter_map(if_due).min_by_key(|it| it.0);
+    due.map(|(_, table, deliveries)| policy::job(table, deliveries)).transpose()
+}
