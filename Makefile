@@ -1,13 +1,15 @@
 # make, make install and make installcheck follow PostgreSQL's habits, PG_CONFIG= and DESTDIR= included.
 # CUDA=1 builds the trainer for NVIDIA GPUs and CUDA=0 without; by default it does where the machine has their driver.
 # make demo, make test, make lint and make bench first install what they need.
+# make check-18 lints for that version and runs the SQL suite on it; make test-all runs every test on 15 to 18.
 
 PG_CONFIG ?= $(firstword $(wildcard /usr/lib/postgresql/15/bin/pg_config) pg_config)
 CARGO ?= cargo
 export CARGO_TARGET_DIR := target
 
-LIBRARY := target/release/libstis.so
-TRAINER := target/release/stis-trainer
+MAJOR := $(shell $(PG_CONFIG) --version 2>/dev/null | grep -o '[0-9][0-9]*' | head -1)
+BUILT := target/pg$(MAJOR)
+LIBRARY := $(BUILT)/stis.so
 CUDA ?= $(if $(wildcard /proc/driver/nvidia/version),1,0)
 # The oldest toolkit whose functions are looked for. None is needed to build.
 export CUDARC_CUDA_VERSION ?= 12000
@@ -15,37 +17,42 @@ SOURCES := Cargo.toml Cargo.lock $(shell find src crates/*/src crates/*/Cargo.to
 REGRESS := $(sort $(basename $(notdir $(wildcard pg_regress/sql/*.sql))))
 PYTHON := target/venv/bin/python
 
-# pgrx reads the server's headers through this.
-WITH_SERVER = PGRX_PG_CONFIG_PATH="$$(command -v $(PG_CONFIG))"
+# pgrx reads the server's headers through the first.
+WITH_SERVER = PGRX_PG_CONFIG_PATH="$$(command -v $(PG_CONFIG))" C_INCLUDE_PATH='$(CURDIR)/scripts/include'
+CRATES = --release --locked --workspace --no-default-features --features stis/pg$(MAJOR)
 BUILT_FOR = { $(PG_CONFIG); echo CUDA=$(CUDA); }
 LIBRARY_DIR = $(DESTDIR)$(shell $(PG_CONFIG) --pkglibdir)
 EXTENSION_DIR = $(DESTDIR)$(shell $(PG_CONFIG) --sharedir)/extension
 
-.PHONY: all install uninstall installcheck clean setup demo test lint bench run-demo run-test run-lint run-bench
+.PHONY: all install uninstall installcheck package clean setup demo test test-all lint bench run-demo run-test run-check run-lint run-bench
 
 all: $(LIBRARY)
 
 # Up to date after make, so that sudo make install needs no cargo.
-$(LIBRARY): $(SOURCES) target/pg_config
-	$(WITH_SERVER) $(CARGO) build --release --locked --workspace $(if $(filter 1,$(CUDA)),--features stis-trainer/cuda)
-	@touch $@
+$(LIBRARY): $(SOURCES) $(BUILT)/built_for
+	$(WITH_SERVER) $(CARGO) build $(CRATES) $(if $(filter 1,$(CUDA)),--features stis-trainer/cuda)
+	@install target/release/stis-trainer $(BUILT)
+	@install target/release/libstis.so $@
 
 # Changes only when PG_CONFIG names another server, or CUDA is switched.
-target/pg_config: FORCE
-	@$(PG_CONFIG) --version | grep -q ' 15\.' || { echo 'stis needs PostgreSQL 15: set PG_CONFIG to its pg_config' >&2; exit 1; }
-	@mkdir -p target
+$(BUILT)/built_for: FORCE
+	@echo '$(MAJOR)' | grep -q '^1[5-8]$$' || { echo 'stis needs PostgreSQL 15 to 18: set PG_CONFIG to its pg_config' >&2; exit 1; }
+	@mkdir -p $(BUILT)
 	@$(BUILT_FOR) | cmp -s - $@ || $(BUILT_FOR) > $@
 
 FORCE:
 
 install: $(LIBRARY)
 	install -d '$(LIBRARY_DIR)' '$(EXTENSION_DIR)'
-	install -m 755 $(LIBRARY) '$(LIBRARY_DIR)/stis.so'
-	install -m 755 $(TRAINER) '$(LIBRARY_DIR)'
+	install -m 755 $(LIBRARY) $(BUILT)/stis-trainer '$(LIBRARY_DIR)'
 	install -m 644 stis.control sql/stis--*.sql '$(EXTENSION_DIR)'
 
 uninstall:
 	rm -f '$(LIBRARY_DIR)/stis.so' '$(LIBRARY_DIR)/stis-trainer' '$(EXTENSION_DIR)/stis.control' '$(EXTENSION_DIR)'/stis--*.sql
+
+package: CUDA = 1
+package: $(LIBRARY)
+	@scripts/package.sh $(MAJOR) $(BUILT) target/packages
 
 # Against the running server that the PG* variables name.
 installcheck:
@@ -63,6 +70,17 @@ setup:
 demo test lint bench: setup
 	@$(MAKE) --no-print-directory run-$@
 
+test-all: test
+	@for major in 16 17 18; do $(MAKE) --no-print-directory check-$$major TESTS=tests || exit; done
+
+TESTS ?= tests/test_installcheck.py tests/test_upgrade.py
+check-%: setup
+	@server=$$(scripts/postgresql.sh $*) && $(MAKE) --no-print-directory run-check PG_CONFIG="$$server" OLDER_PG_CONFIG='$(PG_CONFIG)'
+
+run-check: $(LIBRARY)
+	$(WITH_SERVER) $(CARGO) clippy $(CRATES) -- -D warnings
+	PG_CONFIG='$(PG_CONFIG)' OLDER_PG_CONFIG='$(OLDER_PG_CONFIG)' $(PYTHON) -m pytest $(TESTS)
+
 run-demo: $(LIBRARY)
 	@PG_CONFIG='$(PG_CONFIG)' $(PYTHON) -m bench.demo
 
@@ -72,8 +90,8 @@ run-test: $(LIBRARY)
 
 run-lint:
 	$(CARGO) fmt --all --check
-	$(WITH_SERVER) $(CARGO) check --release --locked --workspace --all-features
-	$(WITH_SERVER) $(CARGO) clippy --release --locked --workspace --all-targets --all-features -- -D warnings
+	$(WITH_SERVER) $(CARGO) check $(CRATES) --features stis-trainer/cuda
+	$(WITH_SERVER) $(CARGO) clippy $(CRATES) --features stis-trainer/cuda --all-targets -- -D warnings
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench import approx, drift, learning, quality, queue
+from bench import approx, drift, functions, learning, quality, queue, soak
 from bench.overhead import overhead
 from bench.scale import scale
 from bench.workload import SERVER_SETTINGS
@@ -22,6 +22,8 @@ def main() -> None:
         "worker": drift.size,
         "approx": approx.speed,
         "queue": queue.speed,
+        "functions": functions.table,
+        "soak": lambda _: soak.run(arguments.minutes),
         "transfers": lambda _: queue.waits(range(*arguments.seeds)),
         "learning": lambda cluster: learning.taxi(cluster, range(*arguments.seeds), arguments.measure),
     }
@@ -35,6 +37,7 @@ def main() -> None:
     parser.add_argument(
         "--seeds", type=int, nargs=2, default=[0, 5], metavar=("FIRST", "END"), help="where any are used"
     )
+    parser.add_argument("--minutes", type=float, default=20, help="of the soak")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")

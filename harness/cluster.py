@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,27 +23,39 @@ PG_CONFIG = os.environ.get("PG_CONFIG", "pg_config")
 SERVER_USER = "nobody" if os.geteuid() == 0 else None
 
 Connection = psycopg.Connection[tuple[Any, ...]]
+# Puts a server with stis under a prefix, and returns its folder of programs.
+Install = Callable[[Path], Path]
 
 
-def installed_path(option: str) -> Path:
-    return Path(subprocess.check_output([PG_CONFIG, option], text=True).strip())
+def installed_path(option: str, pg_config: str = PG_CONFIG) -> Path:
+    return Path(subprocess.check_output([pg_config, option], text=True).strip())
 
 
-def install_privately(prefix: Path) -> Path:
-    """Mirror the server's installation under `prefix`, add stis, and return the folder of programs.
+def mirror_server(prefix: Path, pg_config: str = PG_CONFIG) -> Path:
+    """Mirror the server's installation under `prefix`, without stis, and return the folder of programs.
 
     The server finds its libraries relative to its own program, so that one is copied and the rest are links.
     """
-    programs, libraries, data = map(installed_path, ["--bindir", "--pkglibdir", "--sharedir"])
-    shutil.copytree(programs, f"{prefix}{programs}")
-    for folder in libraries, data:
-        skipped = shutil.ignore_patterns("stis*", "bitcode")
-        shutil.copytree(folder, f"{prefix}{folder}", copy_function=os.symlink, ignore=skipped, dirs_exist_ok=True)
-    make = ["make", "--silent", "-C", str(ROOT), "install", f"DESTDIR={prefix}", f"PG_CONFIG={PG_CONFIG}"]
-    subprocess.run(make, check=True)
-    # Links are passed over, so the installed files keep their modes.
-    subprocess.run(["chmod", "-R", "a+rX", prefix], check=True)
+    programs, libraries, data = (installed_path(it, pg_config) for it in ["--bindir", "--pkglibdir", "--sharedir"])
+    skipped = shutil.ignore_patterns("stis*", "bitcode")
+    for folder in programs, libraries, data:
+        shutil.copytree(folder, f"{prefix}{folder}", copy_function=link, ignore=skipped, dirs_exist_ok=True)
     return Path(f"{prefix}{programs}")
+
+
+def link(source: str, target: str) -> None:
+    if Path(source).name in {"postgres", "initdb", "pg_ctl", "pg_upgrade"}:
+        shutil.copy(source, target)
+    elif not os.path.lexists(target):
+        os.symlink(source, target)
+
+
+def install_privately(prefix: Path, pg_config: str = PG_CONFIG) -> Path:
+    """As `mirror_server`, with this checkout's stis."""
+    programs = mirror_server(prefix, pg_config)
+    make = ["make", "--silent", "-C", str(ROOT), "install", f"DESTDIR={prefix}", f"PG_CONFIG={pg_config}"]
+    subprocess.run(make, check=True)
+    return programs
 
 
 def free_port() -> int:
@@ -53,9 +65,11 @@ def free_port() -> int:
 
 
 class Cluster:
-    def __init__(self, folder: Path, primary: "Cluster | None" = None) -> None:
+    def __init__(self, folder: Path, primary: "Cluster | None" = None, install: Install = install_privately) -> None:
         """With `primary`, a streaming standby of it."""
-        self.programs: Path = primary.programs if primary else install_privately(folder / "install")
+        self.programs: Path = primary.programs if primary else install(folder / "install")
+        # Links are passed over, so the installed files keep their modes.
+        subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
         self.home = folder / "cluster"
         self.data, self.log = self.home / "data", self.home / "server.log"
         self.port = free_port()
@@ -69,6 +83,10 @@ class Cluster:
             self.as_server([self.programs / "pg_basebackup", "-d", source, "-D", self.data, "-RN", "-c", "fast"])
             return
         options = ["--username=postgres", "--auth=scram-sha-256", "--pwfile=password", "--locale=C.UTF-8", "--no-sync"]
+        # From 18 they are on by default, and pg_upgrade needs both sides alike.
+        options += ["--no-data-checksums"] * (
+            "--no-data-checksums" in self.as_server([self.programs / "initdb", "--help"])
+        )
         self.as_server([self.programs / "initdb", *options, self.data])
         with (self.data / "postgresql.conf").open("a") as configuration:
             configuration.write("include 'harness.conf'\n")
@@ -118,6 +136,7 @@ class Cluster:
             dbname=database,
             autocommit=True,
             prepare_threshold=None,
+            client_encoding="UTF8",
         )
 
     def wait_until_ready(self) -> None:
@@ -152,13 +171,15 @@ class Cluster:
 
 
 @contextmanager
-def private_cluster(settings: Mapping[str, object], primary: Cluster | None = None) -> Iterator[Cluster]:
+def private_cluster(
+    settings: Mapping[str, object], primary: Cluster | None = None, install: Install = install_privately
+) -> Iterator[Cluster]:
     """A running cluster on a free loopback port. It is stopped and removed however the program ends."""
     for ending in signal.SIGTERM, signal.SIGHUP:
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(prefix="stis-") as folder:
         os.chmod(folder, 0o711)
-        cluster = Cluster(Path(folder), primary)
+        cluster = Cluster(Path(folder), primary, install)
         try:
             cluster.start(settings)
             yield cluster

@@ -35,6 +35,10 @@ LANGUAGE c AS 'MODULE_PATHNAME', 'stis_train';
 COMMENT ON FUNCTION stis_train IS 'Trains the benefit network and the index policy, and waits for it. With measure, it builds indexes and runs statements.';
 REVOKE ALL ON FUNCTION stis_train FROM PUBLIC;
 
+CREATE FUNCTION stis_report(budget text DEFAULT NULL, time_limit interval DEFAULT '1 minute') RETURNS text
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_report';
+COMMENT ON FUNCTION stis_report IS 'One HTML page of the traffic, the advice and the worker''s doings that the caller may see.';
+
 CREATE FUNCTION stis_reset() RETURNS void
 LANGUAGE c AS 'MODULE_PATHNAME', 'stis_reset';
 COMMENT ON FUNCTION stis_reset IS 'Forgets the traffic captured in this database.';
@@ -304,6 +308,68 @@ RETURNS TABLE (
 LANGUAGE c AS 'MODULE_PATHNAME', 'stis_approx_train';
 COMMENT ON FUNCTION stis_internal.stis_approx_train_part IS 'As stis_approx_train().';
 
+CREATE SCHEMA stis_standby;
+COMMENT ON SCHEMA stis_standby IS 'A foreign table for each server that stis_add_standby() has named.';
+
+CREATE FUNCTION stis_add_standby(server text) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_add_standby';
+COMMENT ON FUNCTION stis_add_standby IS 'Has the worker take in the traffic of the standby behind this postgres_fdw server.';
+
+CREATE FUNCTION stis_remove_standby(server text) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_remove_standby';
+COMMENT ON FUNCTION stis_remove_standby IS 'Undoes stis_add_standby().';
+
+CREATE FUNCTION stis_internal.stis_standby_news() RETURNS bytea
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_standby_news';
+COMMENT ON FUNCTION stis_internal.stis_standby_news IS 'All captured traffic and the use of indexes, for the primary.';
+REVOKE ALL ON FUNCTION stis_internal.stis_standby_news FROM PUBLIC;
+
+CREATE VIEW stis_internal.stis_node_status AS SELECT * FROM stis_status;
+COMMENT ON VIEW stis_internal.stis_node_status IS 'As stis_status, under a name that other servers know.';
+GRANT SELECT ON stis_internal.stis_node_status TO PUBLIC;
+
+CREATE FUNCTION stis_internal.stis_node_advice(budget text)
+RETURNS TABLE (
+    step int, action text, ddl text, table_name text, size_bytes bigint, time_saved float8, statements text[],
+    reason text)
+BEGIN ATOMIC SELECT * FROM stis_recommend(budget); END;
+COMMENT ON FUNCTION stis_internal.stis_node_advice IS 'As stis_recommend(), under a name that other servers know.';
+
+CREATE FUNCTION stis_internal.stis_ask_status() RETURNS TABLE (node text, kind text, error text, answer jsonb)
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_ask_status';
+COMMENT ON FUNCTION stis_internal.stis_ask_status IS 'The status of each standby and shard, or why there is none.';
+
+CREATE FUNCTION stis_internal.stis_ask_advice(budget text) RETURNS TABLE (node text, kind text, error text, answer jsonb)
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_ask_advice';
+COMMENT ON FUNCTION stis_internal.stis_ask_advice IS 'The advice of each shard, or why there is none.';
+
+CREATE VIEW stis_nodes AS
+SELECT NULL::text AS node, 'local'::text AS kind, NULL::text AS error, * FROM stis_status
+UNION ALL
+SELECT node, kind, error, status.*
+FROM stis_internal.stis_ask_status(), pg_catalog.jsonb_to_record(answer) status (
+    mode text, worker text, worker_pid int, waiting_for text, drift float8, last_look timestamptz,
+    last_review timestamptz, budget_bytes bigint, used_bytes bigint, capturing boolean, statements bigint,
+    statements_expected bigint, statements_skipped bigint, samples_dropped bigint, statements_evicted bigint,
+    model_trained_at timestamptz, model_timings bigint, model_corrects boolean, device text, training text,
+    progress text);
+COMMENT ON VIEW stis_nodes IS 'As stis_status, for this server and each of its standbys and shards.';
+
+CREATE FUNCTION stis_recommend_all(budget text DEFAULT NULL)
+RETURNS TABLE (
+    node text, error text,
+    step int, action text, ddl text, table_name text, size_bytes bigint, time_saved float8, statements text[],
+    reason text)
+BEGIN ATOMIC
+    SELECT NULL::text, NULL::text, * FROM stis_recommend(budget)
+    UNION ALL
+    SELECT asked.node, asked.error, advice.*
+    FROM stis_internal.stis_ask_advice(budget) asked, pg_catalog.jsonb_to_record(asked.answer) advice (
+        step int, action text, ddl text, table_name text, size_bytes bigint, time_saved float8, statements text[],
+        reason text);
+END;
+COMMENT ON FUNCTION stis_recommend_all IS 'As stis_recommend(), for this server and each of its shards.';
+
 CREATE VIEW stis_history AS
 SELECT at, action, table_name, index_name, definition, reason, ms_before, ms_after, predicted_speedup,
        measured_speedup, statement_ids
@@ -323,5 +389,5 @@ WHERE state <> 'gone'
 ORDER BY started_at;
 COMMENT ON VIEW stis_indexes IS 'The indexes that the worker built: size, use, and predicted against measured gain.';
 
-GRANT SELECT ON stis_workload, stis_status, stis_history, stis_indexes, stis_approx_models, stis_queue, stis_set_aside
-TO PUBLIC;
+GRANT SELECT ON stis_workload, stis_status, stis_history, stis_indexes, stis_approx_models, stis_queue, stis_set_aside,
+    stis_nodes TO PUBLIC;

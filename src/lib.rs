@@ -5,6 +5,7 @@ mod analyze;
 mod api;
 mod approximate;
 mod capture;
+mod fleet;
 mod learn;
 mod pg;
 mod queue;

@@ -232,8 +232,12 @@ pub fn device() -> Wish {
 }
 
 pub fn left_out() -> LeftOut {
-    [LeftOut::Nothing, LeftOut::Network, LeftOut::Policy, LeftOut::PolicyTraining, LeftOut::Plans, LeftOut::Calibration]
+    [LeftOut::Nothing, LeftOut::Network, LeftOut::Policy, LeftOut::PolicyTraining, LeftOut::Plans, LeftOut::Nothing]
         [LEFT_OUT.get() as usize]
+}
+
+pub fn leaves_out_calibration() -> bool {
+    matches!(LEFT_OUT.get(), Part::Calibration)
 }
 
 pub fn naptime() -> Duration {

@@ -9,6 +9,7 @@ ITEMS = """
     SELECT n, n * 7919 % 3001, n % 977, CASE WHEN n % 200 = 0 THEN 'held' ELSE 'sold' END, md5(n::text), 5
     FROM generate_series(1, 30000) n"""
 BY_OWNER = "SELECT * FROM items WHERE owner_no = 7"
+BY_PRICE = "SELECT * FROM items WHERE price = 7"
 DRAWS = """
     CREATE TABLE draws AS SELECT random() AS lot, n AS a, n AS b, md5(n::text) FROM generate_series(1, 150000) n;
     ANALYZE draws"""

@@ -10,7 +10,7 @@ mod workload;
 
 use std::time::Instant;
 
-use advisor::search::Advice;
+use advisor::search::{self, Advice};
 use itertools::Itertools;
 use learning::Loaded;
 
@@ -18,6 +18,7 @@ use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, catalog, spi};
 use crate::settings;
+use crate::whatif::Hypothetical;
 
 pub use existing::{IS_RELIED_ON, Inventory, RealIndex};
 pub use oracle::{Oracle, Policy};
@@ -39,13 +40,40 @@ pub struct Order {
     pub deadline: Option<Instant>,
 }
 
+/// The advice, with what lies behind it.
+pub struct Outlook {
+    pub workload: Workload,
+    pub advice: Advice,
+    /// For each of its choices.
+    pub built: Vec<Hypothetical>,
+    pub steps: Vec<Step>,
+    /// See `search::search_with_gains`.
+    pub gains: Vec<(u64, f64)>,
+    /// Of the budget, before the advice.
+    pub free_bytes: u64,
+}
+
+pub fn outlook(order: Order, model: Option<Loaded>) -> Outcome<Outlook> {
+    let (mut study, _) = Study::of(order)?;
+    study.workload.consult(model);
+    let ((advice, gains), oracle) = study.search_by(Method::Auto, search::search_with_gains);
+    let (built, _) = oracle.finish(&advice);
+    let steps = steps_of(&study, &advice, &built)?;
+    Ok(Outlook { workload: study.workload, advice, built, steps, gains, free_bytes: study.budget_bytes })
+}
+
+fn steps_of(study: &Study<Inventory>, advice: &Advice, built: &[Hypothetical]) -> Outcome<Vec<Step>> {
+    let drops = drops::advise(&study.policy, &study.workload, built, &advice.prices)?;
+    sandbox::neutral(pg::current_role(), || Ok(steps::in_order(&study.workload, &advice.choices, built, drops)))
+}
+
 /// Says in notices what it skipped and, if there is nothing to create, why.
 pub fn recommend(order: Order, method: Method, model: Option<Loaded>) -> Outcome<Vec<Step>> {
     let (mut study, budget) = Study::of(order)?;
     study.workload.consult(model);
     let (advice, oracle) = study.search(method);
     let (built, failures) = oracle.finish(&advice);
-    let Study { workload, policy: inventory, .. } = study;
+    let Study { workload, policy: inventory, .. } = &study;
     Message::plain(format!(
         "stis: {} planner calls, {} of the weighted time left",
         advice.planner_calls, advice.weighted_time_left
@@ -53,13 +81,13 @@ pub fn recommend(order: Order, method: Method, model: Option<Loaded>) -> Outcome
     .debug();
 
     let skipped = workload.skipped.iter().cloned().chain(failures).unique_by(|(source, _)| *source).collect_vec();
-    report_skipped(&workload, &skipped);
-    let drops = drops::advise(&inventory, &workload, &built, &advice.prices)?;
+    report_skipped(workload, &skipped);
     sandbox::neutral(pg::current_role(), || {
-        explain_outcome(&workload, &advice, budget, inventory.advised_bytes);
-        suggest_extensions(&workload, &advice);
-        Ok(steps::in_order(&workload, &advice.choices, &built, drops))
-    })
+        explain_outcome(workload, &advice, budget, inventory.advised_bytes);
+        suggest_extensions(workload, &advice);
+        Ok(())
+    })?;
+    steps_of(&study, &advice, &built)
 }
 
 /// `stis.budget`; without it, by the sizes that the last vacuum saw, which takes no locks.

@@ -69,7 +69,7 @@ pub fn split(script: &str) -> Vec<String> {
     let script = if script.contains('\'') { script.into() } else { with_typed_arithmetic(script) };
     let script = script.as_str();
     let parts = |script: &str| sandbox::attempt(|| Ok(statements_in(script).map(|(part, _)| part).collect()));
-    parts(script).or_else(|_| parts(&with_casts(script))).unwrap_or_else(|_| vec![script.trim().into()])
+    parts(script).or_else(|_| parts(&with_casts(script))).unwrap_or_else(|_| vec![script.trim_ascii().into()])
 }
 
 /// Each statement's text, and whether it has a plan.

@@ -139,10 +139,13 @@ pub fn index_name(table: &pg_sys::FormData_pg_class, index: &advisor::Index, lab
     let first = format!("{NAME_PREFIX}{}", catalog::name_of(&table.relname));
     let keys = index.keys.iter().flat_map(|key| key.operand.columns.iter()).unique();
     let second = keys.map(|column| column.replace('"', "")).join("_");
-    let [first, second, label] = [&first, &second, label].map(text::encode);
-    // SAFETY: both only read their arguments. The name is cut to length between characters.
-    unsafe {
-        let name = pg_sys::makeObjectName(first.as_ptr(), second.as_ptr(), label.as_ptr());
-        text::read(name).filter(|_| pg_sys::get_relname_relid(name, table.relnamespace) == Oid::INVALID)
-    }
+    // As the server shares out the room, which in SQL_ASCII would cut through characters.
+    let ([first, second], room) =
+        ([first, second].map(|it| text::encode(&it)), pg_sys::NAMEDATALEN as usize - 3 - label.len());
+    let start = text::clip(first.as_bytes(), room.div_ceil(2).max(room.saturating_sub(second.count_bytes())));
+    let parts = [start, text::clip(second.as_bytes(), room - start.len())].map(text::decode);
+    let name = format!("{}_{}_{label}", parts[0], parts[1]);
+    // SAFETY: only reads the string.
+    (unsafe { pg_sys::get_relname_relid(text::encode(&name).as_ptr(), table.relnamespace) } == Oid::INVALID)
+        .then_some(name)
 }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use advisor::Index;
-use advisor::search::{self, Advice, Existing, Request, Strategy};
+use advisor::search::{self, Advice, Existing, Planner, Request, Strategy};
 
 use super::{Inventory, Oracle, Order, Policy, Workload, default_budget};
 use crate::pg::sandbox::Outcome;
@@ -49,12 +49,20 @@ impl<P: Policy> Study<P> {
 
     /// Without a model, every method is the search.
     pub fn search(&mut self, method: Method) -> (Advice, Oracle<'_>) {
+        self.search_by(method, search::search)
+    }
+
+    pub fn search_by<T>(
+        &mut self,
+        method: Method,
+        run: fn(Request, Strategy, &mut dyn Planner) -> T,
+    ) -> (T, Oracle<'_>) {
         let (request, mut oracle) = self.open();
         let strategy = match (method, &oracle.workload.briefing) {
             (Method::Auto, Some(guide)) => Strategy::Both(guide),
             (Method::Ddpg, Some(guide)) => Strategy::Proposal(guide),
             _ => Strategy::Search,
         };
-        (search::search(request, strategy, &mut oracle), oracle)
+        (run(request, strategy, &mut oracle), oracle)
     }
 }

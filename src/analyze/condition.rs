@@ -56,7 +56,9 @@ pub fn equi_joins(relation: &Relation) -> Vec<Condition> {
         })
     };
     let classes = relation.root.list(|it| it.eq_classes).of_type::<pg_sys::EquivalenceClass>();
-    let joining = |class: &Ptr<_>| version::class_members(*class).filter(|member| !member.em_is_child).count() > 1;
+    let joining = |class: &Ptr<_>| {
+        version::class_members(*class, relation.info.relid).filter(|member| !member.em_is_child).count() > 1
+    };
     classes.filter(|class| !class.ec_has_const && !class.ec_has_volatile).filter(joining).filter_map(join).collect()
 }
 
@@ -64,7 +66,10 @@ pub fn equi_joins(relation: &Relation) -> Vec<Condition> {
 pub fn nearest(relation: &Relation) -> Vec<Condition> {
     let first = relation.root.list(|it| it.query_pathkeys).of_type::<pg_sys::PathKey>().next();
     let class = first.filter(|&key| !version::is_descending(key)).and_then(|key| key.at(|it| it.pk_eclass));
-    let distances = class.into_iter().flat_map(version::class_members).filter_map(|member| member.at(|it| it.em_expr));
+    let distances = class
+        .into_iter()
+        .flat_map(|class| version::class_members(class, relation.info.relid))
+        .filter_map(|member| member.at(|it| it.em_expr));
     distances.filter_map(|it| Call::of(it.node())).flat_map(|call| by_call(relation, &call, ways::ordering)).collect()
 }
 

@@ -110,8 +110,10 @@ fn writes(plan: Ptr<pg_sys::PlannedStmt>) -> Vec<Write> {
     let mut writes = Vec::new();
     for modify in plan.nodes().into_iter().filter_map(Ptr::cast::<pg_sys::ModifyTable>) {
         let Some(target) = plan.entry(modify.nominalRelation) else { continue };
-        let names =
-            version::updated_columns(target).into_iter().filter_map(|it| catalog::column_name(target.relid, it));
+        let names = version::updated_columns(plan, target)
+            .into_iter()
+            .flatten()
+            .filter_map(|it| catalog::column_name(target.relid, it));
         let updated = names.map(|name| text::quote_identifier(&name).into()).collect_vec();
         let changes = match modify.operation {
             CmdType::CMD_UPDATE => vec![Change::Update(updated)],

@@ -79,7 +79,7 @@ impl<'a> Relation<'a> {
         let own = |member: &Ptr<pg_sys::EquivalenceMember>| {
             member.at(|it| it.em_relids).is_some_and(|tables| tables.members().eq([self.info.relid as i32]))
         };
-        Some(version::class_members(class).find(own)?.at(|it| it.em_expr)?.node().bare())
+        Some(version::class_members(class, self.info.relid).find(own)?.at(|it| it.em_expr)?.node().bare())
     }
 
     /// How many of the expression's columns are this table's, and how many are other tables'.

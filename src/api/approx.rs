@@ -2,7 +2,7 @@
 
 use approx::Interval;
 use itertools::Itertools;
-use learning::LeftOut;
+
 use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys::Oid;
 
@@ -32,7 +32,7 @@ pub fn approx(call: &Call) -> Outcome<()> {
             call.emit(&[&Json(key), &wanted.name, &estimate, &low, &high, &source.name()]);
         }
     };
-    if settings::left_out() == LeftOut::Calibration {
+    if settings::leaves_out_calibration() {
         approximate::uncalibrated(&question, confidence)?.into_iter().for_each(|it| emit(&it.0, it.1, Source::Model));
         return Ok(());
     }
@@ -157,7 +157,7 @@ fn columns(table: Oid, argument: &str, names: Array<String>) -> Outcome<Vec<Stri
         let parse =
             || Ok(spi::single::<String>("SELECT p[1] FROM parse_ident($1) p WHERE cardinality(p) = 1", &[&name]));
         let spelled = sandbox::neutral(pg::current_role(), parse).ok().flatten();
-        [Some(name.clone()), Some(name.trim().into()), spelled]
+        [Some(name.clone()), Some(name.trim_ascii().into()), spelled]
             .into_iter()
             .flatten()
             .find(|it| all.contains(it))

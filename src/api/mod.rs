@@ -2,8 +2,10 @@
 
 mod approx;
 mod arguments;
+mod fleet;
 mod queue;
 mod recommend;
+mod report;
 mod traffic;
 mod train;
 mod what_if;
@@ -37,3 +39,9 @@ sql_function!(stis_drop_channel, pg_finfo_stis_drop_channel, queue::drop_channel
 sql_function!(stis_train_channel, pg_finfo_stis_train_channel, queue::train);
 sql_function!(stis_queue, pg_finfo_stis_queue, queue::backlog);
 sql_function!(stis_set_aside, pg_finfo_stis_set_aside, queue::set_aside);
+sql_function!(stis_report, pg_finfo_stis_report, report::report);
+sql_function!(stis_add_standby, pg_finfo_stis_add_standby, fleet::add_standby);
+sql_function!(stis_remove_standby, pg_finfo_stis_remove_standby, fleet::remove_standby);
+sql_function!(stis_standby_news, pg_finfo_stis_standby_news, fleet::standby_news);
+sql_function!(stis_ask_status, pg_finfo_stis_ask_status, fleet::statuses);
+sql_function!(stis_ask_advice, pg_finfo_stis_ask_advice, fleet::advice);

@@ -17,7 +17,7 @@ use crate::pg::evaluator::{Evaluator, Program};
 use crate::pg::heap::{Heap, Place};
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, catalog, text, version};
+use crate::pg::{self, catalog, executor, text};
 use crate::settings;
 
 const MOST_ROWS: usize = 400_000;
@@ -121,7 +121,7 @@ fn programs(table: Oid, column: &str, type_oid: Oid) -> Vec<Program> {
         _ => postgis::corner(&name, base),
     };
     let from = catalog::relation_name(table).unwrap_or_default();
-    let query = version::analyze(&format!("SELECT {} FROM {from}", [name].iter().chain(&axes).join(", ")));
+    let query = executor::analyze(&format!("SELECT {} FROM {from}", [name].iter().chain(&axes).join(", ")));
     let targets = query.list(|it| it.targetList).of_type::<pg_sys::TargetEntry>();
     targets.filter_map(|target| target.at(|it| it.expr)).map(|it| Program::of(it.node())).collect()
 }

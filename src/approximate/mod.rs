@@ -105,7 +105,7 @@ fn open(question: &Question) -> Outcome<Option<Table>> {
     let columns = question.columns();
     let is_plain = question.has_plain_groups()
         && !question.expressions().any(|it| it.is_volatile())
-        && columns.iter().all(|&column| column > 0)
+        && columns.iter().all(|&column| column > 0 && !catalog::is_virtual(question.table, column))
         && catalog::may_read_every_value(question.table, &columns, pg::current_role());
     if is_plain { Table::open(question.table, question.is_only) } else { Ok(None) }
 }

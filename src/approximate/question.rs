@@ -7,7 +7,7 @@ use pgrx::pg_sys::{self, Oid};
 use crate::pg::node::{Node, Ptr};
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, catalog, text, version};
+use crate::pg::{self, catalog, executor, text, version};
 
 const SHAPE: &str = "It takes SELECT with COUNT, SUM and AVG from one table, with WHERE and GROUP BY.";
 pub const NUMBERS: [Oid; 6] =
@@ -40,11 +40,13 @@ fn refusal(what: impl std::fmt::Display) -> Message {
 impl Question {
     /// Also checks the caller's rights on the table and its columns.
     pub fn parse(sql: &str) -> Outcome<Self> {
-        let query = version::analyze(sql);
+        let query = executor::analyze(sql);
         let entry = single_table(query)?;
         version::require_query_rights(query);
         let targets = query.list(|it| it.targetList).of_type::<pg_sys::TargetEntry>().collect_vec();
-        let expression = |target: Ptr<pg_sys::TargetEntry>| target.at(|it| it.expr).expect("a target has one").node();
+        let expression = |target: Ptr<pg_sys::TargetEntry>| {
+            version::ungrouped(query, target.at(|it| it.expr).expect("a target has one").node())
+        };
         let alias =
             |target: Ptr<pg_sys::TargetEntry>| target.string(|it| it.resname).map(|name| text::decode(name.to_bytes()));
         let grouped = query
@@ -167,7 +169,8 @@ impl Wanted {
 }
 
 fn single_table(query: Ptr<pg_sys::Query>) -> Outcome<Ptr<pg_sys::RangeTblEntry>> {
-    let entries = query.list(|it| it.rtable).of_type::<pg_sys::RangeTblEntry>().collect_vec();
+    let entries = query.list(|it| it.rtable).of_type::<pg_sys::RangeTblEntry>();
+    let entries = entries.filter(|&it| version::grouped_expressions(it).next().is_none()).collect_vec();
     let faults = [
         (query.commandType != pg_sys::CmdType::CMD_SELECT, "a statement other than SELECT"),
         (!query.cteList.is_null(), "WITH"),

@@ -9,7 +9,7 @@ use pgrx::pg_sys::{self, NodeTag, Oid};
 use crate::pg::catalog;
 use crate::pg::ffi::unguarded;
 use crate::pg::node::{Node, Ptr};
-use crate::pg::version::{expression_tree_walker, query_tree_walker};
+use crate::pg::version::{self, expression_tree_walker, query_tree_walker};
 
 /// Looking at the worker's views is not traffic.
 const OWN_TABLES: [&std::ffi::CStr; 2] = [c"stis_log", c"stis_ledger"];
@@ -128,7 +128,7 @@ impl Walk<'_> {
             NodeTag::T_SubLink => of!(SubLink, |it| it.subLinkType.into()),
             NodeTag::T_FieldSelect => of!(FieldSelect, |it| it.fieldnum as u64),
             NodeTag::T_CollateExpr => of!(CollateExpr, |it| it.collOid.to_u32().into()),
-            NodeTag::T_RowCompareExpr => of!(RowCompareExpr, |it| it.rctype.into()),
+            NodeTag::T_RowCompareExpr => of!(RowCompareExpr, |it| version::kind_of_comparison(it).into()),
             NodeTag::T_MinMaxExpr => of!(MinMaxExpr, |it| it.op.into()),
             NodeTag::T_NullTest => of!(NullTest, |it| it.nulltesttype.into()),
             NodeTag::T_BooleanTest => of!(BooleanTest, |it| it.booltesttype.into()),
@@ -200,7 +200,7 @@ impl Walk<'_> {
             pg_sys::RTEKind::RTE_VALUES => self.without_repeats(entry.list(|it| it.values_lists)),
             pg_sys::RTEKind::RTE_FUNCTION => self.without_repeats(entry.list(|it| it.functions)),
             pg_sys::RTEKind::RTE_TABLEFUNC => self.optional(entry.at(|it| it.tablefunc.cast())),
-            _ => 0,
+            _ => self.without_repeats(version::grouped_expressions(entry)),
         };
         mix(content, entry.rtekind)
     }

@@ -124,15 +124,13 @@ unsafe extern "C-unwind" fn plan(
     }
 }
 
-unsafe extern "C-unwind" fn run(
-    query: *mut pg_sys::QueryDesc,
+pg::version::executor_hook!(run, PREVIOUS.get().and_then(|hooks| hooks.run), time_execution);
+
+fn time_execution(
+    described: Option<Ptr<pg_sys::QueryDesc>>,
     direction: pg_sys::ScanDirection::Type,
-    count: u64,
-    once: bool,
+    execute: impl FnOnce(),
 ) {
-    let executor = PREVIOUS.get().and_then(|hooks| hooks.run).unwrap_or(unguarded::standard_ExecutorRun);
-    // SAFETY: the server's own arguments.
-    let (described, execute) = (unsafe { Ptr::new(query) }, || unsafe { executor(query, direction, count, once) });
     let moving = described.filter(|_| direction != pg_sys::ScanDirection::NoMovementScanDirection);
     // The call is counted before it runs: a statement that always times out needs an index most of all.
     let Some((query, (store, ticket))) = moving.and_then(|query| Some((query, admit(query)?))) else {

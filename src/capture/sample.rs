@@ -30,11 +30,8 @@ pub fn take(
 
     let variable = |(offset, parameter)| Variable { offset: offset - plan.stmt_location, parameter };
     let tables = plan.list(|it| it.rtable).of_type::<pg_sys::RangeTblEntry>().filter(|it| it.relid != Oid::INVALID);
-    // A partition's entry repeats its parent's columns, and asks for no rights of its own.
-    let named = tables.filter(|table| table.requiredPerms != 0);
-    let updated = |table: Ptr<pg_sys::RangeTblEntry>| {
-        version::updated_columns(table).into_iter().map(move |column| (table.relid.to_u32(), column))
-    };
+    let named: Vec<_> =
+        tables.filter_map(|table| Some((table.relid, version::updated_columns(plan, table)?))).collect();
     let mut room = MOST_VALUE_BYTES;
     let neutral = if recalled.is_some() { sandbox::neutral_settings() } else { Vec::new() };
     let settings = sandbox::session_settings()
@@ -46,11 +43,14 @@ pub fn take(
         cut,
         // SAFETY: reads a variable, and ignores its argument.
         in_trigger: unsafe { pg_sys::pg_trigger_depth(std::ptr::null_mut()) }.value() > 0,
-        uses_temporary_table: named.clone().any(|table| catalog::is_temporary(table.relid)),
+        uses_temporary_table: named.iter().any(|&(table, _)| catalog::is_temporary(table)),
         parameters: values.filter(|_| !cut).map(parameters).unwrap_or_default(),
         variables: tag::variables(plan).filter(|_| !cut).map(variable).collect(),
         settings: settings.map(|(name, value)| (name.into_bytes().into(), value.into_bytes().into())).collect(),
-        updated_columns: named.flat_map(updated).collect(),
+        updated_columns: named
+            .iter()
+            .flat_map(|(table, columns)| columns.iter().map(|&it| (table.to_u32(), it)))
+            .collect(),
     }
 }
 

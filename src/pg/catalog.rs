@@ -8,6 +8,7 @@ use super::node::Ptr;
 use super::report::Message;
 use super::sandbox::{self, Outcome};
 use super::text::{self, quote_identifier};
+pub use super::version::owns;
 use super::{ffi, spi};
 
 /// Wraps look-ups that take only plain values.
@@ -22,7 +23,7 @@ macro_rules! look_ups {
 
 look_ups! {
     has_rights_of = has_privs_of_role(member: Oid, role: Oid) -> bool;
-    owns = pg_class_ownercheck(relation: Oid, role: Oid) -> bool;
+
     extension_of = getExtensionOfObject(catalog: Oid, object: Oid) -> Oid;
     is_valid_index = get_index_isvalid(index: Oid) -> bool;
     is_superuser = superuser_arg(role: Oid) -> bool;
@@ -156,11 +157,20 @@ pub fn column_names(table: Oid) -> Vec<String> {
 
 /// With its modifier. `None` if it has been dropped.
 pub fn column_type(table: Oid, column: i16) -> Option<(Oid, i32)> {
+    column_row(table, column, |row| (row.atttypid, row.atttypmod))
+}
+
+/// Whether it is computed when it is read, as from 18 it can be.
+pub fn is_virtual(table: Oid, column: i16) -> bool {
+    column_row(table, column, |row| row.attgenerated as u8) == Some(b'v')
+}
+
+fn column_row<T>(table: Oid, column: i16, read: fn(&pg_sys::FormData_pg_attribute) -> T) -> Option<T> {
     // SAFETY: the row is copied before its release.
     unsafe {
         let tuple = Ptr::new(pg_sys::SearchSysCacheAttNum(table, column))?;
         let row = pg_sys::GETSTRUCT(tuple.raw()).cast::<pg_sys::FormData_pg_attribute>();
-        let found = ((*row).atttypid, (*row).atttypmod);
+        let found = read(&*row);
         pg_sys::ReleaseSysCache(tuple.raw());
         Some(found)
     }
@@ -226,14 +236,14 @@ pub fn with_descendants(table: Oid) -> Vec<Oid> {
 pub fn may_read_every_row(table: Oid, role: Oid) -> bool {
     // SAFETY: a catalog look-up.
     let may_select =
-        unsafe { pg_sys::pg_class_aclcheck(table, role, pg_sys::ACL_SELECT) } == pg_sys::AclResult::ACLCHECK_OK;
+        unsafe { pg_sys::pg_class_aclcheck(table, role, pg_sys::ACL_SELECT as _) } == pg_sys::AclResult::ACLCHECK_OK;
     may_select && !hides_rows(table, role)
 }
 
 /// Of these columns, in every row.
 pub fn may_read_every_value(table: Oid, columns: &[i16], role: Oid) -> bool {
     // SAFETY: a catalog look-up.
-    let may_select = |&it: &i16| unsafe { pg_sys::pg_attribute_aclcheck(table, it, role, pg_sys::ACL_SELECT) } == pg_sys::AclResult::ACLCHECK_OK;
+    let may_select = |&it: &i16| unsafe { pg_sys::pg_attribute_aclcheck(table, it, role, pg_sys::ACL_SELECT as _) } == pg_sys::AclResult::ACLCHECK_OK;
     may_read_every_row(table, role) || !hides_rows(table, role) && columns.iter().all(may_select)
 }
 

@@ -113,7 +113,7 @@ impl Node {
             // SAFETY: `found` is the vector below, and the walker passes null or a node.
             unsafe {
                 (*found.cast::<Vec<Node>>()).extend(Ptr::new(node));
-                pg_sys::expression_tree_walker(node, Some(collect), found)
+                pg_sys::ffi::pg_guard_ffi_boundary(|| super::version::expression_tree_walker(node, collect, found))
             }
         }
         let mut found = Vec::new();

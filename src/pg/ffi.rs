@@ -26,7 +26,7 @@ unsafe extern "C-unwind" {
 pub mod unguarded {
     use std::ffi::{c_char, c_int, c_void};
 
-    use pgrx::pg_sys::{self, HeapTuple, List, Node, Oid, ParamListInfo, PlannedStmt, Query, QueryDesc, ScanDirection};
+    use pgrx::pg_sys::{self, HeapTuple, List, Node, Oid, ParamListInfo, PlannedStmt, Query};
 
     pub type Walker = unsafe extern "C-unwind" fn(*mut Node, *mut c_void) -> bool;
 
@@ -37,7 +37,7 @@ pub mod unguarded {
             options: c_int,
             values: ParamListInfo,
         ) -> *mut PlannedStmt;
-        pub fn standard_ExecutorRun(query: *mut QueryDesc, direction: ScanDirection::Type, count: u64, once: bool);
+
         pub fn standard_ProcessUtility(
             plan: *mut PlannedStmt,
             text: *const c_char,

@@ -7,7 +7,7 @@ use pgrx::pg_sys::{self, NodeTag, Oid};
 
 use super::datum::FromSql;
 use super::node::{Items, Ptr, make_list};
-use super::{catalog, text, version};
+use super::{catalog, executor, text, version};
 
 const ROWS_A_FETCH: i32 = 10_000;
 
@@ -23,6 +23,16 @@ pub struct Row(Ptr<pg_sys::TupleTableSlot>);
 impl Remote {
     /// Of a foreign table. `None` if it has another wrapper, or its columns have other names there.
     pub fn of(table: Oid) -> Option<Self> {
+        let is_renamed = |column| {
+            // SAFETY: a catalog look-up.
+            let options = unsafe { pg_sys::GetForeignColumnOptions(table, column) };
+            option(options, "column_name").is_some_and(|name| Some(name) != catalog::column_name(table, column))
+        };
+        Self::through(table).filter(|_| !(1..=catalog::relation(table).map_or(0, |row| row.relnatts)).any(is_renamed))
+    }
+
+    /// As `of`, where only its server matters.
+    pub fn through(table: Oid) -> Option<Self> {
         catalog::lock(table);
         // SAFETY: catalog look-ups, which raise rather than return null.
         unsafe {
@@ -31,12 +41,7 @@ impl Remote {
                 (*pg_sys::GetForeignDataWrapper((*pg_sys::GetForeignServer(foreign.serverid)).fdwid)).fdwhandler;
             let is_postgres = catalog::extension(c"postgres_fdw")
                 == Some(catalog::extension_of(pg_sys::ProcedureRelationId, handler));
-            let is_renamed = |column| {
-                option(pg_sys::GetForeignColumnOptions(table, column), "column_name")
-                    .is_some_and(|name| Some(name) != catalog::column_name(table, column))
-            };
-            let is_alike = !(1..=catalog::relation(table)?.relnatts).any(is_renamed);
-            (is_postgres && is_alike).then_some(Self { table, server: foreign.serverid, options: foreign.options })
+            is_postgres.then_some(Self { table, server: foreign.serverid, options: foreign.options })
         }
     }
 
@@ -76,7 +81,7 @@ impl Remote {
                 scan: pg_sys::Scan { plan, scanrelid: 0 },
                 operation: pg_sys::CmdType::CMD_SELECT,
                 fs_server: self.server,
-                fs_relids: pg_sys::bms_make_singleton(1),
+
                 fdw_private: make_list(private.into_iter().filter_map(|node| Ptr::new(node))),
                 fdw_scan_tlist: targets,
                 ..Default::default()
@@ -91,11 +96,11 @@ impl Remote {
             let statement = pg_sys::PlannedStmt {
                 type_: NodeTag::T_PlannedStmt,
                 commandType: pg_sys::CmdType::CMD_SELECT,
-                planTree: Ptr::allocate(scan).raw().cast(),
+                planTree: Ptr::allocate(version::over_first_entry(scan)).raw().cast(),
                 rtable: make_list([Ptr::allocate(entry)]),
                 ..Default::default()
             };
-            version::with_executor(Ptr::allocate(statement), &sql, null_mut(), |query| {
+            executor::with_executor(Ptr::allocate(statement), &sql, null_mut(), |query| {
                 while let Some(slot) = Ptr::new(pg_sys::ExecProcNode(query.planstate))
                     .filter(|slot| slot.tts_flags & pg_sys::TTS_FLAG_EMPTY as u16 == 0)
                 {

@@ -103,11 +103,9 @@ impl SessionLock {
 
 impl Drop for SessionLock {
     fn drop(&mut self) {
-        // SAFETY: both only consult the process's own table of locks.
-        unsafe {
-            if !std::thread::panicking() && pg_sys::LockHeldByMe(&self.0, self.1) {
-                pg_sys::LockRelease(&self.0, self.1, true);
-            }
+        if !std::thread::panicking() && super::version::holds_lock(&self.0, self.1) {
+            // SAFETY: it is held.
+            unsafe { pg_sys::LockRelease(&self.0, self.1, true) };
         }
     }
 }

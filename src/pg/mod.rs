@@ -6,6 +6,7 @@ pub mod catalog;
 pub mod classes;
 pub mod datum;
 pub mod evaluator;
+pub mod executor;
 pub mod expr;
 pub mod ffi;
 pub mod foreign;

@@ -10,7 +10,7 @@ use pgrx::bgworkers::BackgroundWorkerBuilder;
 use pgrx::pg_sys::{self, BgwHandleStatus, GucContext, GucSource, Oid};
 
 use super::node::Ptr;
-use super::text;
+use super::{text, version};
 
 // The server's own signal handlers, which must not be wrapped in a guard.
 unsafe extern "C-unwind" {
@@ -83,8 +83,8 @@ pub fn signal(pid: i32, signal: Signal) {
 pub fn connect(database: Oid) {
     // SAFETY: the first steps of a worker. With `die`, a shutdown interrupts whatever it does.
     unsafe {
-        pg_sys::pqsignal(Signal::SIGTERM as _, Some(die));
-        pg_sys::pqsignal(Signal::SIGHUP as _, Some(SignalHandlerForConfigReload));
+        version::handle_signal(Signal::SIGTERM as _, die);
+        version::handle_signal(Signal::SIGHUP as _, SignalHandlerForConfigReload);
         pg_sys::BackgroundWorkerUnblockSignals();
         pg_sys::BackgroundWorkerInitializeConnectionByOid(database, Oid::INVALID, 0);
     }

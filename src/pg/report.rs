@@ -72,6 +72,11 @@ impl Message {
         Self { hint: Some(hint.into()), ..self }
     }
 
+    /// With its detail.
+    pub fn in_full(&self) -> String {
+        itertools::join([Some(&self.text), self.detail.as_ref()].into_iter().flatten(), ": ")
+    }
+
     pub fn is_cancel(&self) -> bool {
         self.code == PgSqlErrorCode::ERRCODE_QUERY_CANCELED
     }

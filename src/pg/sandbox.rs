@@ -161,7 +161,7 @@ fn with_temporary_schema_last(path: &[u8]) -> Vec<u8> {
 
 fn planning_settings() -> impl Iterator<Item = Ptr<pg_sys::config_generic>> {
     let flags = (pg_sys::GUC_EXPLAIN | pg_sys::GUC_CUSTOM_PLACEHOLDER) as i32;
-    version::all_settings().filter(move |setting| {
+    version::all_settings().into_iter().filter(move |setting| {
         let is_named = |names: &[&CStr]| setting.string(|it| it.name).is_some_and(|name| names.contains(&name));
         let matters = || setting.flags & flags != 0 || is_named(&PARSER_SETTINGS);
         let is_path = || setting.flags & pg_sys::GUC_LIST_QUOTE as i32 != 0 && is_named(&[c"search_path"]);

@@ -6,7 +6,7 @@ use pgrx::pg_sys;
 
 use super::datum::{FromSql, Layout, ToSql, Value};
 use super::node::Ptr;
-use super::text;
+use super::{text, version};
 
 pub struct Rows(Ptr<pg_sys::SPITupleTable>);
 
@@ -77,9 +77,8 @@ impl Rows {
         self.attribute(column).atttypid
     }
 
-    fn attribute(&self, column: usize) -> &pg_sys::FormData_pg_attribute {
-        // SAFETY: a descriptor has `natts` attributes.
-        unsafe { &(*self.0.tupdesc).attrs.as_slice((*self.0.tupdesc).natts as usize)[column] }
+    fn attribute(&self, column: usize) -> Ptr<pg_sys::FormData_pg_attribute> {
+        version::attribute(self.0.at(|it| it.tupdesc).expect("a descriptor"), column)
     }
 }
 

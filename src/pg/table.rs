@@ -3,6 +3,7 @@
 
 use std::cell::OnceCell;
 use std::ptr::null_mut;
+use std::sync::LazyLock;
 
 use pgrx::itemptr::item_pointer_get_both;
 use pgrx::pg_sys::{self, Datum, Oid, ScanDirection, TM_Result};
@@ -10,7 +11,7 @@ use pgrx::pg_sys::{self, Datum, Oid, ScanDirection, TM_Result};
 use super::datum::{FromSql, ToSql};
 use super::node::Ptr;
 use super::report::Message;
-use super::{ffi, version};
+use super::{ffi, sandbox, version};
 
 const MOST_COLUMNS: usize = 16;
 /// As COPY has it.
@@ -93,10 +94,12 @@ impl Table {
         // SAFETY: it is opened under a lock, and closed when this is dropped.
         let relation = unsafe { Ptr::new(pg_sys::try_relation_open(oid, access.lock())) }?;
         let is_heap = relation.at(|it| it.rd_rel)?.relam == pg_sys::HEAP_TABLE_AM_OID;
-        let types = version::attributes(relation.at(|it| it.rd_att)?).map(|it| it.atttypid);
+        let descriptor = relation.at(|it| it.rd_att)?;
+        let count = descriptor.natts as usize;
+        let types = (0..count).map(|place| version::attribute(descriptor, place).atttypid);
         // One that was added and dropped again has no type.
         let wanted = schema.types.iter().copied().chain(std::iter::repeat(Oid::INVALID));
-        let count = relation.at(|it| it.rd_att)?.natts as usize;
+
         if !is_heap || !(schema.types.len()..=MOST_COLUMNS).contains(&count) || !types.eq(wanted.take(count)) {
             (schema.altered)(oid).raise();
         }
@@ -200,11 +203,13 @@ impl Table {
 
     /// Fails, and never waits, if anyone has locked or changed the row. The primary key stays.
     pub fn try_update(&self, row: &Row, cells: &[Cell]) -> Option<Place> {
+        // Such a server asserts that an update never gives up on a row, so there the row is locked first.
+        static HAS_ASSERTIONS: LazyLock<bool> = LazyLock::new(|| sandbox::setting(c"debug_assertions") == "on");
+        (!*HAS_ASSERTIONS || self.try_lock(row)).then_some(())?;
         let new = self.form(row.values.with(cells));
         // SAFETY: a tuple of the table's type, and a row of the table.
         let is_heap_only = unsafe {
-            let command = pg_sys::GetCurrentCommandId(true);
-            version::update_without_waiting(self.relation.raw(), row.place, new.0.raw(), command).then_some(())?;
+            version::update_row(self.relation.raw(), row.place, new.0.raw(), *HAS_ASSERTIONS).then_some(())?;
             u32::from((*new.0.t_data).t_infomask2) & pg_sys::HEAP_ONLY_TUPLE != 0
         };
         if !is_heap_only {
@@ -221,6 +226,19 @@ impl Table {
             let command = pg_sys::GetCurrentCommandId(true);
             pg_sys::heap_delete(self.relation.raw(), &mut place, command, null_mut(), false, &mut failure, false)
                 == TM_Result::TM_Ok
+        }
+    }
+
+    fn try_lock(&self, row: &Row) -> bool {
+        let (mut tuple, mut buffer) = (pg_sys::HeapTupleData { t_self: row.place, ..Default::default() }, 0);
+        let (mode, policy) = (pg_sys::LockTupleMode::LockTupleExclusive, pg_sys::LockWaitPolicy::LockWaitSkip);
+        // SAFETY: the row is one of the table's. Its page comes back pinned whatever the result.
+        unsafe {
+            let (table, command, failure) =
+                (self.relation.raw(), pg_sys::GetCurrentCommandId(true), &mut Default::default());
+            let result = pg_sys::heap_lock_tuple(table, &mut tuple, command, mode, policy, false, &mut buffer, failure);
+            pg_sys::ReleaseBuffer(buffer);
+            result == TM_Result::TM_Ok
         }
     }
 

@@ -4,14 +4,15 @@
 use std::ffi::{CStr, CString, c_char};
 
 use pgrx::pg_sys;
+use pgrx::pg_sys::pg_enc::{PG_SQL_ASCII, PG_UTF8};
 
-fn database_is_utf8() -> bool {
+fn database_is(encoding: pg_sys::pg_enc::Type) -> bool {
     // SAFETY: reads a variable.
-    unsafe { pg_sys::GetDatabaseEncoding() == pg_sys::pg_enc::PG_UTF8 as i32 }
+    unsafe { pg_sys::GetDatabaseEncoding() == encoding as i32 }
 }
 
 pub fn decode(bytes: &[u8]) -> String {
-    if database_is_utf8() {
+    if database_is(PG_UTF8) {
         String::from_utf8_lossy(bytes).into()
     } else {
         bytes.iter().copied().map(char::from).collect()
@@ -20,7 +21,7 @@ pub fn decode(bytes: &[u8]) -> String {
 
 pub fn encode(text: &str) -> CString {
     let byte = |character| u8::try_from(character).unwrap_or(b'?');
-    let bytes: Vec<u8> = if database_is_utf8() { text.into() } else { text.chars().map(byte).collect() };
+    let bytes: Vec<u8> = if database_is(PG_UTF8) { text.into() } else { text.chars().map(byte).collect() };
     CString::new(bytes).expect("the server's text holds no zero byte")
 }
 
@@ -31,19 +32,39 @@ pub unsafe fn read(text: *const c_char) -> Option<String> {
     (!text.is_null()).then(|| decode(unsafe { CStr::from_ptr(text) }.to_bytes()))
 }
 
-/// At most `limit` bytes, cut between characters.
+/// The characters that it stands for. SQL_ASCII is taken to hold UTF-8.
+pub fn to_unicode(text: &str) -> String {
+    let bytes = encode(text);
+    // SAFETY: returns the string itself or a new one, or raises. SQL_ASCII is only checked.
+    let convert = || unsafe {
+        let converted = pg_sys::pg_server_to_any(bytes.as_ptr(), bytes.count_bytes() as _, PG_UTF8 as _);
+        Ok(CStr::from_ptr(converted).to_string_lossy().into())
+    };
+    super::sandbox::attempt(convert).unwrap_or_else(|_| bytes.to_string_lossy().into())
+}
+
+/// At most `limit` bytes, cut between characters. In SQL_ASCII those are UTF-8's, or its clients would get an error.
 pub fn clip(bytes: &[u8], limit: usize) -> &[u8] {
     let length = bytes.len().min(limit + 8);
     // SAFETY: reads no more than `length` bytes.
-    &bytes[..unsafe { pg_sys::pg_mbcliplen(bytes.as_ptr().cast(), length as i32, limit as i32) } as usize]
+    let end = unsafe { pg_sys::pg_mbcliplen(bytes.as_ptr().cast(), length as i32, limit as i32) } as usize;
+    let is_inside = |&at: &usize| database_is(PG_SQL_ASCII) && bytes.get(at).is_some_and(|byte| byte >> 6 == 0b10);
+    &bytes[..end - (1..=end).rev().take(3).take_while(is_inside).count()]
 }
 
 /// On one line, and short enough for a message.
 pub fn excerpt(text: &str) -> String {
-    const LIMIT: usize = 120;
-    let line = encode(&itertools::join(text.split_ascii_whitespace().take(LIMIT), " "));
-    let start = clip(line.as_bytes(), LIMIT);
-    decode(start) + if start.len() < line.count_bytes() { "..." } else { "" }
+    excerpt_within(text, 120)
+}
+
+pub fn excerpt_within(text: &str, limit: usize) -> String {
+    shortened(&itertools::join(text.split_ascii_whitespace().take(limit), " "), limit)
+}
+
+pub fn shortened(text: &str, limit: usize) -> String {
+    let bytes = encode(text);
+    let start = clip(bytes.as_bytes(), limit);
+    decode(start) + if start.len() < bytes.count_bytes() { "..." } else { "" }
 }
 
 pub fn quote_identifier(name: &str) -> String {

@@ -9,7 +9,7 @@ use pgrx::pg_sys;
 use super::node::{Items, Memory, Ptr, current_memory};
 use super::report::Message;
 use super::sandbox::Outcome;
-use super::{process, text};
+use super::{process, text, version};
 
 /// Commits, unless `work` raises.
 pub fn run<T>(work: impl FnOnce() -> T) -> T {
@@ -79,7 +79,7 @@ fn run_in_portal(sql: &str) {
         let portal = pg_sys::CreatePortal(c"".as_ptr(), true, true);
         pg_sys::PortalDefineQuery(portal, null(), source, tag, plans, null_mut());
         pg_sys::PortalStart(portal, null_mut(), 0, null_mut());
-        pg_sys::PortalRun(portal, i64::MAX, true, true, pg_sys::None_Receiver, pg_sys::None_Receiver, null_mut());
+        version::run_at_top_level(portal);
         pg_sys::PortalDrop(portal, false);
     });
 }

@@ -1,154 +1,294 @@
-//! Whatever differs between PostgreSQL 15 and later versions. Only 15 is filled in.
+//! Whatever differs among PostgreSQL 15 to 18.
 
-use std::ffi::{c_int, c_void};
-use std::ptr::null_mut;
-use std::sync::LazyLock;
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr::{null, null_mut};
 
 use pgrx::pg_sys::{self, Oid};
 
 use super::ffi::unguarded::Walker;
-use super::node::{Node, Ptr};
+use super::node::{Items, Node, Ptr};
 
-// From 16 these have the suffix `_impl`.
+/// Of utils/timeout.h, which pgrx does not bind. Any number from the first free one on asks for a free timer.
+pub const STATEMENT_TIMEOUT: i32 = 3;
+pub const USER_TIMEOUT: i32 = 20;
+
+/// It ends a background worker too.
+pub const TRANSACTION_TIMEOUT: Option<&CStr> = cfg_select! {
+    any(feature = "pg15", feature = "pg16") => None,
+    _ => Some(c"transaction_timeout"),
+};
+
 unsafe extern "C-unwind" {
+    #[cfg_attr(not(feature = "pg15"), link_name = "expression_tree_walker_impl")]
     pub fn expression_tree_walker(node: *mut pg_sys::Node, walker: Walker, context: *mut c_void) -> bool;
+    #[cfg_attr(not(feature = "pg15"), link_name = "query_tree_walker_impl")]
     pub fn query_tree_walker(query: *mut pg_sys::Query, walker: Walker, context: *mut c_void, flags: c_int) -> bool;
 }
 
-/// From 16 the rights that a plan needs are in a list of their own.
+/// Defines the executor hook `$name`. `$around` gets the query, the direction, and a closure that runs it.
+macro_rules! executor_hook {
+    ($name:ident, $previous:expr, $around:path) => {
+        #[cfg(not(feature = "pg18"))]
+        $crate::pg::version::executor_hook!($name, $previous, $around, once);
+        #[cfg(feature = "pg18")]
+        $crate::pg::version::executor_hook!($name, $previous, $around,);
+    };
+    ($name:ident, $previous:expr, $around:path, $($once:ident)?) => {
+        unsafe extern "C-unwind" fn $name(
+            query: *mut pg_sys::QueryDesc,
+            direction: pg_sys::ScanDirection::Type,
+            count: u64,
+            $($once: bool)?
+        ) {
+            // Unguarded, like the rest of a user's statement.
+            unsafe extern "C-unwind" {
+                fn standard_ExecutorRun(query: *mut pg_sys::QueryDesc, direction: pg_sys::ScanDirection::Type, count: u64, $($once: bool)?);
+            }
+            let executor = $previous.unwrap_or(standard_ExecutorRun);
+            // SAFETY: the server's own arguments.
+            unsafe { $around(Ptr::new(query), direction, || executor(query, direction, count, $($once)?)) }
+        }
+    };
+}
+pub(crate) use executor_hook;
+
 pub fn require_table_rights(plan: Ptr<pg_sys::PlannedStmt>) {
     // SAFETY: a finished plan's range table.
-    unsafe { pg_sys::ExecCheckRTPerms(plan.rtable, true) };
-}
-
-/// Generated columns included.
-pub fn updated_columns(table: Ptr<pg_sys::RangeTblEntry>) -> Vec<i16> {
-    let sets = [table.at(|it| it.updatedCols), table.at(|it| it.extraUpdatedCols)];
-    sets.into_iter().flatten().flat_map(Ptr::column_numbers).collect()
-}
-
-pub fn may_execute(function: Oid, role: Oid) -> bool {
-    // SAFETY: a catalog look-up.
-    unsafe { pg_sys::pg_proc_aclcheck(function, role, pg_sys::ACL_EXECUTE) == pg_sys::AclResult::ACLCHECK_OK }
-}
-
-pub fn all_settings() -> impl Iterator<Item = Ptr<pg_sys::config_generic>> {
-    // SAFETY: the array has that many entries; it moves when a setting is added, so each is fetched anew.
-    (0..unsafe { pg_sys::GetNumConfigOptions() } as usize).filter_map(|number| {
-        // SAFETY: as above.
-        unsafe { Ptr::new(*pg_sys::get_guc_variables().add(number)) }
-    })
-}
-
-/// From 18 the members for a partition are kept apart from the rest.
-pub fn class_members(class: Ptr<pg_sys::EquivalenceClass>) -> impl Iterator<Item = Ptr<pg_sys::EquivalenceMember>> {
-    class.list(|it| it.ec_members).filter_map(Node::cast)
-}
-
-pub fn is_descending(key: Ptr<pg_sys::PathKey>) -> bool {
-    key.pk_strategy == pg_sys::BTGreaterStrategyNumber as c_int
-}
-
-/// Until 17 the statistics target is passed in a copy of the column's catalog row.
-pub fn use_default_statistics_target(statistics: &mut pg_sys::VacAttrStats) {
-    let row = pg_sys::FormData_pg_attribute { attstattarget: -1, ..Default::default() };
-    statistics.attr = Ptr::allocate(row).raw();
-}
-
-pub fn explain(plan: Ptr<pg_sys::PlannedStmt>, text: &std::ffi::CStr, values: pg_sys::ParamListInfo) -> String {
-    use std::ptr::{null, null_mut};
-    // SAFETY: without ANALYZE the plan is only set up for display, which opens no index.
     unsafe {
-        let state = pg_sys::NewExplainState();
-        pg_sys::ExplainBeginOutput(state);
-        pg_sys::ExplainOnePlan(plan.raw(), null_mut(), state, text.as_ptr(), values, null_mut(), null(), null());
-        pg_sys::ExplainEndOutput(state);
-        super::text::read((*(*state).str_).data).unwrap_or_default()
-    }
-}
-
-pub fn attributes(descriptor: Ptr<pg_sys::TupleDescData>) -> impl Iterator<Item = Ptr<pg_sys::FormData_pg_attribute>> {
-    // SAFETY: a descriptor has `natts` attributes.
-    (0..descriptor.natts)
-        .filter_map(move |place| unsafe { Ptr::new((*descriptor.raw()).attrs.as_mut_ptr().add(place as usize)) })
-}
-
-/// # Safety
-/// As for `heap_update`.
-pub unsafe fn update_without_waiting(
-    table: pg_sys::Relation,
-    mut place: pg_sys::ItemPointerData,
-    tuple: pg_sys::HeapTuple,
-    command: pg_sys::CommandId,
-) -> bool {
-    static HAS_ASSERTIONS: LazyLock<bool> = LazyLock::new(|| super::sandbox::setting(c"debug_assertions") == "on");
-    let (mut failure, mut lock) = Default::default();
-    // Such a server asserts that an update never gives up on a row, so there the row is locked first.
-    if *HAS_ASSERTIONS {
-        let (mut old, mut buffer) = (pg_sys::HeapTupleData { t_self: place, ..Default::default() }, 0);
-        let (mode, policy) = (pg_sys::LockTupleMode::LockTupleExclusive, pg_sys::LockWaitPolicy::LockWaitSkip);
-        // SAFETY: the caller's. The page comes back pinned whatever the result.
-        unsafe {
-            let result =
-                pg_sys::heap_lock_tuple(table, &mut old, command, mode, policy, false, &mut buffer, &mut failure);
-            pg_sys::ReleaseBuffer(buffer);
-            if result != pg_sys::TM_Result::TM_Ok {
-                return false;
-            }
+        cfg_select! {
+            feature = "pg15" => pg_sys::ExecCheckRTPerms(plan.rtable, true),
+            _ => pg_sys::ExecCheckPermissions(plan.rtable, plan.permInfos, true),
         }
-    }
-    // SAFETY: the caller's.
-    unsafe {
-        pg_sys::heap_update(table, &mut place, tuple, command, null_mut(), *HAS_ASSERTIONS, &mut failure, &mut lock)
-            == pg_sys::TM_Result::TM_Ok
-    }
-}
-
-/// Of utils/timeout.h, which pgrx does not bind.
-pub const STATEMENT_TIMEOUT: i32 = 3;
-pub const USER_TIMEOUT: i32 = 12;
-
-/// Throws the rows away.
-pub fn execute(plan: Ptr<pg_sys::PlannedStmt>, text: &std::ffi::CStr, values: pg_sys::ParamListInfo) {
-    // SAFETY: the executor has been started.
-    with_executor(plan, text, values, |query| unsafe {
-        pg_sys::ExecutorRun(query.raw(), pg_sys::ScanDirection::ForwardScanDirection, 0, true)
-    });
-}
-
-pub fn with_executor(
-    plan: Ptr<pg_sys::PlannedStmt>,
-    text: &std::ffi::CStr,
-    values: pg_sys::ParamListInfo,
-    run: impl FnOnce(Ptr<pg_sys::QueryDesc>),
-) {
-    // SAFETY: the steps of a portal, under the caller's snapshot. After an error the rollback frees all.
-    unsafe {
-        let (snapshot, receiver) = (pg_sys::GetActiveSnapshot(), pg_sys::None_Receiver);
-        let query =
-            pg_sys::CreateQueryDesc(plan.raw(), text.as_ptr(), snapshot, null_mut(), receiver, values, null_mut(), 0);
-        pg_sys::ExecutorStart(query, 0);
-        run(Ptr::new(query).expect("a descriptor"));
-        pg_sys::ExecutorFinish(query);
-        pg_sys::ExecutorEnd(query);
-        pg_sys::FreeQueryDesc(query);
-    }
-}
-
-/// Of one statement without parameters. Its tables stay locked.
-pub fn analyze(sql: &str) -> Ptr<pg_sys::Query> {
-    let sql = super::text::encode(sql);
-    // SAFETY: the parser's steps. The tree does not point into the text.
-    unsafe {
-        let mut raw = super::node::Items::from_raw(pg_sys::pg_parse_query(sql.as_ptr())).of_type::<pg_sys::RawStmt>();
-        let query = raw.next().and_then(|raw| {
-            Ptr::new(pg_sys::parse_analyze_fixedparams(raw.raw(), sql.as_ptr(), std::ptr::null(), 0, null_mut()))
-        });
-        query.expect("a statement")
-    }
+    };
 }
 
 pub fn require_query_rights(query: Ptr<pg_sys::Query>) {
     // SAFETY: an analysed query's range table.
-    unsafe { pg_sys::ExecCheckRTPerms(query.rtable, true) };
+    unsafe {
+        cfg_select! {
+            feature = "pg15" => pg_sys::ExecCheckRTPerms(query.rtable, true),
+            _ => pg_sys::ExecCheckPermissions(query.rtable, query.rteperminfos, true),
+        }
+    };
+}
+
+/// The columns that the plan updates. `None` unless the statement names the entry: a partition's asks for no rights.
+#[cfg_attr(feature = "pg15", expect(unused_variables))]
+pub fn updated_columns(plan: Ptr<pg_sys::PlannedStmt>, entry: Ptr<pg_sys::RangeTblEntry>) -> Option<Vec<i16>> {
+    let rights = cfg_select! {
+        feature = "pg15" => { Some(entry).filter(|it| it.requiredPerms != 0)? }
+        _ => {{
+            let rights = plan.at(|it| it.permInfos)?.numbered(entry.perminfoindex as usize)?;
+            // SAFETY: the list holds nothing else.
+            unsafe { Ptr::new(rights.raw().cast::<pg_sys::RTEPermissionInfo>()) }?
+        }}
+    };
+    Some(rights.at(|it| it.updatedCols).into_iter().flat_map(Ptr::column_numbers).collect())
+}
+
+pub fn may_execute(function: Oid, role: Oid) -> bool {
+    // SAFETY: a catalog look-up.
+    pg_sys::AclResult::ACLCHECK_OK
+        == unsafe {
+            cfg_select! {
+                feature = "pg15" => pg_sys::pg_proc_aclcheck(function, role, pg_sys::ACL_EXECUTE),
+                _ => pg_sys::object_aclcheck(pg_sys::ProcedureRelationId, function, role, pg_sys::ACL_EXECUTE.into()),
+            }
+        }
+}
+
+pub fn owns(relation: Oid, role: Oid) -> bool {
+    // SAFETY: a catalog look-up.
+    unsafe {
+        cfg_select! {
+            feature = "pg15" => pg_sys::pg_class_ownercheck(relation, role),
+            _ => pg_sys::object_ownercheck(pg_sys::RelationRelationId, relation, role),
+        }
+    }
+}
+
+/// Good until a setting is added.
+pub fn all_settings() -> Vec<Ptr<pg_sys::config_generic>> {
+    // SAFETY: the array has that many entries. From 16 it is the caller's.
+    unsafe {
+        let copy = |all: *mut *mut pg_sys::config_generic, count: c_int| {
+            (0..count as usize).filter_map(|at| Ptr::new(*all.add(at))).collect()
+        };
+        cfg_select! {
+            feature = "pg15" => { copy(pg_sys::get_guc_variables(), pg_sys::GetNumConfigOptions()) }
+            _ => {
+                let mut count = 0;
+                let all = pg_sys::get_guc_variables(&mut count);
+                let settings = copy(all, count);
+                pg_sys::pfree(all.cast());
+                settings
+            }
+        }
+    }
+}
+
+/// Those of `table` among them. From 18 a partition's are kept apart from the rest.
+#[cfg_attr(not(feature = "pg18"), expect(unused_variables))]
+pub fn class_members(
+    class: Ptr<pg_sys::EquivalenceClass>,
+    table: u32,
+) -> impl Iterator<Item = Ptr<pg_sys::EquivalenceMember>> {
+    let of_partition = cfg_select! {
+        // SAFETY: the array has a list for each number below its size.
+        feature = "pg18" => ((table as c_int) < class.ec_childmembers_size).then(|| unsafe { Items::from_raw(*class.ec_childmembers.add(table as usize)) }),
+        _ => None::<Items>,
+    };
+    class.list(|it| it.ec_members).chain(of_partition.into_iter().flatten()).filter_map(Node::cast)
+}
+
+pub fn is_descending(key: Ptr<pg_sys::PathKey>) -> bool {
+    cfg_select! {
+        feature = "pg18" => key.pk_cmptype == pg_sys::CompareType::COMPARE_GT,
+        _ => key.pk_strategy == pg_sys::BTGreaterStrategyNumber as c_int,
+    }
+}
+
+pub fn kind_of_comparison(rows: Ptr<pg_sys::RowCompareExpr>) -> u32 {
+    cfg_select! {
+        feature = "pg18" => rows.cmptype,
+        _ => rows.rctype,
+    }
+}
+
+/// From 18, GROUP BY's expressions are in an entry of their own, whose columns stand for them in the query.
+#[cfg_attr(not(feature = "pg18"), expect(unused_variables))]
+pub fn grouped_expressions(entry: Ptr<pg_sys::RangeTblEntry>) -> Items {
+    cfg_select! {
+        feature = "pg18" => entry.list(|it| it.groupexprs),
+        _ => Items::of(None),
+    }
+}
+
+/// With those expressions back in their places.
+#[cfg_attr(not(feature = "pg18"), expect(unused_variables))]
+pub fn ungrouped(query: Ptr<pg_sys::Query>, expression: Node) -> Node {
+    cfg_select! {
+        // SAFETY: the planner's state is optional here.
+        feature = "pg18" => unsafe { Ptr::new(pg_sys::flatten_group_exprs(null_mut(), query.raw(), expression.raw())).filter(|_| query.hasGroupRTE) }.unwrap_or(expression),
+        _ => expression,
+    }
+}
+
+pub fn use_default_statistics_target(statistics: &mut pg_sys::VacAttrStats) {
+    cfg_select! {
+        any(feature = "pg15", feature = "pg16") => {
+            let row = pg_sys::FormData_pg_attribute { attstattarget: -1, ..Default::default() };
+            statistics.attr = Ptr::allocate(row).raw();
+        }
+        _ => { statistics.attstattarget = -1; }
+    }
+}
+
+/// # Safety
+/// As for `ExplainOnePlan`.
+pub unsafe fn explain_plan(
+    plan: *mut pg_sys::PlannedStmt,
+    state: *mut pg_sys::ExplainState,
+    text: &CStr,
+    values: pg_sys::ParamListInfo,
+) {
+    // SAFETY: the caller's.
+    unsafe {
+        cfg_select! {
+            any(feature = "pg15", feature = "pg16") => pg_sys::ExplainOnePlan(plan, null_mut(), state, text.as_ptr(), values, null_mut(), null(), null()),
+            _ => pg_sys::ExplainOnePlan(plan, null_mut(), state, text.as_ptr(), values, null_mut(), null(), null(), null()),
+        }
+    }
+}
+
+/// # Safety
+/// The executor has been started.
+pub unsafe fn run_to_end(query: *mut pg_sys::QueryDesc) {
+    let forward = pg_sys::ScanDirection::ForwardScanDirection;
+    // SAFETY: the caller's.
+    unsafe {
+        cfg_select! {
+            feature = "pg18" => pg_sys::ExecutorRun(query, forward, 0),
+            _ => pg_sys::ExecutorRun(query, forward, 0, true),
+        }
+    }
+}
+
+/// # Safety
+/// The portal has been started.
+pub unsafe fn run_at_top_level(portal: pg_sys::Portal) {
+    // SAFETY: the caller's.
+    unsafe {
+        let nowhere = pg_sys::None_Receiver;
+        cfg_select! {
+            feature = "pg18" => { pg_sys::PortalRun(portal, i64::MAX, true, nowhere, nowhere, null_mut()); }
+            _ => { pg_sys::PortalRun(portal, i64::MAX, true, true, nowhere, nowhere, null_mut()); }
+        }
+    }
+}
+
+/// # Safety
+/// `handler` does only what a signal handler may.
+pub unsafe fn handle_signal(signal: c_int, handler: unsafe extern "C-unwind" fn(c_int)) {
+    // SAFETY: the caller's.
+    unsafe {
+        cfg_select! {
+            feature = "pg18" => { pg_sys::pqsignal_be(signal, Some(handler)); }
+            _ => { pg_sys::pqsignal(signal, Some(handler)); }
+        }
+    }
+}
+
+pub fn holds_lock(tag: &pg_sys::LOCKTAG, mode: pg_sys::LOCKMODE) -> bool {
+    // SAFETY: only consults the process's own table of locks.
+    unsafe {
+        cfg_select! {
+            any(feature = "pg15", feature = "pg16") => pg_sys::LockHeldByMe(tag, mode),
+            _ => pg_sys::LockHeldByMe(tag, mode, false),
+        }
+    }
+}
+
+/// From 16 a scan of several tables says apart which of them are not joins.
+pub fn over_first_entry(scan: pg_sys::ForeignScan) -> pg_sys::ForeignScan {
+    // SAFETY: returns a new set.
+    let fs_relids = unsafe { pg_sys::bms_make_singleton(1) };
+    cfg_select! {
+        feature = "pg15" => { pg_sys::ForeignScan { fs_relids, ..scan } }
+        _ => { pg_sys::ForeignScan { fs_relids, fs_base_relids: fs_relids, ..scan } }
+    }
+}
+
+/// Counts from zero.
+pub fn attribute(descriptor: Ptr<pg_sys::TupleDescData>, place: usize) -> Ptr<pg_sys::FormData_pg_attribute> {
+    let (count, descriptor) = (descriptor.natts as usize, descriptor.raw());
+    assert!(place < count);
+    // SAFETY: a descriptor has that many attributes. From 18 they follow as many short ones.
+    unsafe {
+        let all: *mut pg_sys::FormData_pg_attribute = cfg_select! {
+            feature = "pg18" => (*descriptor).compact_attrs.as_mut_ptr().add(count).cast(),
+            _ => (*descriptor).attrs.as_mut_ptr(),
+        };
+        Ptr::new(all.add(place)).expect("it is not null")
+    }
+}
+
+/// # Safety
+/// As for `heap_update`.
+pub unsafe fn update_row(
+    table: pg_sys::Relation,
+    mut place: pg_sys::ItemPointerData,
+    tuple: pg_sys::HeapTuple,
+    waits: bool,
+) -> bool {
+    let (mut failure, mut lock) = Default::default();
+    // SAFETY: the caller's.
+    pg_sys::TM_Result::TM_Ok
+        == unsafe {
+            let command = pg_sys::GetCurrentCommandId(true);
+            cfg_select! {
+                feature = "pg15" => { pg_sys::heap_update(table, &mut place, tuple, command, null_mut(), waits, &mut failure, &mut lock) }
+                _ => { pg_sys::heap_update(table, &mut place, tuple, command, null_mut(), waits, &mut failure, &mut lock, &mut 0) }
+            }
+        }
 }

@@ -118,10 +118,8 @@ impl Hypothetical {
             amhasgetbitmap: routine.amgetbitmap.is_some(),
             amcanparallel: routine.amcanparallel,
             amcanmarkpos: routine.ammarkpos.is_some() && routine.amrestrpos.is_some(),
-            // SAFETY: the field is declared without its arguments, and called with them.
-            amcostestimate: unsafe {
-                std::mem::transmute::<pg_sys::amcostestimate_function, Option<unsafe extern "C-unwind" fn()>>(estimate)
-            },
+            // SAFETY: until 16 the field is declared without its arguments, and called with them.
+            amcostestimate: unsafe { std::mem::transmute_copy::<pg_sys::amcostestimate_function, _>(&estimate) },
             ..Default::default()
         };
         let range_pages = definition.options.range_pages.unwrap_or(DEFAULT_RANGE_PAGES);

@@ -18,7 +18,7 @@ use super::{Hypothetical, demotion, effort, parameters};
 use crate::pg::node::{Items, Node, Ptr};
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, catalog, text, version};
+use crate::pg::{self, catalog, executor, text, version};
 
 /// PL/pgSQL also sends bare expressions and assignments, which the parser takes in modes of their own.
 const PARSE_MODES: [RawParseMode::Type; 5] = [
@@ -126,7 +126,7 @@ impl Statement {
     /// Read-only, and not if it calls a volatile function, whose effects a rollback may not undo.
     pub fn execute(&self, hidden: &[Oid]) -> Outcome<()> {
         self.plan(Scenario { hidden, is_to_run: true, ..Scenario::default() }, |planned| {
-            planned.plans.iter().for_each(|&plan| version::execute(plan, planned.text, planned.values));
+            planned.plans.iter().for_each(|&plan| executor::execute(plan, planned.text, planned.values));
             Ok(())
         })
     }
@@ -219,7 +219,7 @@ impl Planned<'_> {
     }
 
     pub fn explain(&self) -> String {
-        self.plans.iter().map(|&plan| version::explain(plan, self.text, self.values)).collect()
+        self.plans.iter().map(|&plan| executor::explain(plan, self.text, self.values)).collect()
     }
 
     pub fn refuse_temporary_tables(&self) -> Outcome<()> {

@@ -91,7 +91,7 @@ fn react(access: ObjectAccessType::Type, kind: Oid, object: Oid) {
         (OAT_POST_CREATE, pg_sys::RelationRelationId) if IS_BUILDING.get() => {
             IS_BUILDING.set(!owned::mark_if_named_as_own(object));
         }
-        (OAT_POST_CREATE, pg_sys::ExtensionRelationId) => post_at_commit(pg::current_database(), Note::Visit),
+        (OAT_POST_CREATE, pg_sys::ExtensionRelationId) => super::visit_at_commit(),
         (OAT_DROP, pg_sys::ExtensionRelationId) if Some(object) == catalog::extension(c"stis") => {
             post_at_commit(pg::current_database(), Note::Restart);
         }

@@ -10,8 +10,7 @@ use advisor::Method;
 use itertools::Itertools;
 use pgrx::pg_sys::{self, AlterTableStmt, AlterTableType, Oid};
 
-use super::board::Note;
-use super::{hooks, owned};
+use super::owned;
 use crate::analyze::{operand, postgis};
 use crate::pg::classes::{self, Classes};
 use crate::pg::ffi::unguarded;
@@ -80,7 +79,7 @@ fn drop_index(index: Oid, why: &str) {
         pg_sys::CommandCounterIncrement();
     }
     Message::plain(format!("dropping automatic index {name}, {why}")).notice();
-    hooks::post_at_commit(pg::current_database(), Note::Visit);
+    super::visit_at_commit();
 }
 
 fn type_changes(alter: Ptr<AlterTableStmt>) -> impl Iterator<Item = Ptr<pg_sys::AlterTableCmd>> {

@@ -7,6 +7,7 @@ mod files;
 mod hooks;
 mod launcher;
 mod ledger;
+mod listening;
 mod memory;
 mod migration;
 mod obstacles;
@@ -34,6 +35,11 @@ use crate::pg::process::{self, worker_main};
 worker_main!(stis_launcher_main, launcher::main);
 worker_main!(stis_tuner_main, tuner::main);
 worker_main!(stis_trainer_main, trainer::main);
+
+/// Has a tuner look at this database, once it can see what the transaction did.
+pub fn visit_at_commit() {
+    hooks::post_at_commit(crate::pg::current_database(), board::Note::Visit);
+}
 
 pub fn install() {
     board::install();

@@ -85,14 +85,6 @@ fn lagging_standby() -> Option<String> {
     spi::single(sql, &[&old().as_secs().to_string()])
 }
 
-/// Whether a server may be reading this one's indexes out of its sight. A slot that is not in use may be a standby's.
-pub fn has_standby() -> bool {
-    let sql = "SELECT EXISTS (SELECT FROM pg_replication_slots WHERE slot_type = 'physical' AND NOT active)
-                   OR EXISTS (SELECT FROM pg_stat_replication r JOIN pg_stat_activity a USING (pid)
-                              WHERE r.replay_lsn IS NOT NULL AND a.datid IS NULL)";
-    spi::single(sql, &[]).unwrap_or(true)
-}
-
 /// The lock to build under, or what stands in the way of this one build.
 pub fn before_build(table: Oid, bytes: u64, milliseconds: f64, is_requested: bool) -> Result<SessionLock, String> {
     let name = catalog::relation_name(table).unwrap_or_default();

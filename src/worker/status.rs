@@ -53,6 +53,7 @@ pub struct Status {
     pub budget_bytes: u64,
     pub used_bytes: u64,
     pub training: Option<String>,
+    pub drifts: Vec<(Microseconds, f32)>,
 }
 
 pub fn read() -> Outcome<Status> {
@@ -73,6 +74,7 @@ pub fn read() -> Outcome<Status> {
         training: Course::ALL.into_iter().find_map(Course::progress),
         tuner: seat.map(|seat| seat.pid.load(SeqCst)),
         drift: memory.reviews.ended_at.map(|_| memory.watch.distance()),
+        drifts: memory.drifts,
         last_look: memory.looked_at,
         last_review: memory.reviews.ended_at,
         expected_statements: memory.watch.expected().count(),

@@ -8,9 +8,9 @@ use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashSet;
 use traffic::Entry;
 use tuning::StatementId;
+use tuning::standbys::Standbys;
 use tuning::tables::Counters;
 
-use super::obstacles;
 use super::owned::{self, Owned};
 use crate::pg::sandbox::Outcome;
 use crate::pg::{self, catalog, spi};
@@ -25,6 +25,7 @@ pub struct Survey {
     pub budget_bytes: u64,
     /// By all indexes with stis's prefix.
     pub used_bytes: u64,
+    /// One whose use of indexes is not seen.
     pub has_standby: bool,
     /// Changes with the schema and the settings.
     pub signature: u64,
@@ -41,7 +42,7 @@ const TABLES: &str = "
 
 impl Survey {
     /// Inside a transaction.
-    pub fn take() -> Outcome<Self> {
+    pub fn take(standbys: &Standbys, has_standby: bool) -> Outcome<Self> {
         let (exclusion, mut off_limits, mut schema) = (settings::exclusion(), FxHashSet::default(), Vec::new());
         let tables = spi::map(TABLES, &[], |row| {
             let table: Oid = row.get(0);
@@ -49,7 +50,8 @@ impl Survey {
                 off_limits.extend(catalog::with_descendants(table));
             }
             schema.push(row.get::<i32>(7));
-            let [sequential_scans, index_scans] = [4, 5].map(|column| row.get::<i64>(column) as u64);
+            let elsewhere = standbys.scans_of(table.to_u32());
+            let [sequential_scans, index_scans] = [0, 1].map(|kind| row.get::<i64>(4 + kind) as u64 + elsewhere[kind]);
             (table.to_u32(), Counters { pages: row.get::<i32>(3) as u32, sequential_scans, index_scans })
         });
         // A new extension may allow a new kind of index, and a column's first statistics change its plans.
@@ -58,7 +60,8 @@ impl Survey {
             &[],
         );
         let entries = capture::store().map(capture::visible_entries).unwrap_or_default();
-        let (own, has_standby) = (owned::all(), obstacles::has_standby());
+        let mut own = owned::all();
+        own.iter_mut().for_each(|index| index.scans += standbys.scans_of(index.oid.to_u32())[0]);
         Ok(Self {
             entries: entries.into_iter().map(|entry| (tuning::statement_id(entry.identity), entry)).collect(),
             tables,

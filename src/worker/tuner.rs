@@ -16,6 +16,7 @@ use tuning::memory::{Findings, Memory, Present};
 use super::board::{Board, NOT_WANTED, Seat, board};
 use super::course::Course;
 use super::ledger::Ledger;
+use super::listening::Heard;
 use super::plan::Plan;
 use super::review::{self, Review};
 use super::status::Activity;
@@ -25,7 +26,7 @@ use super::{files, memory, recovery};
 use crate::capture::Pause;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, process, spi, transaction};
+use crate::pg::{self, process, spi, transaction, version};
 use crate::settings::{self, Mode};
 
 /// A database's owner can set these for it, and the tuner is a superuser.
@@ -54,6 +55,8 @@ pub struct Tuner {
     pub analysed: FxHashSet<Oid>,
     /// Unless it has looked and found none.
     pub has_table_models: bool,
+    /// Their traffic brings no tuner, so one comes every naptime.
+    pub has_standbys: bool,
 }
 
 pub fn main(argument: u64) {
@@ -90,6 +93,7 @@ pub unsafe extern "C-unwind" fn leave(_exit_code: c_int, _argument: pg_sys::Datu
 fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
     let (ledger, is_read_only) = transaction::run(|| {
         sandbox::NEUTRAL_SETTINGS.iter().chain(&PINNED).for_each(|(name, value)| process::pin(name, value));
+        version::TRANSACTION_TIMEOUT.into_iter().for_each(|name| process::pin(name, c"0"));
         (Ledger::find(), spi::single("SELECT current_setting('transaction_read_only')::bool", &[]).unwrap_or(false))
     });
     let Some(ledger) = ledger.filter(|_| !is_read_only) else {
@@ -100,8 +104,15 @@ fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
         files::remove_all(pg::current_database());
         return Ok(if recovery::sweep_without_ledger() { NOT_WANTED } else { 0 });
     };
-    let mut tuner =
-        Tuner { board, seat, ledger, memory: memory::load(), analysed: FxHashSet::default(), has_table_models: true };
+    let mut tuner = Tuner {
+        board,
+        seat,
+        ledger,
+        memory: memory::load(),
+        analysed: FxHashSet::default(),
+        has_table_models: true,
+        has_standbys: false,
+    };
     if let role @ 1.. = seat.requester.load(SeqCst) {
         tuner.memory.request(role);
         memory::save(&tuner.memory)?;
@@ -125,6 +136,7 @@ fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
         .time_to_training()
         .into_iter()
         .chain(for_models)
+        .chain(tuner.has_standbys.then(settings::naptime))
         .fold(longest_absence(), Duration::min)
         .max(settings::naptime());
     Ok(if is_unfinished { 0 } else { absence.as_millis() as u64 })
@@ -137,9 +149,17 @@ fn longest_absence() -> Duration {
 impl Tuner {
     /// Returns whether there is more to do soon.
     fn cycle(&mut self) -> Outcome<bool> {
-        let survey = transaction::run(|| Survey::take().inspect(|survey| self.observe(survey)))?;
+        let heard = self.listen_to_standbys()?;
+        let has_standby = !matches!(heard, Heard::All { is_any_unlisted: false });
+        let survey = transaction::run(|| Survey::take(&self.memory.standbys, has_standby))?;
         self.collect_index_model()?;
         self.collect_other_model()?;
+        // Nothing may be dropped, so an index that did harm could not be reverted either.
+        if let Heard::NotFrom(what) = heard {
+            self.memory.waiting_for = Some(what);
+            return self.train_other_models(&survey).map(|()| false);
+        }
+        transaction::run(|| self.observe(&survey));
         memory::save(&self.memory)?;
         if self.verify(&survey)? || self.retire_idle(&survey)? {
             return Ok(true);
@@ -204,6 +224,7 @@ impl Tuner {
         let watched = seconds.min(2.0 * longest_absence().as_secs_f64());
         self.memory.tables.observe(survey.tables.iter().copied(), watched);
         self.count_scans(&survey.own, watched);
+        self.memory.note_drift(now);
     }
 
     fn review(

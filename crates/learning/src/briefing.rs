@@ -22,8 +22,6 @@ pub enum LeftOut {
     PolicyTraining,
     /// The plans that the model recalls.
     Plans,
-    /// That of `stis_approx()`.
-    Calibration,
 }
 
 pub struct Briefing {

@@ -26,6 +26,16 @@ pub struct Model {
     pub proof: Proof,
     /// The last advice that was built and timed.
     pub tried: Option<Recipe>,
+    pub curves: Curves,
+}
+
+/// For each round of the last training.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Curves {
+    /// The benefit network's mean.
+    pub losses: Vec<f64>,
+    /// The policy's mean, on its test tasks.
+    pub rewards: Vec<f64>,
 }
 
 /// Of the benefit network, against the planner, on samples that it was not trained on.
@@ -59,6 +69,7 @@ impl Model {
             accuracy: Accuracy::default(),
             proof: Proof::default(),
             tried: None,
+            curves: Curves::default(),
         }
     }
 

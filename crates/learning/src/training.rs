@@ -7,6 +7,7 @@ use advisor::Index;
 use advisor::search::{Existing, Lessons, Problem, Request, Sample};
 use advisor::workload::Statement;
 use burn::optim::{AdamConfig, GradientsParams, Optimizer};
+use burn::tensor::Tensor;
 use burn::tensor::backend::AutodiffBackend;
 use fastrand::Rng;
 use itertools::Itertools;
@@ -77,6 +78,7 @@ pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: Report) 
     let (held_out, samples) = samples.split_at(samples.len() / HELD_OUT);
 
     if rounds_done == 0 {
+        model.curves = Default::default();
         model.learn_latency::<B>(&mut random, device);
     }
     let rounds = rounds_done..BENEFIT_ROUNDS;
@@ -101,6 +103,7 @@ pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: Report) 
             }
             let saved = agent.save();
             let reached = merit(&Policy::new(SIZES, &saved)?);
+            model.curves.rewards.push(reached / tests.len() as f64);
             if reached >= best {
                 (best, model.policy) = (reached, saved);
             }
@@ -129,6 +132,7 @@ fn fit<B: AutodiffBackend>(
     let steps = (with_rows.len() * EPOCHS / BATCH).clamp(STEPS.start, STEPS.end) / BENEFIT_ROUNDS;
     let (mut network, mut optimizer) = (model.benefit.load(Network::<B>::new(device))?, AdamConfig::new().init());
     for round in rounds {
+        let mut losses = Tensor::<B::InnerBackend, 1>::zeros([1], device);
         for step in 0..steps {
             let length = random.choice(&with_rows)?.1.len();
             let batch = (0..BATCH).filter_map(|_| random.choice(&by_length[&length]).copied()).collect_vec();
@@ -151,9 +155,11 @@ fn fit<B: AutodiffBackend>(
             );
             let left = 1.0 - (round * steps + step) as f64 / (BENEFIT_ROUNDS * steps) as f64;
             let gradients = GradientsParams::from_grads(loss.backward(), &network);
+            losses = losses + loss.inner();
             network = optimizer.step(RATE * left, network, gradients);
         }
         model.benefit = Weights::of(&network);
+        model.curves.losses.push(f64::from(neural::read(losses)[0]) / steps as f64);
         report(model, round + 1);
     }
     Some(())

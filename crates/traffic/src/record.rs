@@ -32,6 +32,11 @@ impl Usage {
         Self::from_array(std::array::from_fn(|field| rule(self.to_array()[field], other.to_array()[field])))
     }
 
+    /// Counters that fell were reset.
+    pub fn since(self, before: Self) -> Self {
+        if self.calls < before.calls { self } else { self.combine(before, |now, then| (now - then).max(0.0)) }
+    }
+
     pub(crate) fn to_array(self) -> [f64; 5] {
         [self.calls, self.finished, self.milliseconds, self.rows_written, self.plan_cost]
     }

@@ -121,12 +121,33 @@ impl<'a> Store<'a> {
         half_life: Duration,
         sample: impl FnOnce() -> Sample,
     ) -> Option<Ticket> {
-        let mut ticket = self.find(identity);
-        if ticket.is_none_or(|ticket| self.claim_sample(ticket.slot, now)) {
-            ticket = self.add_sample(identity, now, half_life, &sample()).or(ticket);
+        self.admit(identity, now, half_life, sample)
+            .inspect(|ticket| _ = self.slots[ticket.slot][PENDING].fetch_add(1, Relaxed))
+    }
+
+    /// Counts the entry's total, which another server has seen, as traffic of this moment.
+    pub fn absorb(&self, entry: &Entry, now: Microseconds, half_life: Duration) {
+        let Some(ticket) =
+            self.admit(entry.identity, now, half_life, || entry.samples.first().cloned().unwrap_or_default())
+        else {
+            return;
+        };
+        for (field, sum) in entry.total.to_array().into_iter().enumerate() {
+            self.slots[ticket.slot][PENDING + field].fetch_add((sum / PENDING_UNITS[field]).round() as u64, Relaxed);
         }
-        self.slots[ticket?.slot][PENDING].fetch_add(1, Relaxed);
-        ticket
+    }
+
+    #[inline]
+    fn admit(
+        &self,
+        who: Identity,
+        now: Microseconds,
+        half_life: Duration,
+        sample: impl FnOnce() -> Sample,
+    ) -> Option<Ticket> {
+        let ticket = self.find(who);
+        let is_due = ticket.is_none_or(|ticket| self.claim_sample(ticket.slot, now));
+        is_due.then(|| self.add_sample(who, now, half_life, &sample())).flatten().or(ticket)
     }
 
     #[inline]

@@ -8,6 +8,7 @@ pub mod exclusion;
 mod habit;
 pub mod memory;
 pub mod room;
+pub mod standbys;
 pub mod tables;
 mod tally;
 pub mod training;

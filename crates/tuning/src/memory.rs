@@ -9,6 +9,7 @@ use traffic::Microseconds;
 use traffic::file::Format;
 
 use crate::drift::Drift;
+use crate::standbys::Standbys;
 use crate::tables::Tables;
 use crate::training::Training;
 use crate::trial::Trial;
@@ -32,6 +33,7 @@ const LONGEST_RETRY: Cycle = 32;
 const MOST_TRIES: u32 = 7;
 /// Statements that could not be planned get another review after so many cycles, doubled each time it is in vain.
 const SECOND_CHANCE: Cycle = 8;
+const MOST_DRIFTS: usize = 600;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Memory {
@@ -57,6 +59,9 @@ pub struct Memory {
     pub blocked_since: Option<Microseconds>,
     /// Of the models of tables and channels.
     pub other_training: Training,
+    pub standbys: Standbys,
+    /// For the report, the oldest first.
+    pub drifts: Vec<(Microseconds, f32)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -112,6 +117,15 @@ impl Memory {
     pub fn request(&mut self, role: u32) {
         self.requests.insert(role);
         self.tries = 0;
+    }
+
+    /// When there are too many, the older half is thinned out.
+    pub fn note_drift(&mut self, now: Microseconds) {
+        if self.drifts.len() >= MOST_DRIFTS {
+            let mut places = 0..;
+            self.drifts.retain(|_| places.next().is_some_and(|place| place % 2 == 0 || place > MOST_DRIFTS / 2));
+        }
+        self.drifts.extend(self.reviews.ended_at.map(|_| (now, self.watch.distance() as f32)));
     }
 
     pub fn is_over_budget(&self, bytes: u64, budget: u64) -> bool {

@@ -78,8 +78,7 @@ impl Watch {
         });
         let news = totals.iter().map(|(&id, &total)| {
             let before = std::mem::replace(&mut self.habits.entry(id).or_default().counted, total);
-            // Counters that fell were reset.
-            (id, if total.calls < before.calls { total } else { total.combine(before, |a, b| (a - b).max(0.0)) })
+            (id, total.since(before))
         });
         news.filter(|(_, usage)| usage.calls + usage.finished > 0.0).collect()
     }
@@ -157,6 +156,11 @@ impl Watch {
             habit.reviewed = expected.contains(id).then_some(mark);
             habit.is_settled |= expected.contains(id);
         }
+    }
+
+    /// The next look will find traffic whose rate is not known.
+    pub fn note_gap(&mut self) {
+        self.has_looked = false;
     }
 
     pub fn note_headroom(&mut self, shares: &BTreeMap<StatementId, f64>) {

@@ -92,8 +92,9 @@ pub fn modest_change(
     let problem = &explorer.problem;
     let [kept, best] = [&modest, best].map(|set| Selection::of(problem, &explorer.plans, set).score);
     let gain = best.since(kept);
-    let unaided: f64 = problem.request.statements.iter().map(|it| it.calls * problem.clock.predict(it, it.price)).sum();
-    (gain.milliseconds - gain.upkeep <= WORTH_A_CHANGE * (unaided - kept.milliseconds).max(0.0)).then_some(modest)
+
+    (gain.milliseconds - gain.upkeep <= WORTH_A_CHANGE * (problem.milliseconds() - kept.milliseconds).max(0.0))
+        .then_some(modest)
 }
 
 fn best_set(explorer: &mut Explorer, start: &[CandidateId]) -> Vec<CandidateId> {

@@ -151,22 +151,46 @@ pub struct Advice {
 }
 
 pub fn search(request: Request, strategy: Strategy, planner: &mut dyn Planner) -> Advice {
+    advise(&mut Explorer::new(request, planner), strategy)
+}
+
+/// Also the bytes and the share of time saved, less upkeep, of good sets from nothing to well past the budget. They
+/// come from the plans that the search has seen, and cost no planner call.
+pub fn search_with_gains(request: Request, strategy: Strategy, planner: &mut dyn Planner) -> (Advice, Vec<(u64, f64)>) {
     let mut explorer = Explorer::new(request, planner);
+    let advice = advise(&mut explorer, strategy);
+    let total = explorer.problem.milliseconds();
+    let point = |score: Score| (score.bytes as u64, (score.milliseconds - score.upkeep) / total);
+    let chosen = advice.choices.iter().map(|choice| choice.id).collect_vec();
+    let mut points = vec![(0, 0.0), point(Selection::of(&explorer.problem, &explorer.plans, &chosen).score)];
+    let mut under = |budget_bytes: u64| {
+        explorer.problem.request.budget_bytes = budget_bytes;
+        point(optimize::mended(&explorer.problem, &explorer.plans, &chosen).score)
+    };
+    let most = under(request.budget_bytes.saturating_mul(4).max(advice.smallest_left_out.unwrap_or(0)));
+    points.extend([1, 2, 4, 6, 8, 11, 14].map(|sixteenths| under(most.0 / 16 * sixteenths)).into_iter().chain([most]));
+    points.sort_by(|a, b| a.0.cmp(&b.0).then(b.1.total_cmp(&a.1)));
+    points.dedup_by(|later, earlier| later.1 <= earlier.1);
+    (advice, points)
+}
+
+fn advise<'a>(explorer: &mut Explorer<'a>, strategy: Strategy<'a>) -> Advice {
+    let request = explorer.problem.request;
     let incumbents = explorer.admit_incumbents();
     let mut chosen = match strategy {
-        Strategy::Search => choose::by_search(&mut explorer, &incumbents),
+        Strategy::Search => choose::by_search(explorer, &incumbents),
         Strategy::Proposal(guide) => explorer.proposal_of(guide),
-        Strategy::Both(guide) => choose::with_guide(&mut explorer, guide, &incumbents),
+        Strategy::Both(guide) => choose::with_guide(explorer, guide, &incumbents),
     };
     let smallest_left_out = optimize::smallest_left_out(Selection::of(&explorer.problem, &explorer.plans, &chosen));
-    let modest = (!incumbents.is_empty()).then(|| choose::modest_change(&mut explorer, &incumbents, &chosen));
+    let modest = (!incumbents.is_empty()).then(|| choose::modest_change(explorer, &incumbents, &chosen));
     let displaces = modest == Some(None);
     chosen = modest.flatten().unwrap_or(chosen);
     let plans = explorer.settle(&mut chosen);
     let selection = Selection::of(&explorer.problem, &explorer.plans, &chosen);
     Advice {
-        choices: describe(request, &explorer, &chosen, &plans),
-        recipe: Recipe::of(&explorer, &chosen),
+        choices: describe(request, explorer, &chosen, &plans),
+        recipe: Recipe::of(explorer, &chosen),
         prices: plans.iter().map(|plan| plan.price).collect(),
         least_efforts: explorer.plans.iter().map(|known| known.by_cost[0].price.effort).collect(),
         weighted_time_left: 1.0 - selection.score.value / explorer.problem.whole_value().max(1e-9),
@@ -182,7 +206,7 @@ fn describe(request: Request, explorer: &Explorer, chosen: &[CandidateId], plans
     let problem = &explorer.problem;
     let clock: Clock = problem.clock;
     let statements = request.statements;
-    let total: f64 = statements.iter().map(|it| it.calls * clock.predict(it, it.price)).sum::<f64>().max(1e-9);
+    let total = problem.milliseconds();
     let saved = |help: &Help| statements[help.statement].calls * (help.ms_before - help.ms_after);
     let help = |statement: usize| Help {
         statement,

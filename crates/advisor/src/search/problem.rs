@@ -156,6 +156,11 @@ impl<'a> Problem<'a> {
         let added = added.iter().map(|&id| (&self.candidates[id].index, self.candidates[id].insertion));
         upkeep::total(&table.writes, table.existing.iter().copied().chain(added)) * self.clock.ms_per_effort
     }
+
+    /// Of the whole workload, without new indexes.
+    pub fn milliseconds(&self) -> f64 {
+        self.request.statements.iter().map(|it| it.calls * self.clock.predict(it, it.price)).sum::<f64>().max(1e-9)
+    }
 }
 
 pub(super) fn weigh(statements: &[Statement], clock: Clock) -> Vec<Weight> {

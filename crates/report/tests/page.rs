@@ -1,0 +1,21 @@
+use stis_report::{Report, Statement, Trial, in_ascii, render};
+
+#[test]
+fn any_text_and_any_number_make_a_page() {
+    let (text, odd) = ("</code><script>车", [f64::NAN, f64::INFINITY, -1.0, 0.0, 0.0, 1e15]);
+    for value in odd {
+        let report = Report {
+            database: text.into(),
+            statements: vec![Statement { text: text.into(), share: value, calls: value, milliseconds: value }],
+            gains: vec![(value, value); 2],
+            budget_megabytes: value,
+            drifts: vec![(value, value)],
+            trials: vec![Trial { subject: text.into(), predicted: value, measured: value }],
+            losses: vec![value],
+            ..Report::default()
+        };
+        let page = in_ascii(&render(&report));
+        assert_eq!(page.matches("&lt;/code&gt;&lt;script&gt;&#36710;").count(), 4);
+        assert!(page.is_ascii() && !page.contains("<script") && page.matches("<svg").count() == 5);
+    }
+}

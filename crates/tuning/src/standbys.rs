@@ -1,0 +1,75 @@
+//! What a primary has heard from its standbys. Their counters run from their own starts, so only the growth is taken in.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use traffic::file::Format;
+use traffic::{Entry, Microseconds, Usage};
+
+use crate::StatementId;
+
+/// Of `News`.
+pub const FORMAT: Format = Format { mark: b"STISNEWS", version: 1 };
+
+/// For each relation, its own scans and those of its indexes.
+pub type Scans = BTreeMap<u32, [u64; 2]>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub system: u64,
+    pub database: u32,
+    /// Tells the servers of one system apart.
+    pub started_at: Microseconds,
+    pub is_standby: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct News {
+    pub origin: Origin,
+    pub is_streaming: bool,
+    /// The standbys that stream from it in turn.
+    pub followers: usize,
+    pub entries: Vec<Entry>,
+    pub scans: Scans,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Standbys {
+    /// As last heard, by the name of the foreign server.
+    counted: BTreeMap<String, (BTreeMap<StatementId, Usage>, Scans)>,
+    /// On all of them, since each was first heard.
+    scans: Scans,
+}
+
+impl Standbys {
+    pub fn knows(&self, name: &str) -> bool {
+        self.counted.contains_key(name)
+    }
+
+    /// Returns the statements that have run since, each with only that usage as its total.
+    pub fn hear(&mut self, name: &str, news: News) -> Vec<Entry> {
+        let totals = news.entries.iter().map(|it| (crate::statement_id(it.identity), it.total)).collect();
+        let known = self.counted.insert(name.into(), (totals, news.scans.clone()));
+        let (is_first, (usage_before, scans_before)) = (known.is_none(), known.unwrap_or_default());
+        for (relation, counts) in news.scans {
+            let (before, sums) =
+                (scans_before.get(&relation).copied().unwrap_or_default(), self.scans.entry(relation).or_default());
+            *sums = [0, 1].map(|kind| sums[kind] + counts[kind].checked_sub(before[kind]).unwrap_or(counts[kind]));
+        }
+        let growth = |entry: Entry| {
+            let before = usage_before.get(&crate::statement_id(entry.identity)).copied().unwrap_or_default();
+            Entry { total: if is_first { entry.recent } else { entry.total.since(before) }, ..entry }
+        };
+        news.entries.into_iter().map(growth).filter(|it| it.total.calls + it.total.finished > 0.0).collect()
+    }
+
+    /// Forgets the standbys that are no longer listed, and the relations that are gone.
+    pub fn keep(&mut self, is_listed: impl Fn(&str) -> bool, exists: impl Fn(u32) -> bool) {
+        self.counted.retain(|name, _| is_listed(name));
+        self.scans.retain(|&relation, _| exists(relation));
+    }
+
+    pub fn scans_of(&self, relation: u32) -> [u64; 2] {
+        self.scans.get(&relation).copied().unwrap_or_default()
+    }
+}

@@ -1,0 +1,2 @@
+/* conda-forge builds PostgreSQL against a C library that still has this header. */
+#include <locale.h>

@@ -1,0 +1,135 @@
+//! The standbys that a primary has been told of. Each is a foreign table in the schema `stis_standby`, since
+//! postgres_fdw connects only for a table.
+
+use std::time::Duration;
+
+use pgrx::PgSqlErrorCode::*;
+use pgrx::pg_sys;
+use tuning::standbys::{FORMAT, News, Origin};
+
+use super::nodes::{self, Node};
+use crate::pg::datum::Bytes;
+use crate::pg::report::Message;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, alarm, catalog, spi, text, transaction};
+use crate::{capture, settings, worker};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// It must answer now.
+pub fn add(server: &str) -> Outcome<()> {
+    let name = require_superuser(server)?;
+    // Until 16, nothing else ends a wait for a host that is down.
+    let lacks_timeout = "SELECT true FROM pg_foreign_server s WHERE srvname = $1::name AND NOT EXISTS (
+                             SELECT FROM pg_options_to_table(s.srvoptions) WHERE option_name = 'connect_timeout')";
+    sandbox::as_owner(pg::current_role(), || {
+        spi::change(&format!("CREATE FOREIGN TABLE IF NOT EXISTS stis_standby.{name} () SERVER {name}"), &[], |_| ());
+        spi::change(
+            &format!("COMMENT ON FOREIGN TABLE stis_standby.{name} IS 'Marks the server as a standby for stis.'"),
+            &[],
+            |_| (),
+        );
+        if !spi::change(lacks_timeout, &[server], |_| ()).is_empty() {
+            spi::change(
+                &format!("ALTER SERVER {name} OPTIONS (ADD connect_timeout '{}')", PATIENCE.as_secs()),
+                &[],
+                |_| (),
+            );
+        }
+    });
+    let listed = sandbox::attempt(|| {
+        sandbox::see_latest_commits();
+        all()
+    });
+    let fault = || Message::new(ERRCODE_WRONG_OBJECT_TYPE, format!("{name} is not a server of postgres_fdw"));
+    let node = listed?.into_iter().find(|it| it.server == server).ok_or_else(fault)?;
+    let fault = || refusal("it is this very server");
+    news_of(&node)?.ok_or_else(fault)?;
+    worker::visit_at_commit();
+    Ok(())
+}
+
+pub fn remove(server: &str) -> Outcome<()> {
+    let name = require_superuser(server)?;
+    sandbox::as_owner(pg::current_role(), || {
+        spi::change(&format!("DROP FOREIGN TABLE stis_standby.{name}"), &[], |_| ())
+    });
+    worker::visit_at_commit();
+    Ok(())
+}
+
+/// Returns the name, quoted.
+fn require_superuser(server: &str) -> Outcome<String> {
+    let fault = Message::new(ERRCODE_INSUFFICIENT_PRIVILEGE, "must be superuser to change the list of standbys");
+    catalog::is_superuser(pg::current_role()).then(|| text::quote_identifier(server)).ok_or(fault)
+}
+
+pub fn all() -> Outcome<Vec<Node>> {
+    Ok(nodes::all()?.into_iter().filter(|node| node.is_standby).collect())
+}
+
+/// For the worker, outside a transaction. `None` if the node is this server, as after a promotion.
+pub fn fetch(node: &Node) -> Outcome<Option<News>> {
+    let late = || Message::new(ERRCODE_CONNECTION_FAILURE, format!("it did not answer in {PATIENCE:?}"));
+    transaction::catching(|| {
+        transaction::run(|| alarm::within(PATIENCE, || news_of(node)).unwrap_or_else(|| late().raise()))
+    })
+}
+
+/// Its statements are planned with their roles' rights and its values are read as they are, so it must be trusted.
+fn news_of(node: &Node) -> Outcome<Option<News>> {
+    if !catalog::is_superuser(node.owner) {
+        return Err(refusal("its foreign server does not belong to a superuser"));
+    }
+    let bytes =
+        node.query::<Bytes>("SELECT stis_internal.stis_standby_news()", pg_sys::BYTEAOID)?.pop().unwrap_or_default();
+    let news: News = FORMAT.decode(&bytes.0).map_err(|cause| refusal(&format!("of its answer, {cause}")))?;
+    let (own, other) = (origin(), news.origin);
+    if (own.system, own.database) != (other.system, other.database) {
+        Err(refusal("it is not a physical copy of this database"))
+    } else if own == other {
+        Ok(None)
+    } else if other.is_standby {
+        Ok(Some(news))
+    } else {
+        Err(refusal("it has been promoted"))
+    }
+}
+
+fn refusal(cause: &str) -> Message {
+    Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, format!("the server cannot be used as a standby: {cause}"))
+}
+
+fn origin() -> Origin {
+    // SAFETY: both are set when the server starts.
+    let (system, started_at) = unsafe { (pg_sys::GetSystemIdentifier(), pg_sys::PgStartTime) };
+    Origin { system, database: pg::current_database().to_u32(), started_at, is_standby: pg::is_standby() }
+}
+
+/// What a standby tells its primary. A part of it would be taken for the whole, so it is all or an error.
+pub fn own_news() -> Outcome<Vec<u8>> {
+    let store = capture::store().ok_or_else(capture::not_preloaded)?;
+    if !catalog::may_see_all_statements() {
+        return Err(refusal("its user mapping lacks pg_read_all_stats"));
+    }
+    if settings::mode() == settings::Mode::Off && pg::is_standby() || sandbox::setting(c"track_counts") != "on" {
+        return Err(refusal("stis.mode or track_counts is off there"));
+    }
+    let scans = "SELECT c.oid, pg_stat_get_numscans(c.oid), (SELECT sum(pg_stat_get_numscans(indexrelid))::int8 FROM pg_index WHERE indrelid = c.oid)
+                 FROM pg_class c WHERE c.oid >= 16384 AND c.relkind IN ('r', 'm', 'i')";
+    let entries = capture::visible_entries(store);
+    sandbox::neutral(pg::current_role(), || {
+        let read =
+            |row: spi::Row| (row.get::<pg_sys::Oid>(0).to_u32(), [1, 2].map(|column| row.get::<i64>(column) as u64));
+        let scans = spi::map(scans, &[], read).into_iter().filter(|(_, counts)| *counts != [0; 2]).collect();
+        let is_streaming = spi::single::<bool>("SELECT true FROM pg_stat_wal_receiver", &[]).is_some();
+        Ok(FORMAT.encode(&News { origin: origin(), is_streaming, followers: followers(), entries, scans }))
+    })
+}
+
+/// The standbys that stream from this server. A slot that is not in use may be one's. Needs neutral settings.
+pub fn followers() -> usize {
+    let sql = "SELECT (SELECT count(*) FROM pg_replication_slots WHERE slot_type = 'physical' AND NOT active) + count(*)
+               FROM pg_stat_replication r JOIN pg_stat_activity a USING (pid) WHERE r.replay_lsn IS NOT NULL AND a.datid IS NULL";
+    spi::single::<i64>(sql, &[]).map_or(usize::MAX, |count| count as usize)
+}
