@@ -44,8 +44,8 @@ FORCE:
 
 install: $(LIBRARY)
 	install -d '$(LIBRARY_DIR)' '$(EXTENSION_DIR)'
-	install -m 755 $(LIBRARY) $(BUILT)/stis-trainer '$(LIBRARY_DIR)'
-	install -m 644 stis.control sql/stis--*.sql '$(EXTENSION_DIR)'
+	install -C -m 755 $(LIBRARY) $(BUILT)/stis-trainer '$(LIBRARY_DIR)'
+	install -C -m 644 stis.control sql/stis--*.sql '$(EXTENSION_DIR)'
 
 uninstall:
 	rm -f '$(LIBRARY_DIR)/stis.so' '$(LIBRARY_DIR)/stis-trainer' '$(EXTENSION_DIR)/stis.control' '$(EXTENSION_DIR)'/stis--*.sql

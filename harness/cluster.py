@@ -38,24 +38,23 @@ def mirror_server(prefix: Path, pg_config: str = PG_CONFIG) -> Path:
     """
     programs, libraries, data = (installed_path(it, pg_config) for it in ["--bindir", "--pkglibdir", "--sharedir"])
     skipped = shutil.ignore_patterns("stis*", "bitcode")
-    for folder in programs, libraries, data:
-        shutil.copytree(folder, f"{prefix}{folder}", copy_function=link, ignore=skipped, dirs_exist_ok=True)
+    shutil.copytree(programs, f"{prefix}{programs}")
+    for folder in libraries, data:
+        shutil.copytree(folder, f"{prefix}{folder}", copy_function=os.symlink, ignore=skipped, dirs_exist_ok=True)
     return Path(f"{prefix}{programs}")
 
 
-def link(source: str, target: str) -> None:
-    if Path(source).name in {"postgres", "initdb", "pg_ctl", "pg_upgrade"}:
-        shutil.copy(source, target)
-    elif not os.path.lexists(target):
-        os.symlink(source, target)
-
-
 def install_privately(prefix: Path, pg_config: str = PG_CONFIG) -> Path:
-    """As `mirror_server`, with this checkout's stis."""
-    programs = mirror_server(prefix, pg_config)
-    make = ["make", "--silent", "-C", str(ROOT), "install", f"DESTDIR={prefix}", f"PG_CONFIG={pg_config}"]
+    """As `mirror_server`, with this checkout's stis. conda-forge's builds cannot be moved, so it goes into them."""
+    programs = installed_path("--bindir", pg_config)
+    programs, root = (programs, "") if is_only_for_tests(programs) else (mirror_server(prefix, pg_config), str(prefix))
+    make = ["make", "--silent", "-C", str(ROOT), "install", f"DESTDIR={root}", f"PG_CONFIG={pg_config}"]
     subprocess.run(make, check=True)
     return programs
+
+
+def is_only_for_tests(programs: Path) -> bool:
+    return (programs.parent / "for-stis-tests").exists()
 
 
 def free_port() -> int:
@@ -98,7 +97,7 @@ class Cluster:
         )
         if check and done.returncode:
             log = self.log.read_text()[-2000:] if self.log.exists() else ""
-            raise RuntimeError(f"{command[0]} failed:\n{done.stderr}{log}")
+            raise RuntimeError(f"{command[0]} failed:\n{log}{done.stdout}{done.stderr}")
         return done.stdout + done.stderr
 
     def start(self, settings: Mapping[str, object]) -> None:

@@ -24,7 +24,7 @@ root=$stage/debian/$package
 install -D -m 755 -t "$root/usr/lib/postgresql/$major/lib" "$files"/lib/*
 install -D -m 644 -t "$root/usr/share/postgresql/$major/extension" "$files"/extension/*
 mkdir -p "$root/DEBIAN" "$root/usr/share/doc"
-cp -r "$files/doc" "$root/usr/share/doc/$package"
+cp -R "$files/doc" "$root/usr/share/doc/$package"
 mv "$root/usr/share/doc/$package"/{LICENSE,copyright}
 # dpkg-shlibdeps wants to stand in a source package.
 touch "$stage/debian/control"

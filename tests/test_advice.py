@@ -269,3 +269,9 @@ def test_an_index_that_a_parent_adopts_is_not_dropped(db):
     steps = advice(db, ["SELECT * FROM parent WHERE owner_no = 7"])
     assert [(step.action, step.table_name) for step in steps] == [("create", "public.b"), ("create", "public.parent")]
     follow(db, steps)
+
+
+def test_a_join_that_the_planner_removes_is_passed_over(db):
+    query = """SELECT a.code, top.price FROM items a LEFT JOIN items unused ON unused.id = a.stock,
+               (SELECT price FROM items WHERE id < 9 OFFSET 0) top WHERE a.owner_no = 7"""
+    assert created(db, [query]) == ["public.items USING btree (owner_no)"]

@@ -121,7 +121,7 @@ def test_nested_time_is_counted_once(db):
 
 
 def test_parallel_workers_and_plain_explain_are_not_calls(db):
-    db.execute("SET force_parallel_mode = on")
+    db.execute(f"SET {'force_parallel_mode' if db.info.server_version < 160000 else 'debug_parallel_query'} = on")
     db.execute(f"EXPLAIN {BY_OWNER}; {BY_OWNER}; SELECT count(*) FROM pg_class")
     advice(db)
     assert [row.calls for row in workload(db)] == [1]

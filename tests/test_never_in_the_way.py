@@ -8,6 +8,8 @@ import psycopg
 import pytest
 from helpers import BY_OWNER, advice, created, explain, rows, value, wait_for, workload
 
+from harness.cluster import installed_path
+
 INDEX = ["CREATE INDEX imagined ON items (owner_no)"]
 # IMMUTABLE, so that the planner runs it.
 DURING_PLANNING = "CREATE FUNCTION folded() RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN {}; RETURN 7; END $$"
@@ -119,6 +121,7 @@ def test_a_full_store_keeps_the_heavy_statements_and_fails_none(own_cluster):
         assert created(db) == ["public.items USING btree (owner_no)"]
 
 
+@pytest.mark.skipif(not (installed_path("--pkglibdir") / "hypopg.so").exists(), reason="conda-forge has no HypoPG")
 @pytest.mark.parametrize("libraries", ["stis, pg_stat_statements, hypopg", "hypopg, pg_stat_statements, stis"])
 def test_beside_pg_stat_statements_and_hypopg(own_cluster, libraries):
     own_cluster.restart({"shared_preload_libraries": libraries, "pg_stat_statements.track_planning": "on"})

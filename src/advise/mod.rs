@@ -57,7 +57,12 @@ pub fn outlook(order: Order, model: Option<Loaded>) -> Outcome<Outlook> {
     let (mut study, _) = Study::of(order)?;
     study.workload.consult(model);
     let ((advice, gains), oracle) = study.search_by(Method::Auto, search::search_with_gains);
-    let (built, _) = oracle.finish(&advice);
+    let (mut built, _) = oracle.finish(&advice);
+    for index in &mut built {
+        let name =
+            catalog::relation(index.definition.table).and_then(|it| index_name(&it, &index.definition.index, "idx"));
+        index.name = pg::text::encode(name.as_deref().unwrap_or("a new index"));
+    }
     let steps = steps_of(&study, &advice, &built)?;
     Ok(Outlook { workload: study.workload, advice, built, steps, gains, free_bytes: study.budget_bytes })
 }

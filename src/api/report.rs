@@ -19,7 +19,7 @@ use crate::worker::status;
 const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(60);
 const MOST_PLANS: usize = 5;
 const MOST_PLAN_LINES: usize = 40;
-const LONGEST_LINE: usize = 400;
+const LONGEST_LINE: usize = 300;
 const MEGABYTE: f64 = (1 << 20) as f64;
 
 const ACTIONS: &str = "

@@ -16,12 +16,11 @@ use crate::{capture, settings, worker};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// It must answer now.
+/// It must answer now, to the role that the worker has.
 pub fn add(server: &str) -> Outcome<()> {
     let name = require_superuser(server)?;
-    // Until 16, nothing else ends a wait for a host that is down.
-    let lacks_timeout = "SELECT true FROM pg_foreign_server s WHERE srvname = $1::name AND NOT EXISTS (
-                             SELECT FROM pg_options_to_table(s.srvoptions) WHERE option_name = 'connect_timeout')";
+    let lacks = "SELECT true FROM pg_foreign_server s WHERE srvname = $1::name AND NOT EXISTS (
+                     SELECT FROM pg_options_to_table(s.srvoptions) WHERE option_name = $2)";
     sandbox::as_owner(pg::current_role(), || {
         spi::change(&format!("CREATE FOREIGN TABLE IF NOT EXISTS stis_standby.{name} () SERVER {name}"), &[], |_| ());
         spi::change(
@@ -29,12 +28,13 @@ pub fn add(server: &str) -> Outcome<()> {
             &[],
             |_| (),
         );
-        if !spi::change(lacks_timeout, &[server], |_| ()).is_empty() {
-            spi::change(
-                &format!("ALTER SERVER {name} OPTIONS (ADD connect_timeout '{}')", PATIENCE.as_secs()),
-                &[],
-                |_| (),
-            );
+        // Some of libpq's waits for a host that is down cannot be cancelled.
+        for (option, value) in
+            [("connect_timeout", PATIENCE.as_secs().into()), ("tcp_user_timeout", PATIENCE.as_millis())]
+        {
+            if !spi::change(lacks, &[server, option], |_| ()).is_empty() {
+                spi::change(&format!("ALTER SERVER {name} OPTIONS (ADD {option} '{value}')"), &[], |_| ());
+            }
         }
     });
     let listed = sandbox::attempt(|| {
@@ -44,7 +44,7 @@ pub fn add(server: &str) -> Outcome<()> {
     let fault = || Message::new(ERRCODE_WRONG_OBJECT_TYPE, format!("{name} is not a server of postgres_fdw"));
     let node = listed?.into_iter().find(|it| it.server == server).ok_or_else(fault)?;
     let fault = || refusal("it is this very server");
-    news_of(&node)?.ok_or_else(fault)?;
+    sandbox::as_owner(pg_sys::BOOTSTRAP_SUPERUSERID.into(), || news_of(&node))?.ok_or_else(fault)?;
     worker::visit_at_commit();
     Ok(())
 }
@@ -72,7 +72,7 @@ pub fn all() -> Outcome<Vec<Node>> {
 pub fn fetch(node: &Node) -> Outcome<Option<News>> {
     let late = || Message::new(ERRCODE_CONNECTION_FAILURE, format!("it did not answer in {PATIENCE:?}"));
     transaction::catching(|| {
-        transaction::run(|| alarm::within(PATIENCE, || news_of(node)).unwrap_or_else(|| late().raise()))
+        alarm::within(PATIENCE, || transaction::run(|| news_of(node))).unwrap_or_else(|| late().raise())
     })
 }
 
@@ -122,8 +122,10 @@ pub fn own_news() -> Outcome<Vec<u8>> {
         let read =
             |row: spi::Row| (row.get::<pg_sys::Oid>(0).to_u32(), [1, 2].map(|column| row.get::<i64>(column) as u64));
         let scans = spi::map(scans, &[], read).into_iter().filter(|(_, counts)| *counts != [0; 2]).collect();
+        let indexes =
+            spi::map("SELECT indexrelid FROM pg_index WHERE indisvalid", &[], |row| row.get::<pg_sys::Oid>(0).to_u32());
         let is_streaming = spi::single::<bool>("SELECT true FROM pg_stat_wal_receiver", &[]).is_some();
-        Ok(FORMAT.encode(&News { origin: origin(), is_streaming, followers: followers(), entries, scans }))
+        Ok(FORMAT.encode(&News { origin: origin(), is_streaming, followers: followers(), entries, scans, indexes }))
     })
 }
 

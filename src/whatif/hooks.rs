@@ -23,7 +23,8 @@ pub type PlannedTable = (Ptr<pg_sys::PlannerInfo>, Ptr<pg_sys::RelOptInfo>);
 pub struct Planning<'a> {
     values: pg_sys::ParamListInfo,
     scenario: Scenario<'a>,
-    tables: RefCell<Vec<PlannedTable>>,
+    /// Each with its number in its query.
+    tables: RefCell<Vec<(PlannedTable, usize)>>,
     /// Grows with the indexes and the pairs of paths that the planner considers.
     pub work: Cell<u64>,
 }
@@ -72,8 +73,15 @@ impl<'a> Planning<'a> {
         work()
     }
 
+    /// From 16 the planner frees a table whose join it has removed.
+    fn remaining_tables(&self) -> Vec<PlannedTable> {
+        // SAFETY: the array only grows, and has had a place for each.
+        let remains = |&((root, info), number): &(PlannedTable, usize)| unsafe { *root.simple_rel_array.add(number) } == info.raw();
+        self.tables.take().into_iter().filter(remains).map(|(table, _)| table).collect()
+    }
+
     fn add_indexes(&self, root: Ptr<pg_sys::PlannerInfo>, table: Oid, info: Ptr<pg_sys::RelOptInfo>) {
-        self.tables.borrow_mut().push((root, info));
+        self.tables.borrow_mut().push(((root, info), info.relid as usize));
         let real = info.list(|it| it.indexlist).of_type::<pg_sys::IndexOptInfo>();
         let kept = real.filter(|index| !self.scenario.hidden.contains(&index.indexoid));
         // The newest comes first in the planner's own list, and wins a tie.
@@ -164,7 +172,7 @@ unsafe extern "C-unwind" fn upper_paths(
             && stage == pg_sys::UpperRelationKind::UPPERREL_FINAL
             && root.parent_root.is_null()
         {
-            pgrx_extern_c_guard(|| inspect(&planning.tables.take()));
+            pgrx_extern_c_guard(|| inspect(&planning.remaining_tables()));
         }
     }
 }

@@ -1,16 +1,19 @@
 //! Takes the standbys' traffic into this server's store, and their use of indexes into the worker's memory.
 
-use super::memory;
 use super::tuner::Tuner;
+use super::{memory, owned};
 use crate::fleet::standbys;
 use crate::pg::report::Message;
 use crate::pg::sandbox::Outcome;
 use crate::pg::{self, catalog, text, transaction};
 use crate::{capture, settings};
 
+/// For so long after a standby is first heard, its statements may not be expected yet.
+const NAPTIMES_TO_KNOW: u32 = 7;
+
 pub enum Heard {
-    /// Whether some other standby may be reading indexes out of sight.
-    All { is_any_unlisted: bool },
+    /// Whether a standby may still be reading indexes out of sight.
+    All { is_any_unseen: bool },
     /// Completes "waiting for ...".
     NotFrom(String),
 }
@@ -18,46 +21,53 @@ pub enum Heard {
 impl Tuner {
     pub fn listen_to_standbys(&mut self) -> Outcome<Heard> {
         let (nodes, mut followers) = transaction::run(|| standbys::all().map(|nodes| (nodes, standbys::followers())))?;
-        let (mut origins, mut streaming, mut silent) = (Vec::new(), 0, None);
         self.has_standbys = !nodes.is_empty();
+        let own = if self.has_standbys { transaction::run(owned::all) } else { Vec::new() };
+        let (mut origins, mut streaming, mut awaited) = (Vec::new(), 0, None);
         for node in &nodes {
             match standbys::fetch(node) {
                 Ok(Some(news)) if !origins.contains(&news.origin) => {
                     origins.push(news.origin);
                     followers = followers.saturating_add(news.followers);
                     streaming += usize::from(news.is_streaming);
-                    self.take_in(&node.server, news);
+                    // An index that it does not have yet would seem to be of no use to it.
+                    if own.iter().any(|index| index.is_valid && !news.indexes.contains(&index.oid.to_u32())) {
+                        awaited = Some((node, "catch up", None));
+                    }
+                    self.take_in(&node.server, news)?;
                 }
                 Ok(_) => {}
-                Err(fault) if fault.is_cancel() => return Err(fault),
-                Err(fault) => silent = Some((node, fault)),
+                Err(fault) if self.seat.is_stopped() => return Err(fault),
+                Err(fault) => awaited = Some((node, "answer", Some(fault))),
             }
         }
         let is_listed = |name: &str| nodes.iter().any(|node| node.server == name);
         transaction::run(|| self.memory.standbys.keep(is_listed, |oid| catalog::relation(oid.into()).is_some()));
-        let Some((node, fault)) = silent else {
-            // Or a cycle that is cut short would take the same calls in again.
-            return self
-                .has_standbys
-                .then(|| memory::save(&self.memory))
-                .transpose()
-                .map(|_| Heard::All { is_any_unlisted: followers > streaming });
+        let Some((node, deed, fault)) = awaited else {
+            let is_any_new = self.memory.standbys.joined_at
+                > Some(pg::clock() - (settings::naptime() * NAPTIMES_TO_KNOW).as_micros() as i64);
+            return Ok(Heard::All { is_any_unseen: followers > streaming || is_any_new });
         };
         // Anyone can read the status, and the cause may name hosts and users.
-        let what = transaction::run(|| format!("standby {} to answer", text::quote_identifier(&node.server)));
-        if self.memory.waiting_for.as_ref() != Some(&what) {
+        let what = transaction::run(|| format!("standby {} to {deed}", text::quote_identifier(&node.server)));
+        if let Some(fault) = fault.filter(|_| self.memory.waiting_for.as_ref() != Some(&what)) {
             Message { text: format!("stis: waiting for {what}: {}", fault.text), ..fault }.log();
         }
         self.memory.watch.note_gap();
         Ok(Heard::NotFrom(what))
     }
 
-    fn take_in(&mut self, name: &str, news: tuning::standbys::News) {
+    fn take_in(&mut self, name: &str, news: tuning::standbys::News) -> Outcome<()> {
         if !self.memory.standbys.knows(name) {
             self.memory.watch.note_gap();
+            self.memory.standbys.joined_at = Some(pg::clock());
+            self.memory.indexes.values_mut().for_each(|index| index.idle_seconds = 0.0);
         }
         let entries = self.memory.standbys.hear(name, news);
+        // First, or a cycle that is cut short would take the same calls in again.
+        memory::save(&self.memory)?;
         capture::store()
             .inspect(|store| entries.iter().for_each(|it| store.absorb(it, pg::clock(), settings::half_life())));
+        Ok(())
     }
 }

@@ -150,7 +150,7 @@ impl Tuner {
     /// Returns whether there is more to do soon.
     fn cycle(&mut self) -> Outcome<bool> {
         let heard = self.listen_to_standbys()?;
-        let has_standby = !matches!(heard, Heard::All { is_any_unlisted: false });
+        let has_standby = !matches!(heard, Heard::All { is_any_unseen: false });
         let survey = transaction::run(|| Survey::take(&self.memory.standbys, has_standby))?;
         self.collect_index_model()?;
         self.collect_other_model()?;

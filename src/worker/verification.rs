@@ -123,6 +123,7 @@ impl Tuner {
             // A partition that was made ahead of time has had no chance yet.
             (index.bytes > EMPTY_INDEX_BYTES || !index.is_on_partition)
                 && known.idle_seconds > horizon
+                && known.scans == index.scans
                 && !known.serves.iter().any(|&id| self.memory.watch.is_awaited(id))
         };
         let free =

@@ -5,7 +5,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use crate::charts::{Axis, Chart};
 use crate::{Action, Point, Report};
 
-const MOST_LISTED: usize = 20;
+const MOST_LISTED: usize = 12;
 
 pub fn render(report: &Report) -> String {
     let page = html! {
@@ -28,6 +28,7 @@ pub fn render(report: &Report) -> String {
                     (section("Gain against budget", report.gains.len() < 2, "No new index would pay at any budget.", || gains(report)))
                     (section("Predicted against measured gain", report.trials.is_empty(), "No index has been timed yet.", || trials(report)))
                 }
+                (section("Plans before and after", report.plans.is_empty(), "The advice changes no plan that you may see.", || plans(report)))
                 (section("Drift and actions", report.drifts.is_empty() && report.actions.is_empty(), "The worker has done nothing yet.", || time_line(report)))
                 (section("Training", report.losses.is_empty(), "No model has been trained yet.", || training(report)))
             }
@@ -66,7 +67,7 @@ fn statements(report: &Report) -> Markup {
                     div.figures {
                         b { (percent(&it.share)) }
                         span.bar { span style={ "width:" (percent(&it.share)) } {} }
-                        span.note { (number(&it.calls.round())) " × " (number(&it.milliseconds)) " ms" }
+                        span.note { (number(&it.calls.round())) (PreEscaped(" &times; ")) (number(&it.milliseconds)) " ms" }
                     }
                     code { (it.text) }
                 }
@@ -78,17 +79,22 @@ fn statements(report: &Report) -> Markup {
 
 fn advice(report: &Report) -> Markup {
     html! {
-        ol.rows {
-            @for step in &report.steps {
-                li {
-                    div.figures {
-                        @if let Some(share) = &step.time_saved { b { "saves " (percent(share)) } }
-                        @if let Some(size) = &step.size { span.note { (size) } }
-                    }
-                    div { code { (step.ddl) } p.note { (step.reason) } }
+    ol.rows {
+        @for step in &report.steps {
+            li {
+                div.figures {
+                    @if let Some(share) = &step.time_saved { b { "saves " (percent(share)) } }
+                    @if let Some(size) = &step.size { span.note { (size) } }
                 }
+                div { code { (step.ddl) } p.note { (step.reason) } }
             }
         }
+    }
+    }
+}
+
+fn plans(report: &Report) -> Markup {
+    html! {
         @for plans in &report.plans {
             article {
                 h3 { code { (plans.statement) } }
@@ -116,7 +122,7 @@ fn gains(report: &Report) -> Markup {
 fn trials(report: &Report) -> Markup {
     let dots: Vec<_> = report.trials.iter().map(|it| (it.predicted.log10(), it.measured.log10())).collect();
     let most = dots.iter().map(|it| it.0.max(it.1)).filter(|it| it.is_finite()).fold(1.0, f64::max);
-    let times = |power: &f64| format!("{}×", number(&10_f64.powf(*power)));
+    let times = |power: &f64| format!("{}x", number(&10_f64.powf(*power)));
     let x = Axis { title: "Predicted speed-up", label: &times, covers: &[0.0] };
     let chart = Chart { dots: &dots, guide: &[(0.0, 0.0), (most, most)], ..Chart::default() };
     html! {
@@ -124,7 +130,7 @@ fn trials(report: &Report) -> Markup {
         table {
             tr { th { "Index" } th { "Predicted" } th { "Measured" } }
             @for it in report.trials.iter().take(MOST_LISTED) {
-                tr { td { code { (it.subject) } } td { (number(&it.predicted)) "×" } td { (number(&it.measured)) "×" } }
+                tr { td { code { (it.subject) } } td { (number(&it.predicted)) "x" } td { (number(&it.measured)) "x" } }
             }
         }
         (and_more(report.trials.len(), "the chart"))

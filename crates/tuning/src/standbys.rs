@@ -31,6 +31,8 @@ pub struct News {
     pub followers: usize,
     pub entries: Vec<Entry>,
     pub scans: Scans,
+    /// The valid ones that it has replayed.
+    pub indexes: Vec<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -39,6 +41,8 @@ pub struct Standbys {
     counted: BTreeMap<String, (BTreeMap<StatementId, Usage>, Scans)>,
     /// On all of them, since each was first heard.
     scans: Scans,
+    /// When the latest of them was first heard.
+    pub joined_at: Option<Microseconds>,
 }
 
 impl Standbys {
