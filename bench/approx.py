@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench.aggregates import DATA, Answer, Cell, Data, Query, Tally, by_sample, by_stis, exact, random_queries
-from bench.quality import load_real
+from bench.workload import load_real
 from harness.cluster import Cluster, Connection
 from harness.shards import add_shard
 

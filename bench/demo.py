@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from functools import partial
 from threading import Event, Thread
 
-from bench.drift import follow, mix, phase, start_worker
+from bench.drift import follow, start_worker
 from bench.judge import median_ms, weighted_total
-from bench.workload import SERVER_SETTINGS, TAXI, Statement, load_taxi, read_workload, send
+from bench.workload import SERVER_SETTINGS, TAXI, Statement, load_taxi, mix, phase, read_workload, send
 from harness.clients import Clients
 from harness.cluster import Cluster, Connection, private_cluster
 

@@ -8,8 +8,8 @@ from itertools import product
 from bench.judge import median_ms, weighted_total
 from bench.quality import from_traffic
 from bench.scale import many_partitions, many_tables, measure
-from bench.workload import TAXI, Statement, load_taxi, read_workload
-from harness.clients import Clients, Mix
+from bench.workload import TAXI, Statement, load_taxi, mix, phase, read_workload
+from harness.clients import Clients
 from harness.cluster import Cluster, Connection
 
 QUIET_SECONDS = 40
@@ -20,14 +20,6 @@ HISTORY = """
     WHERE action NOT IN ('create', 'verify') ORDER BY at"""
 MEGABYTES = "SELECT sum(pg_relation_size(oid)) / 2 ^ 20 FROM pg_class WHERE starts_with(relname, 'stis_')"
 IS_BUSY = "SELECT worker = 'building' FROM stis_status"
-
-
-def phase(workload: list[Statement], name: str) -> list[Statement]:
-    return [statement for statement in workload if statement.phase in (name, "ingest")]
-
-
-def mix(workload: list[Statement]) -> Mix:
-    return {statement.text: statement.calls for statement in workload}
 
 
 def start_worker(connection: Connection, database: str, budget: str = "100MB") -> None:

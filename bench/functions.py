@@ -1,4 +1,4 @@
-"""Every SQL function and view, on a small input and on one ten times as large."""
+"""Every SQL function and view that needs no standby, on a small input and on one ten times as large."""
 
 import time
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from harness.shards import add_shard
 TABLES, ROWS_TO_ESTIMATE, ITEMS, DELIVERIES, SHARDS = 10, 100_000, 20_000, 400, 1
 QUERY = "SELECT * FROM t0 WHERE a = 7"
 AN_INDEX = "(SELECT min(index_name)::regclass FROM stis_indexes WHERE state IN ('trial', 'active'))"
-# Those that take long, or that only work once, are timed once. Each is rolled back.
+# Each call is rolled back.
 REPEATED = {
     "stis_workload": "TABLE stis_workload",
     "stis_what_if()": "SELECT stis_what_if('{CREATE INDEX ON t0 (a)}')",

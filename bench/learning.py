@@ -11,8 +11,7 @@ from pathlib import Path
 from random import Random
 
 from bench.judge import Trial, score, try_answer
-from bench.quality import load_tpcds
-from bench.workload import TAXI, Statement, arguments, load_taxi, read_workload, send
+from bench.workload import TAXI, Statement, arguments, load_taxi, load_tpcds, read_workload, send, tpcds_peers
 from harness.cluster import Cluster, Connection
 
 # A method, and the part of the model that it does without.
@@ -186,6 +185,6 @@ def tpcds(cluster: Cluster, folder: Path, seeds: range, measure: bool) -> None:
     with cluster.database() as database:
         load_tpcds(cluster, database, folder)
         tried = cache(lambda script: try_answer(cluster, database, workload, script, timeout_s=10 if measure else None))
-        peers = [folder / "answers" / f"{name}.sql" for name in ["extend-wide-1000", "index-advisor"]]
+        peers = tpcds_peers(folder)
         judged = [("auto" if measure else "ddpg", "nothing")]
         over_seeds(cluster, database, Setup(workload, "1000MB", False, peers, judged, 2, tried), seeds, measure)

@@ -1,16 +1,24 @@
 """How good the advice is, beside the peers' answers."""
 
-import gzip
 import statistics
-import subprocess
-import tempfile
 from pathlib import Path
 
 from bench.judge import Trial, judge
-from bench.workload import TAXI, Advice, Statement, advise, load_taxi, read_workload, send, with_more_writes
-from harness.cluster import ROOT, Cluster
-
-REAL = ROOT / "bench" / "real"
+from bench.workload import (
+    REAL,
+    TAXI,
+    Advice,
+    Statement,
+    advise,
+    load_real,
+    load_taxi,
+    load_tpcds,
+    read_workload,
+    send,
+    tpcds_peers,
+    with_more_writes,
+)
+from harness.cluster import Cluster
 
 
 def from_traffic(
@@ -61,29 +69,13 @@ def taxi(cluster: Cluster) -> None:
         compare(cluster, database, heavy, own, [], timeout_s=10)
 
 
-def load_tpcds(cluster: Cluster, database: str, folder: Path) -> None:
-    schema = (folder / "schema.sql").read_text()
-    cluster.psql(database, schema)
-    with tempfile.TemporaryDirectory() as rows:
-        for table in (line.split()[2] for line in schema.splitlines()):
-            subprocess.run(["tpcgen-cli", "tpcds", "csv", "-q", "-s", "1", "-T", table, "-o", rows], check=True)
-            cluster.psql(database, f"\\copy {table} FROM '{rows}/{table}.csv' CSV HEADER")
-    cluster.psql(database, "VACUUM ANALYZE")
-
-
 def tpcds(cluster: Cluster, folder: Path) -> None:
     """`folder` holds the TPC's schema.sql and queries/, and the peers' answers/."""
     workload = read_workload(folder / "queries")
     with cluster.database() as database:
         load_tpcds(cluster, database, folder)
         own = {f"stis, {budget}": from_queries(cluster, database, workload, budget) for budget in ["360MB", "1000MB"]}
-        peers = [folder / "answers" / f"{name}.sql" for name in ["extend-wide-1000", "index-advisor"]]
-        compare(cluster, database, workload, own, [path for path in peers if path.exists()], timeout_s=5)
-
-
-def load_real(cluster: Cluster, database: str, folder: Path, name: str) -> None:
-    with gzip.open(folder / f"{name}.csv.gz", "rt") as rows:
-        cluster.client("psql", "-Xq", "-v", "ON_ERROR_STOP=1", "-f", REAL / f"{name}.sql", database, text=rows.read())
+        compare(cluster, database, workload, own, tpcds_peers(folder), timeout_s=5)
 
 
 def real(cluster: Cluster, folder: Path) -> None:

@@ -15,13 +15,13 @@ from itertools import count
 from pathlib import Path
 
 from bench.workload import SERVER_SETTINGS
-from harness.cluster import Cluster, Connection, private_cluster
+from harness.cluster import Cluster, Connection, child_processes, private_cluster
 
 CLIENTS = 64
 TRANSACTIONS_A_SECOND = 1000
 # The default store holds 10,000.
 DISTINCT_STATEMENTS = 2**14 - 1
-SETTINGS = SERVER_SETTINGS | {"stis.naptime": "1min", "shared_buffers": "512MB", "max_connections": 100}
+SETTINGS = SERVER_SETTINGS | {"stis.naptime": "20s", "shared_buffers": "512MB", "max_connections": 100}
 SWAP_SECONDS = 30
 COLUMNS = [f"c{number}" for number in range(14)]
 TABLES = f"""
@@ -52,12 +52,8 @@ class Side:
     clients: "subprocess.Popen[str]"
     megabytes: list[float] = field(default_factory=list)
 
-    def server_processes(self) -> list[int]:
-        postmaster = self.cluster.pid
-        return [postmaster, *map(int, Path(f"/proc/{postmaster}/task/{postmaster}/children").read_text().split())]
-
     def move_to(self, core: int) -> None:
-        for process in self.clients.pid, *self.server_processes():
+        for process in self.clients.pid, self.cluster.pid, *child_processes(self.cluster.pid):
             subprocess.run(["taskset", "--pid", "--cpu-list", str(core), str(process)], capture_output=True)
 
     def note_memory(self, connection: Connection) -> None:

@@ -1,14 +1,19 @@
 """Workloads, and asking stis about them."""
 
+import gzip
 import re
 import statistics
+import subprocess
+import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from harness.clients import Mix
 from harness.cluster import ROOT, Cluster, Connection
 
 TAXI = ROOT / "bench" / "taxi"
+REAL = ROOT / "bench" / "real"
 HEADED_STATEMENT = re.compile(r"^-- (\w+) (\w+) (\d+)\n(.+?;)$", re.MULTILINE | re.DOTALL)
 SERVER_SETTINGS = {
     "stis.naptime": "1d",
@@ -91,3 +96,31 @@ def advise(connection: Connection, workload: list[Statement], budget: str | None
     seconds = time.perf_counter() - start
     sizes = {ddl.split(" ON ")[0].split()[-1]: size for action, ddl, size in rows if action == "create"}
     return Advice([row[1] for row in rows], sizes, seconds, seconds / seconds_per_pass(connection, workload))
+
+
+def load_tpcds(cluster: Cluster, database: str, folder: Path) -> None:
+    schema = (folder / "schema.sql").read_text()
+    cluster.psql(database, schema)
+    with tempfile.TemporaryDirectory() as rows:
+        for table in (line.split()[2] for line in schema.splitlines()):
+            subprocess.run(["tpcgen-cli", "tpcds", "csv", "-q", "-s", "1", "-T", table, "-o", rows], check=True)
+            cluster.psql(database, f"\\copy {table} FROM '{rows}/{table}.csv' CSV HEADER")
+    cluster.psql(database, "VACUUM ANALYZE")
+
+
+def load_real(cluster: Cluster, database: str, folder: Path, name: str) -> None:
+    with gzip.open(folder / f"{name}.csv.gz", "rt") as rows:
+        cluster.client("psql", "-Xq", "-v", "ON_ERROR_STOP=1", "-f", REAL / f"{name}.sql", database, text=rows.read())
+
+
+def phase(workload: list[Statement], name: str) -> list[Statement]:
+    return [statement for statement in workload if statement.phase in (name, "ingest")]
+
+
+def mix(workload: list[Statement]) -> Mix:
+    return {statement.text: statement.calls for statement in workload}
+
+
+def tpcds_peers(folder: Path) -> list[Path]:
+    answers = [folder / "answers" / f"{name}.sql" for name in ["extend-wide-1000", "index-advisor"]]
+    return [path for path in answers if path.exists()]

@@ -15,13 +15,11 @@ Mix = Mapping[str, float]
 class Clients:
     """Set `mix` at any time. A lost connection is made again; every error is kept in `errors`."""
 
-    def __init__(
-        self, cluster: Cluster, database: str, mix: Mix, count: int = 2, pause: float = 0.004, user: str = "postgres"
-    ) -> None:
+    def __init__(self, cluster: Cluster, database: str, mix: Mix, count: int = 2, pause: float = 0.004) -> None:
         self.mix = mix
         self.errors: list[psycopg.Error] = []
         self._done = Event()
-        self._threads = [Thread(target=self._send, args=(cluster, database, user, pause, n)) for n in range(count)]
+        self._threads = [Thread(target=self._send, args=(cluster, database, pause, n)) for n in range(count)]
 
     def __enter__(self) -> "Clients":
         for thread in self._threads:
@@ -33,14 +31,14 @@ class Clients:
         for thread in self._threads:
             thread.join()
 
-    def _send(self, cluster: Cluster, database: str, user: str, pause: float, seed: int) -> None:
+    def _send(self, cluster: Cluster, database: str, pause: float, seed: int) -> None:
         dice, connection = random.Random(seed), None
         while not self._done.wait(pause):
             mix = self.mix
             try:
                 if mix:
                     if connection is None or connection.closed:
-                        connection = cluster.connect(database, user)
+                        connection = cluster.connect(database)
                     connection.execute(dice.choices(list(mix), list(mix.values()))[0])
             except psycopg.Error as error:
                 self.errors.append(error)

@@ -57,6 +57,10 @@ def is_only_for_tests(programs: Path) -> bool:
     return (programs.parent / "for-stis-tests").exists()
 
 
+def child_processes(pid: int) -> list[int]:
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

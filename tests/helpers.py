@@ -1,5 +1,4 @@
 import time
-from pathlib import Path
 
 from psycopg.rows import namedtuple_row
 
@@ -28,10 +27,6 @@ TRAIN_READINGS = "SELECT stis_approx_train('readings', '{is_ok, mood, level, pri
 
 def approx(connection, query, confidence=0.95):
     return rows(connection, "SELECT * FROM stis_approx(%s, %s)", [query, confidence])
-
-
-def child_processes(pid):
-    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
 def rows(connection, query, parameters=None):

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from helpers import BY_OWNER, ITEMS, child_processes, rows, status, value, wait_for
+from helpers import BY_OWNER, ITEMS, rows, status, value, wait_for
 
 from bench import learning as benchmark
 from bench.workload import Statement
+from harness.cluster import child_processes
 
 QUERIES = [BY_OWNER, "SELECT * FROM items WHERE code = 'a'", "SELECT * FROM items ORDER BY price DESC LIMIT 3"]
 QUERIES += ["SELECT id FROM items WHERE owner_no IN (1, 2) AND price > 900 AND code < '1' ORDER BY price"]

@@ -9,7 +9,6 @@ from helpers import (
     TRANSFERS,
     backlog,
     built,
-    child_processes,
     configure,
     created,
     history,
@@ -18,6 +17,8 @@ from helpers import (
     value,
     wait_for,
 )
+
+from harness.cluster import child_processes
 
 TRAINER = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'stis trainer'"
 # Training has the lowest priority, beside clients that never rest.

@@ -44,9 +44,8 @@ pub fn tested_boolean(clause: Node) -> Option<Node> {
 
 /// Two significant digits at most, as in a limit that somebody chose.
 pub fn is_round_number(node: Node) -> bool {
-    let numbers =
-        [pg_sys::INT2OID, pg_sys::INT4OID, pg_sys::INT8OID, pg_sys::FLOAT4OID, pg_sys::FLOAT8OID, pg_sys::NUMERICOID];
-    let Some(constant) = node.cast::<pg_sys::Const>().filter(|it| !it.constisnull && numbers.contains(&it.consttype))
+    let Some(constant) =
+        node.cast::<pg_sys::Const>().filter(|it| !it.constisnull && catalog::NUMBERS.contains(&it.consttype))
     else {
         return false;
     };

@@ -67,20 +67,7 @@ pub fn key(operand: Operand, expression: Node, fit: &Fit, collation: Oid) -> Key
 
 /// In bytes, by its type or length limit.
 pub fn largest_size(expression: Node) -> Option<u32> {
-    largest_size_of(expression.type_oid(), expression.type_modifier())
-}
-
-pub fn largest_size_of(type_oid: Oid, modifier: i32) -> Option<u32> {
-    /// Its length, its type, its flags and padding.
-    const RANGE_OVERHEAD: u32 = 24;
-    let domain = catalog::type_row(type_oid).filter(|row| row.typtype as u8 == pg_sys::TYPTYPE_DOMAIN);
-    let (base, modifier) = (catalog::base_type(type_oid), domain.map_or(modifier, |row| row.typtypmod));
-    match (catalog::range_subtype(base), pg::datum::Layout::of(base).length) {
-        (Oid::INVALID, length) => {
-            u32::try_from(if length > 0 { length.into() } else { catalog::largest_size(base, modifier) }).ok()
-        }
-        (bound, _) => Some(RANGE_OVERHEAD + 2 * largest_size_of(bound, -1)?),
-    }
+    catalog::largest_size(expression.type_oid(), expression.type_modifier())
 }
 
 /// Whether the current role's statement may put this expression into advice.

@@ -9,7 +9,6 @@ use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys::{self, Oid};
 
 use super::models::Spec;
-use super::question::NUMBERS;
 use super::table::Table;
 use crate::analyze::postgis;
 use crate::learn::trainer;
@@ -113,7 +112,7 @@ fn choose(table: &Table, wanted: usize, random: &mut Rng) -> (usize, Vec<(u32, P
 fn programs(table: Oid, column: &str, type_oid: Oid) -> Vec<Program> {
     let (name, base) = (text::quote_identifier(column), catalog::base_type(type_oid));
     let axes = match base {
-        _ if NUMBERS.contains(&base) => vec![format!("{name}::float8")],
+        _ if catalog::NUMBERS.contains(&base) => vec![format!("{name}::float8")],
         _ if catalog::is_date_or_time(base) || base == pg_sys::INTERVALOID => {
             vec![format!("date_part('epoch', {name})")]
         }

@@ -10,8 +10,6 @@ use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, catalog, executor, text, version};
 
 const SHAPE: &str = "It takes SELECT with COUNT, SUM and AVG from one table, with WHERE and GROUP BY.";
-pub const NUMBERS: [Oid; 6] =
-    [pg_sys::INT2OID, pg_sys::INT4OID, pg_sys::INT8OID, pg_sys::FLOAT4OID, pg_sys::FLOAT8OID, pg_sys::NUMERICOID];
 
 #[derive(Clone)]
 pub struct Question {
@@ -118,8 +116,9 @@ impl Question {
             let Some(row) = catalog::type_row(catalog::base_type(node.type_oid())) else { return false };
             let is_text = [pg_sys::TEXTOID, pg_sys::VARCHAROID, pg_sys::NAMEOID].contains(&row.oid)
                 || row.oid == pg_sys::BPCHAROID && node.type_modifier() >= 0;
-            let is_other =
-                NUMBERS.contains(&row.oid) || row.oid == pg_sys::UUIDOID || b"BDE".contains(&(row.typcategory as u8));
+            let is_other = catalog::NUMBERS.contains(&row.oid)
+                || row.oid == pg_sys::UUIDOID
+                || b"BDE".contains(&(row.typcategory as u8));
             is_other || is_text && node.collation() != Oid::INVALID && catalog::is_deterministic(node.collation())
         })
     }
@@ -161,7 +160,7 @@ impl Wanted {
         if !call.aggdistinct.is_null() {
             return Err(refusal(format!("{}(DISTINCT)", function.to_uppercase())));
         }
-        if !NUMBERS.contains(&call.aggtype) {
+        if !catalog::NUMBERS.contains(&call.aggtype) {
             return Err(refusal(format!("{} of {}", function.to_uppercase(), catalog::type_name(call.aggtype, -1))));
         }
         Ok(Self { name, aggregate, argument, filter: call.at(|it| it.aggfilter).map(Ptr::node) })

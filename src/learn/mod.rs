@@ -9,7 +9,7 @@ use learning::experience::{Experience, Outline, Signature};
 use learning::training::Course;
 use learning::{Loaded, Model};
 use neural::job::{Checkpoint, Job, Subject};
-use pgrx::PgSqlErrorCode::{ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE};
+use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 
 use crate::advise::{Oracle, Order, Policy, Study};
 use crate::pg;
@@ -37,9 +37,7 @@ pub fn train(order: Order, is_to_measure: bool) -> Outcome<(Model, String)> {
 }
 
 pub fn model_in(checkpoint: &Checkpoint) -> Outcome<Model> {
-    let fault =
-        |cause| Message::new(ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, format!("training left no usable model: {cause}"));
-    Ok(Loaded::from_bytes(&checkpoint.state).map_err(fault)?.model)
+    Ok(Loaded::from_bytes(&checkpoint.state).map_err(trainer::unusable)?.model)
 }
 
 /// The last model, having met these statements, and a seed.

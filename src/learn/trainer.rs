@@ -80,3 +80,7 @@ impl Drop for Trainer {
         self.end();
     }
 }
+
+pub fn unusable(cause: traffic::file::Unreadable) -> Message {
+    Message::new(ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, format!("training left no usable model: {cause}"))
+}

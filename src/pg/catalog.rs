@@ -11,6 +11,9 @@ use super::text::{self, quote_identifier};
 pub use super::version::owns;
 use super::{ffi, spi};
 
+pub const NUMBERS: [Oid; 6] =
+    [pg_sys::INT2OID, pg_sys::INT4OID, pg_sys::INT8OID, pg_sys::FLOAT4OID, pg_sys::FLOAT8OID, pg_sys::NUMERICOID];
+
 /// Wraps look-ups that take only plain values.
 macro_rules! look_ups {
     ($($name:ident = $function:ident($($argument:ident: $kind:ty),*) -> $result:ty;)*) => {
@@ -43,7 +46,7 @@ look_ups! {
     element_type = get_element_type(type_oid: Oid) -> Oid;
     range_subtype = get_range_subtype(type_oid: Oid) -> Oid;
     type_collation = get_typcollation(type_oid: Oid) -> Oid;
-    largest_size = type_maximum_size(type_oid: Oid, modifier: i32) -> i32;
+    declared_size = type_maximum_size(type_oid: Oid, modifier: i32) -> i32;
     usual_size = get_typavgwidth(type_oid: Oid, modifier: i32) -> i32;
     average_width = get_attavgwidth(table: Oid, column: i16) -> i32;
 }
@@ -208,6 +211,20 @@ pub fn is_simple_type(type_oid: Oid) -> bool {
         pg_sys::TYPTYPE_RANGE | pg_sys::TYPTYPE_MULTIRANGE => type_oid.to_u32() < pg_sys::FirstNormalObjectId,
         _ => false,
     })
+}
+
+/// In bytes, by the type or its length limit.
+pub fn largest_size(type_oid: Oid, modifier: i32) -> Option<u32> {
+    /// Its length, its type, its flags and padding.
+    const RANGE_OVERHEAD: u32 = 24;
+    let domain = type_row(type_oid).filter(|row| row.typtype as u8 == pg_sys::TYPTYPE_DOMAIN);
+    let (base, modifier) = (base_type(type_oid), domain.map_or(modifier, |row| row.typtypmod));
+    match (range_subtype(base), super::datum::Layout::of(base).length) {
+        (Oid::INVALID, length) => {
+            u32::try_from(if length > 0 { length.into() } else { declared_size(base, modifier) }).ok()
+        }
+        (bound, _) => Some(RANGE_OVERHEAD + 2 * largest_size(bound, -1)?),
+    }
 }
 
 pub fn is_date_or_time(type_oid: Oid) -> bool {

@@ -1,7 +1,7 @@
 //! A channel's model, which is a row of its table, and the job that trains it.
 
 use neural::job::{Checkpoint, Job, Subject};
-use pgrx::PgSqlErrorCode::{ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE};
+use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_sys::Oid;
 use schedule::journal::Delivery;
 use schedule::training::{LEAST_DELIVERIES, MOST_DELIVERIES, Recording};
@@ -62,9 +62,7 @@ pub fn job(table: Oid, mut deliveries: Vec<Delivery>) -> Outcome<Job> {
 
 /// Unless the channel is gone.
 pub fn store(table: Oid, trained: &Checkpoint) -> Outcome<Model> {
-    let fault =
-        |cause| Message::new(ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, format!("training left no usable model: {cause}"));
-    let model = Model::from_bytes(&trained.state).map_err(fault)?;
+    let model = Model::from_bytes(&trained.state).map_err(trainer::unusable)?;
     if let Some(channel) = Channel::open(table, Access::WriteLatest) {
         rows(&channel).map(|row| channel.try_delete(row)).for_each(drop);
         let (id, payload) = (-channel::new_ids()(), Blob::new(&trained.state));

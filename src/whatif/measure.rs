@@ -154,7 +154,7 @@ impl Workshop {
     }
 
     fn profile(&mut self, definition: &Definition, source: Source) -> Outcome<Profile> {
-        let predicate = predicate_sql(definition);
+        let predicate = definition.index.predicate_sql();
         let pages = self.samples.pages(source)?;
         let passing = predicate.as_ref().map(|predicate| self.samples.passing(source, predicate)).transpose()?;
         let stored = |column: &Column| self.samples.stored(source, &values_sql(column, predicate.as_deref()), column);
@@ -212,7 +212,7 @@ impl Workshop {
         if definition.method != Method::Gist || is_presorted(definition) {
             return 0.0;
         }
-        let key = values_sql(&definition.columns[0], predicate_sql(definition).as_deref());
+        let key = values_sql(&definition.columns[0], definition.index.predicate_sql().as_deref());
         let steps = format!(
             "SELECT ({key} > lag({key}) OVER ())::int - ({key} < lag({key}) OVER ())::int FROM {}",
             source.sampled()
@@ -232,11 +232,6 @@ pub(super) const TUPLE_HEADER: u32 = 8;
 fn is_presorted(definition: &Definition) -> bool {
     definition.method == Method::Gist
         && definition.keys().all(|(_, class)| class.function(pg_sys::GIST_SORTSUPPORT_PROC).is_some())
-}
-
-pub(super) fn predicate_sql(definition: &Definition) -> Option<String> {
-    let conditions = &definition.index.predicate;
-    (!conditions.is_empty()).then(|| conditions.iter().map(|condition| &condition.sql).join(" AND "))
 }
 
 /// An expression that can raise is evaluated only where the index would evaluate it.

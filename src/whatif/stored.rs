@@ -62,7 +62,7 @@ pub fn summary_size(class: &Class, type_oid: Oid) -> Option<u32> {
         Method::Hash => Some(4),
         Method::Gin if (class.input_type, &*class.name) == (pg_sys::JSONBOID, "jsonb_ops") => Some(JSONB_ENTRY),
         Method::Gin if stored == pg_sys::ANYELEMENTOID => {
-            operand::largest_size_of(catalog::element_type(catalog::base_type(type_oid)), -1)
+            catalog::largest_size(catalog::element_type(catalog::base_type(type_oid)), -1)
         }
         Method::Gist if postgis::is_box(stored) => Some(POSTGIS_BOX),
         _ => fixed_size(class),

@@ -7,7 +7,7 @@ use pgrx::PgSqlErrorCode;
 
 use super::definition::{Column, Definition};
 use super::family::Member;
-use super::measure::{TUPLE_HEADER, Workshop, predicate_sql, values_sql};
+use super::measure::{TUPLE_HEADER, Workshop, values_sql};
 use super::sample::Source;
 use super::stored::Encoding;
 use crate::pg::report::Message;
@@ -30,7 +30,7 @@ impl Workshop {
         member: &Member,
     ) -> Outcome<()> {
         let refuse = |why: &str| Err(Message::new(PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED, why));
-        let predicate = predicate_sql(definition);
+        let predicate = definition.index.predicate_sql();
         let unbounded = !definition.is_bounded();
         if !definition.index.include.is_empty() && unbounded {
             return refuse("including columns would let a write fail");

@@ -11,7 +11,7 @@ use itertools::Itertools;
 use pgrx::pg_sys::{self, AlterTableStmt, AlterTableType, Oid};
 
 use super::owned;
-use crate::analyze::{operand, postgis};
+use crate::analyze::postgis;
 use crate::pg::classes::{self, Classes};
 use crate::pg::ffi::unguarded;
 use crate::pg::node::{Memory, Node, Ptr};
@@ -148,7 +148,7 @@ fn survives(table: Oid, index: Oid, changes: &[Change], classes: &Classes, memor
                 if !has_class || !matches!(method, Method::Btree | Method::Brin) {
                     return Ok(false);
                 }
-                column.largest_bytes = operand::largest_size_of(change.type_oid, change.modifier);
+                column.largest_bytes = catalog::largest_size(change.type_oid, change.modifier);
             }
         }
         Ok(definition.is_bounded())

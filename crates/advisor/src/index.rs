@@ -130,10 +130,11 @@ impl Index {
         if self.method == Method::Brin {
             sql += &format!(" WITH (pages_per_range = {BRIN_RANGE_PAGES}, autosummarize = on)");
         }
-        if !self.predicate.is_empty() {
-            sql += &format!(" WHERE {}", self.predicate.iter().map(|condition| &condition.sql).join(" AND "));
-        }
-        sql
+        sql + &self.predicate_sql().map_or(String::new(), |predicate| format!(" WHERE {predicate}"))
+    }
+
+    pub fn predicate_sql(&self) -> Option<String> {
+        (!self.predicate.is_empty()).then(|| self.predicate.iter().map(|condition| &condition.sql).join(" AND "))
     }
 
     /// Of its definition, without its table. Models store it, so it must not change between releases.

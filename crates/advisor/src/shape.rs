@@ -83,9 +83,14 @@ pub struct Scan {
 }
 
 impl Scan {
+    /// With those in the arms of an OR.
+    pub fn all_conditions(&self) -> impl Iterator<Item = &Condition> {
+        self.conditions.iter().chain(self.alternatives.iter().flatten())
+    }
+
     /// Whether the planner could have any use for `index` here.
     pub fn may_use(&self, index: &Index) -> bool {
-        let tested = self.conditions.iter().chain(self.alternatives.iter().flatten()).map(|it| &it.operand);
+        let tested = self.all_conditions().map(|it| &it.operand);
         let mut wanted = tested.chain(self.order.first().map(|key| &key.operand));
         index.table == self.table
             && (!index.predicate.is_empty()

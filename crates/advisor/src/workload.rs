@@ -110,7 +110,7 @@ impl Clock {
 /// them. The others hold a value that changes from call to call.
 pub fn keep_what_recurs(variants: &mut [&mut Vec<Scan>]) {
     let mentioned = |scans: &[Scan]| -> Vec<Operand> {
-        let conditions = scans.iter().flat_map(|scan| scan.conditions.iter().chain(scan.alternatives.iter().flatten()));
+        let conditions = scans.iter().flat_map(Scan::all_conditions);
         let keys = scans.iter().flat_map(|scan| &scan.order).map(|key| &key.operand);
         let filters = scans.iter().flat_map(|scan| &scan.filters).map(|filter| &filter.condition);
         conditions.map(|it| &it.operand).chain(keys).chain(filters).unique().cloned().collect()

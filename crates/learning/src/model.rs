@@ -24,7 +24,7 @@ pub struct Model {
     pub experience: Experience,
     pub accuracy: Accuracy,
     pub proof: Proof,
-    /// The last advice that was built and timed.
+    /// The last advice that was built and timed, and had a slower plan.
     pub tried: Option<Recipe>,
     pub curves: Curves,
 }

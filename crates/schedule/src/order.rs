@@ -74,7 +74,7 @@ impl Order {
         match self {
             _ if level == Level::ALARM => Rank::Alarm(step as f32),
             Self::Fixed(rule) => Rank::Ordinary((level.place() * rule.steps_to_a_level() + step) as f32),
-            Self::Learned(ranks) => Rank::Ordinary(ranks[level.place() * STEPS + step]),
+            Self::Learned(ranks) => Rank::Ordinary(ranks[slot(level, step)]),
         }
     }
 
@@ -92,4 +92,9 @@ impl Model {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Unreadable> {
         Some(FORMAT.decode::<Self>(bytes)?).filter(|model| model.order.is_sound()).ok_or(Unreadable::Damaged)
     }
+}
+
+/// In a table of ranks.
+pub(crate) fn slot(level: Level, step: usize) -> usize {
+    level.place() * STEPS + step
 }

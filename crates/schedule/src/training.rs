@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use traffic::Microseconds;
 
 use crate::journal::Delivery;
+use crate::order::slot;
 use crate::shelf::{STEPS, STEPS_TO_DOUBLE, step_of};
 use crate::simulation::{Progress, Set, Waits};
 use crate::{Level, Model, Order, Rank, Rule};
@@ -105,8 +106,7 @@ fn first_weights(seed: u64) -> Saved {
 /// as its place among those of all items, from -1 to 1.
 fn places(sets: &[Set], actions: &[f32]) -> Vec<f32> {
     let items = sets.iter().flat_map(|set| set.items).filter(|it| it.level != Level::ALARM);
-    let all =
-        items.map(|it| actions[it.level.place() * STEPS + step_of(it.bytes)]).sorted_by(f32::total_cmp).collect_vec();
+    let all = items.map(|it| actions[slot(it.level, step_of(it.bytes))]).sorted_by(f32::total_cmp).collect_vec();
     let place = |action: &f32| all.partition_point(|it| it < action) + all.partition_point(|it| it <= action);
     actions.iter().map(|action| place(action) as f32 / all.len().max(1) as f32 - 1.0).collect()
 }
@@ -114,12 +114,11 @@ fn places(sets: &[Set], actions: &[f32]) -> Vec<f32> {
 /// Alarms have no rank to learn.
 fn episode(set: Set, encoding: &Encoding, actions: &[f32], random: &mut Rng) -> Vec<Transition> {
     let explore = |item: &Delivery| {
-        let own = actions[item.level.place() * STEPS + step_of(item.bytes)];
+        let own = actions[slot(item.level, step_of(item.bytes))];
         (item.level != Level::ALARM && random.f32() < EXPLORING).then(|| 2.0 * random.f32() - 1.0 - own)
     };
     let noise = set.items.iter().map(explore).collect_vec();
-    let action =
-        |level: Level, step: usize, noise: f32| (actions[level.place() * STEPS + step] + noise).clamp(-1.0, 1.0);
+    let action = |level: Level, step: usize, noise: f32| (actions[slot(level, step)] + noise).clamp(-1.0, 1.0);
     let play = |is_exploring: bool| {
         set.ranked(|number, shelf, _| match (set.items[number].level, noise[number].filter(|_| is_exploring)) {
             (Level::ALARM, _) => Order::default().rank(Level::ALARM, shelf),

@@ -4,7 +4,7 @@ use crate::Habit;
 use crate::watch::Watch;
 
 /// The share of time that has moved between statements.
-pub const MIX: f64 = 0.25;
+const MIX: f64 = 0.25;
 /// In the share of time that other indexes would save.
 const HEADROOM: f64 = 0.1;
 /// In the share of time that goes to writes.

@@ -1,7 +1,7 @@
 //! The worker's judgement: when traffic has drifted, whether an index helped, and what makes room for another.
 //!
 //! Time is counted in cycles: looks at a database that found new traffic, at most one for each `stis.naptime`.
-//! docs/worker.md lists every threshold here.
+//! docs/worker.md lists the main thresholds.
 
 pub mod drift;
 pub mod exclusion;

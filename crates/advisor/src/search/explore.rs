@@ -289,7 +289,7 @@ impl<'a> Explorer<'a> {
     fn hash_instead(&mut self, refused: &Index, proposer: usize) -> Option<CandidateId> {
         let [key] = &refused.keys[..] else { return None };
         let scans = self.problem.request.statements[proposer].scans.iter().filter(|scan| scan.table == refused.table);
-        let conditions = scans.flat_map(|scan| scan.conditions.iter().chain(scan.alternatives.iter().flatten()));
+        let conditions = scans.flat_map(|scan| scan.all_conditions());
         let hashed = conditions.filter(|it| it.operand == key.operand).find_map(|it| it.key(Method::Hash))?;
         let index = Index::new(refused.table, Method::Hash, std::slice::from_ref(hashed));
         (refused.method == Method::Btree)

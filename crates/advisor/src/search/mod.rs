@@ -53,7 +53,7 @@ pub trait Guide {
     /// The plans that a known statement had in training, of those that the problem's candidates allow.
     fn recall(&self, problem: &Problem, statement: usize) -> Vec<Plan>;
 
-    /// The last set that was really built and timed.
+    /// The last set that was really built and timed, and had a slower plan.
     fn tried(&self) -> Option<&Recipe>;
 
     /// Chooses among the problem's candidates. Also returns the planner calls that it made, which as a rule are none.
