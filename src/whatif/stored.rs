@@ -4,7 +4,7 @@ use advisor::Method;
 use pgrx::pg_sys::{self, Datum, FmgrInfo, Oid};
 
 use super::definition::Column;
-use crate::analyze::{operand, postgis};
+use crate::analyze::postgis;
 use crate::pg::catalog;
 use crate::pg::classes::Class;
 use crate::pg::datum::{Layout, Value};
