@@ -147,7 +147,7 @@ def summarise(sides: list[Side], start: float) -> None:
         times = [latency for _, latency in outside]
         minutes = range(round((outside[-1][0] - start) / 60))
         by_minute.append([percentile_99([it[1] for it in outside if (it[0] - start) // 60 == n]) for n in minutes])
-        faults = len(re.findall(r"ERROR|FATAL|PANIC|terminated by", side.cluster.log.read_text() + output))
+        faults = len(re.findall(r"ERROR|FATAL|PANIC|terminated by", side.cluster.read_log() + output))
         quarters = ", ".join(f"{side.megabytes[(len(side.megabytes) - 1) * n // 4]:.0f}" for n in range(1, 5))
         print(f"  {name}: {len(times):,} transactions, {faults} errors, exit code {side.clients.returncode}")
         print(f"    median {statistics.median(times):.3f} ms, 99th percentile {percentile_99(times):.3f} ms")

@@ -100,9 +100,13 @@ class Cluster:
             command, input=text, text=True, capture_output=True, user=SERVER_USER, cwd=self.home, env=environment
         )
         if check and done.returncode:
-            log = self.log.read_text()[-2000:] if self.log.exists() else ""
+            log = self.read_log()[-2000:] if self.log.exists() else ""
             raise RuntimeError(f"{command[0]} failed:\n{log}{done.stdout}{done.stderr}")
         return done.stdout + done.stderr
+
+    def read_log(self) -> str:
+        """Each database writes to it in its own encoding."""
+        return self.log.read_text(errors="replace")
 
     def start(self, settings: Mapping[str, object]) -> None:
         own = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": "", "fsync": "off"}

@@ -191,7 +191,7 @@ def test_a_damaged_file_is_set_aside(own_cluster):
     saved.write_bytes(saved.read_bytes()[:-1])
     own_cluster.start({})
     assert own_cluster.psql("postgres", "SELECT count(*) FROM stis_workload") == "0\n"
-    assert "it is damaged" in own_cluster.log.read_text()
+    assert "it is damaged" in own_cluster.read_log()
     assert saved.with_name("stis.stat.unreadable").exists()
 
 

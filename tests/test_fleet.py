@@ -36,7 +36,7 @@ def test_a_primary_builds_for_its_standby_keeps_what_it_uses_and_drops_nothing_w
         assert "could not connect" in value(db, "SELECT error FROM stis_nodes WHERE node = 'replica'")
         standby.start(HASTY)
         wait_for(lambda: not built(db))
-        assert own_cluster.log.read_text().count("waiting for standby replica") == 1
+        assert own_cluster.read_log().count("waiting for standby replica") == 1
 
         with standby.connect() as promoted:
             promoted.execute("SELECT pg_promote()")

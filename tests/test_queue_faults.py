@@ -68,7 +68,7 @@ def test_nothing_is_lost_undone_or_leased_twice_through_kills_and_crashes(own_cl
             consume(connection, random.Random())
         committed = {item for (item,) in connection.execute("TABLE sent")}
     assert len(committed) > 200 and set(received) == committed
-    assert "reinitializing" in own_cluster.log.read_text()
+    assert "reinitializing" in own_cluster.read_log()
     for pieces in received.values():
         assert sum(upto - start for start, (upto, _) in pieces.items()) == pieces[0][1]
     pairs = [pair for times in leases.values() for pair in pairwise(sorted(times))]

@@ -46,7 +46,7 @@ def test_it_builds_verifies_and_logs(cluster, tuned, send):
     assert status(tuned).used_bytes == index.size_bytes
     (statement,) = history(tuned, "verify")[0].statement_ids
     assert value(tuned, "SELECT query FROM stis_workload WHERE statement_id = %s", [statement]) == BY_OWNER
-    lines = [line for line in cluster.log.read_text().splitlines() if index.index_name in line]
+    lines = [line for line in cluster.read_log().splitlines() if index.index_name in line]
     assert [line.split("stis: ")[1].split()[0] for line in lines] == ["start", "create", "verify"]
     assert "= 7" not in str(lines) + str(history(tuned))
 

@@ -17,7 +17,7 @@ FAULTS = ["cancel", "terminate", "terminate the launcher", "kill", "immediate sh
 USERS_INDEXES = """
     SELECT indexrelid::regclass::text, pg_relation_filenode(indexrelid), indisvalid FROM pg_index
     WHERE indrelid = 'items'::regclass AND obj_description(indexrelid) IS NULL AND indexrelid <= %s ORDER BY 1"""
-AT_WORK = "SELECT worker_pid FROM stis_status WHERE worker IN ('reviewing', 'building', 'dropping')"
+AT_WORK = "SELECT worker_pid FROM stis_status WHERE worker = ANY (%s)"
 
 
 def give_work(db, dice, number):
@@ -66,10 +66,13 @@ def test_sixty_faults(own_cluster):
                 failures = len(history(db, "abandon"))
                 give_work(db, dice, number)
                 clients.mix = {**clients.mix, f"UPDATE t{number} SET stock = 1 WHERE ctid = '(0,1)'": 1}
+                # On a fast machine few random moments fall within a build.
+                is_aimed = number // len(FAULTS) % 2 and fault != "failing build"
+                activities = ["building"] if is_aimed else ["reviewing", "building", "dropping"]
                 deadline = time.monotonic() + 60
-                while not (at_work := rows(db, AT_WORK)):
+                while not (at_work := rows(db, AT_WORK, [activities])):
                     assert time.monotonic() < deadline
-                time.sleep(dice.uniform(0, 0.15))
+                time.sleep(0 if is_aimed else dice.uniform(0, 0.15))
                 before = history(db)
                 strike(own_cluster, db, fault, at_work[0].worker_pid)
             own_cluster.wait_until_ready()

@@ -149,7 +149,7 @@ def test_a_fast_shutdown_goes_through(own_cluster):
     own_cluster.restart({})
     with own_cluster.connect() as db:
         assert_cleaned_up(db)
-    assert "not properly shut down" not in own_cluster.log.read_text()
+    assert "not properly shut down" not in own_cluster.read_log()
 
 
 def test_one_build_at_a_time(building, tuned, send):
