@@ -205,3 +205,35 @@ def test_rows_and_changes_made_by_hand_break_nothing(db):
 def test_advice_leaves_channels_alone(db):
     db.execute("SELECT stis_send('uplink', 'x', n::text) FROM generate_series(1, 30000) n; ANALYZE")
     assert not advice(db, ["SELECT * FROM stis_channel.uplink WHERE class = '7'"])
+
+
+@pytest.mark.parametrize("isolation", ["READ COMMITTED", "REPEATABLE READ"])
+def test_a_busy_consumer_overlooks_no_alarm_that_is_sent_or_comes_back(cluster, database, db, isolation):
+    # Many classes make a survey slow, and so it stands for long.
+    db.execute("SELECT count(stis_send('uplink', 'x', n::text)) FROM generate_series(1, 3000) n")
+
+    def levels(count=1):
+        return {take(db)[0].level for _ in range(count)}
+
+    assert levels(200) == {5}
+    with cluster.connect(database) as other:
+        for _ in range(10):
+            db.execute(f"BEGIN ISOLATION LEVEL {isolation}; SELECT")
+            alarm = send_item(other, b"fire", urgency="alarm")
+            with other.transaction(force_rollback=True):
+                assert take(other)[0].id == alarm and levels(3) == {5}
+            db.execute("COMMIT")
+            with db.transaction():
+                with db.transaction(force_rollback=True):
+                    assert levels() == {1}
+                assert levels() == {1}
+            assert levels(3) == {5} and value(other, "SELECT stis_retry(%s)", [alarm])
+            with other.transaction(force_rollback=True):
+                assert value(other, "SELECT stis_ack(%s)", [alarm]) and levels(3) == {5}
+            assert levels() == {1}
+
+            db.execute(f"BEGIN ISOLATION LEVEL {isolation}; SELECT")
+            send_item(other, b"smoke", urgency="alarm")
+            during = levels(3)
+            db.execute("COMMIT")
+            assert during | levels() == {1, 5}

@@ -47,6 +47,13 @@ pub fn clock() -> traffic::Microseconds {
     unsafe { pg_sys::GetCurrentTimestamp() }
 }
 
+/// Whether the transaction sees no commit after its first statement.
+pub fn has_fixed_snapshot() -> bool {
+    // SAFETY: reads a variable.
+    let level = unsafe { pg_sys::XactIsoLevel };
+    level >= pg_sys::XACT_REPEATABLE_READ as i32
+}
+
 pub fn current_database() -> pg_sys::Oid {
     // SAFETY: set once, when the backend connects.
     unsafe { pg_sys::MyDatabaseId }

@@ -13,7 +13,7 @@ use traffic::Microseconds;
 use super::channel::{Channel, Name, Right};
 use super::row::*;
 use super::shelves::Reader;
-use super::{policy, receipts, wake};
+use super::{alarms, policy, receipts, wake};
 use crate::pg::datum::Blob;
 use crate::pg::sandbox::Outcome;
 use crate::pg::table::{Access, Row, Test};
@@ -51,6 +51,8 @@ struct Desk {
     model: Option<i64>,
     /// The times for which the survey stands.
     standing: Range<Microseconds>,
+    /// `alarms::count` before the last look for them.
+    alarms: Option<u64>,
     calls: u32,
     used_at: Microseconds,
 }
@@ -104,6 +106,7 @@ pub fn known_channels() -> Vec<Oid> {
 
 /// Of an item that this session has put on a shelf.
 pub fn note(table: Oid, item: Item) {
+    alarms::note(table, item);
     with_desk(table, |desk| desk.dispatcher.note(item, rank(&desk.levels, &desk.order, item)));
 }
 
@@ -130,8 +133,8 @@ pub fn levels(channel: &Channel, now: Microseconds, mut on_forgotten: impl FnMut
 
 impl Desk {
     fn new() -> Self {
-        let (levels, order, model, standing, calls, used_at) = Default::default();
-        Self { dispatcher: Dispatcher::new(fastrand::bool()), levels, order, model, standing, calls, used_at }
+        let (levels, order, model, standing, alarms, calls, used_at) = Default::default();
+        Self { dispatcher: Dispatcher::new(fastrand::bool()), levels, order, model, standing, alarms, calls, used_at }
     }
 
     fn outdate(&mut self) {
@@ -141,7 +144,9 @@ impl Desk {
     /// Returns how many it handed out.
     fn serve(&mut self, table: Oid, wish: Wish, hand: &mut impl FnMut(Handed)) -> usize {
         let Some(channel) = Channel::open(table, Access::Write) else { return 0 };
-        let now = pg::clock();
+        let (now, alarms) = (pg::clock(), alarms::count(table));
+        let has_new_alarm = std::mem::replace(&mut self.alarms, alarms) != alarms || alarms.is_none();
+        alarms::before_taking(table);
         let survey_began = (!self.standing.contains(&now)).then(processor_time);
         if survey_began.is_some() {
             self.levels = levels(&channel, now, |row| _ = channel.try_delete(row));
@@ -151,12 +156,14 @@ impl Desk {
         let rank = |item| rank(levels, order, item);
         let lease = |row: &Row| lease(&channel, row, levels.of(row.item().shelf.lane()), wish, now, hand);
         let mut shelves = Reader::new(&channel, now, lease);
+        if has_new_alarm || survey_began.is_some() {
+            dispatcher.look_for_alarms(&mut shelves, &rank);
+        }
         if let Some(began) = survey_began {
             dispatcher.survey(&mut shelves, &rank);
             let length = processor_time().saturating_sub(began) * STANDING.min(*calls / 4);
             *standing = now..pg::clock() + length.min(LONGEST_STANDING).as_micros() as Microseconds;
         }
-        dispatcher.look_for_alarms(&mut shelves, &rank);
         let overdue = now - settings::max_wait().as_micros() as Microseconds;
         let count = (0..wish.items).map_while(|_| dispatcher.take(&mut shelves, &rank, overdue)).count();
         (self.used_at, self.calls) = (now, self.calls.saturating_add(1));

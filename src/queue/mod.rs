@@ -1,6 +1,8 @@
 //! The transfer queue. Each channel is a table, so its items commit, survive a crash and are dumped as any rows are.
 
+mod alarms;
 mod channel;
+mod counts;
 mod desk;
 pub mod journal;
 pub mod policy;
@@ -17,6 +19,8 @@ pub use desk::{Handed, Wish, take};
 pub fn install(is_preloading: bool) {
     if is_preloading {
         journal::install();
+        counts::install();
     }
-    wake::install(is_preloading);
+    wake::install();
+    alarms::install();
 }

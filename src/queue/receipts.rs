@@ -11,7 +11,7 @@ use traffic::Microseconds;
 
 use super::channel::{self, Channel, Name, Right};
 use super::row::*;
-use super::{desk, journal, wake};
+use super::{alarms, desk, journal, wake};
 use crate::pg;
 use crate::pg::report::Message;
 use crate::pg::sandbox::Outcome;
@@ -120,6 +120,7 @@ impl<F: FnMut(&Channel, &Row) -> bool> Search<F> {
     /// At these places, or else by the index.
     fn look(&mut self, table: Oid, places: Option<&[(Oid, Place)]>) {
         let Some(channel) = Channel::open(table, Access::Write) else { return };
+        alarms::before_taking(table);
         let mut is_found = vec![false; self.missing.len()];
         let visit = |row: &Row| {
             if self.missing.binary_search(&row.item().id).is_ok_and(|at| !std::mem::replace(&mut is_found[at], true)) {

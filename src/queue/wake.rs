@@ -7,17 +7,15 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use pgrx::pg_sys::{self, Oid, XactEvent};
 
 use super::channel::{self, Channel};
+use super::counts::Count;
 use super::row::*;
-use crate::pg::shared::{self, Segment};
 use crate::pg::table::{Access, Test};
-use crate::pg::{ffi, locks, text};
+use crate::pg::{self, ffi, locks, text};
 
 /// No item comes before this id.
 pub const ALWAYS: i64 = 0;
@@ -25,21 +23,15 @@ pub const ALWAYS: i64 = 0;
 const LOOK_BACK: usize = 32;
 /// For the sake of a listener that takes nothing itself.
 const LONGEST_MEMORY: Duration = Duration::from_millis(20);
-const COUNTERS: usize = 512;
 
 thread_local! {
     /// Each channel that this transaction has added to, with its first id there.
     static AT_COMMIT: RefCell<Vec<(Oid, i64)>> = const { RefCell::new(Vec::new()) };
-    /// Channels share them by their OIDs. Without preloading there are none.
-    static SLEEPS: Cell<&'static [AtomicU64]> = const { Cell::new(&[]) };
     /// The last backlog seen: its channel, the count of sleeps before the look, and the time.
     static BACKLOG: Cell<Option<(Oid, u64, Instant)>> = const { Cell::new(None) };
 }
 
-pub fn install(is_preloading: bool) {
-    if is_preloading {
-        shared::reserve(Segment { name: c"stis sleeps", words: COUNTERS, on_start: |words| SLEEPS.set(words) });
-    }
+pub fn install() {
     // SAFETY: only stores the function.
     unsafe { pg_sys::RegisterXactCallback(Some(transaction_ends), std::ptr::null_mut()) };
 }
@@ -51,17 +43,11 @@ pub fn at_commit(table: Oid, id: i64) {
     });
 }
 
-fn sleeps(table: Oid) -> Option<&'static AtomicU64> {
-    SLEEPS.get().get(table.to_u32() as usize % COUNTERS)
-}
-
 /// The caller must look once more.
 pub fn before_sleep(table: Oid) {
-    sleeps(table).map(|count| count.fetch_add(1, SeqCst));
+    Count::Sleeps.raise(table);
     locks::await_holders(table);
-    // SAFETY: reads a variable.
-    let has_old_snapshot = unsafe { pg_sys::XactIsoLevel } >= pg_sys::XACT_REPEATABLE_READ as i32;
-    if has_old_snapshot && finds_backlog(table, i64::MAX) {
+    if pg::has_fixed_snapshot() && finds_backlog(table, i64::MAX) {
         at_commit(table, ALWAYS);
     }
 }
@@ -86,7 +72,7 @@ fn notify(channels: Vec<(Oid, i64)>) {
 }
 
 fn has_backlog(table: Oid, before: i64) -> bool {
-    let (count, now) = (sleeps(table).map(|count| count.load(SeqCst)), Instant::now());
+    let (count, now) = (Count::Sleeps.read(table), Instant::now());
     let is_known = BACKLOG.get().is_some_and(|it| (it.0, Some(it.1)) == (table, count) && now - it.2 < LONGEST_MEMORY);
     is_known || finds_backlog(table, before).then(|| BACKLOG.set(count.map(|count| (table, count, now)))).is_some()
 }

@@ -64,7 +64,7 @@ impl Dispatcher {
         self.oldest = self.heads.last().and_then(|_| shelves.oldest(1));
     }
 
-    /// Cheap, unlike a survey.
+    /// One look, where a survey has one for each lane.
     pub fn look_for_alarms(&mut self, shelves: &mut impl Shelves, rank: &impl Fn(Item) -> Rank) {
         self.alarm = Head::from((Lane::ALARMS.first_shelf(), 0), shelves, rank);
     }
