@@ -121,3 +121,19 @@ def test_what_if_reports_each_statement(places):
     assert (untouched.cost_after, untouched.indexes_used) == (untouched.cost_before, [])
     assert (skipped.cost_before, skipped.skipped) == (None, 'relation "gone" does not exist')
     assert value(places, "SELECT count(*) FROM pg_indexes WHERE tablename = 'places'") == 0
+
+
+def test_an_index_counts_wherever_a_statement_reaches_its_table(db):
+    db.execute("""
+        CREATE TABLE parts (LIKE items) PARTITION BY HASH (id);
+        CREATE TABLE part PARTITION OF parts FOR VALUES WITH (MODULUS 1, REMAINDER 0);
+        INSERT INTO parts TABLE items; CREATE VIEW seen AS TABLE parts; ANALYZE parts""")
+    reaching = [f"SELECT * FROM {name} WHERE owner_no = 7" for name in ("parts", "part", "seen")]
+    reaching += ["SELECT max(owner_no) FROM parts", "SELECT (SELECT sum(id) FROM part WHERE owner_no = 7)"]
+    removed_join = "SELECT count(*) FROM part LEFT JOIN items USING (id)"
+    queries = [*reaching, removed_join, "SELECT * FROM items WHERE id = 7"]
+    changes = "SELECT sign(cost_after - cost_before) FROM stis_what_if(%s, %s, %s::regclass[])"
+    for table in "parts", "part":
+        found = db.execute(changes, [[f"CREATE INDEX ON {table} (owner_no)"], queries, None]).fetchall()
+        assert found == [(-1,)] * 5 + [(0,)] * 2
+    assert db.execute(changes, [None, queries, ["items_pkey"]]).fetchall() == [(0,)] * 5 + [(1,)] * 2

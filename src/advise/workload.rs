@@ -35,6 +35,8 @@ pub struct Origin {
     variant: usize,
     /// The real indexes in its plan.
     pub indexes: Vec<Oid>,
+    /// A change to the indexes of any other leaves its plan as it is.
+    pub tables: Vec<Oid>,
 }
 
 impl Workload {
@@ -114,7 +116,8 @@ fn describe(
     workshop: &Workshop,
 ) -> Outcome<Vec<(workload::Statement, Origin)>> {
     let one = |(variant, (statement, samples)): (usize, &(Statement, usize))| {
-        let analyze::Shape { price, indexes, scans, writes } = analyze::shape(statement, hidden, &workshop.classes)?;
+        let analyze::Shape { price, indexes, tables, scans, writes } =
+            analyze::shape(statement, hidden, &workshop.classes)?;
         let statement = workload::Statement {
             calls: 0.0,
             share: *samples as f64,
@@ -124,7 +127,7 @@ fn describe(
             scans,
             writes,
         };
-        Ok((statement, Origin { source: number, variant, indexes }))
+        Ok((statement, Origin { source: number, variant, indexes, tables }))
     };
     let (mut variants, faults): (Vec<_>, Vec<_>) = source.variants.iter().enumerate().map(one).partition_result();
     if variants.is_empty() {

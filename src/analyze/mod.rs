@@ -29,6 +29,7 @@ pub struct Shape {
     pub price: Price,
     /// Those in its plan.
     pub indexes: Vec<Oid>,
+    pub tables: Vec<Oid>,
     pub scans: Vec<Scan>,
     /// Rows are the planner's estimates.
     pub writes: Vec<Write>,
@@ -44,6 +45,7 @@ pub fn shape(statement: &Statement, hidden: &[Oid], classes: &Classes) -> Outcom
         Ok(Shape {
             price: planned.price(),
             indexes: planned.indexes(),
+            tables: planned.tables(),
             scans: found.take().into_iter().flatten_ok().try_collect()?,
             writes: planned.plans.iter().flat_map(|&plan| writes(plan)).collect(),
         })

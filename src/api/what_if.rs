@@ -8,7 +8,6 @@ use crate::advise::Workload;
 use crate::capture::Pause;
 use crate::learn::models;
 use crate::pg::call::Call;
-
 use crate::pg::sandbox::Outcome;
 use crate::pg::{self, catalog, text};
 use crate::whatif::{Planned, Scenario, Statement, Workshop};
@@ -23,7 +22,7 @@ pub fn what_if(call: &Call) -> Outcome<()> {
     let mut workload = Workload::load(arguments::sources(call.argument(1), None)?, Vec::new(), &workshop, None);
     // A model's timings are all of adding indexes to those that exist.
     workload.consult(models::load_timed()?.filter(|_| hidden.is_empty()));
-    let clock = Clock::calibrated_on(workload.statements.iter());
+    let (clock, changed) = (Clock::calibrated_on(workload.statements.iter()), scenario.tables());
     let name = |oid| {
         scenario.find(oid).map(|index| text::decode(index.name.as_bytes())).or_else(|| catalog::relation_name(oid))
     };
@@ -34,10 +33,12 @@ pub fn what_if(call: &Call) -> Outcome<()> {
         // Costs and times before and after, averaged over the statement's sets of values.
         let add = |(sums, mut used): ([f64; 4], Vec<String>), number: usize| {
             pg::check_for_interrupts();
-            let statement = &workload.statements[number];
-            let (price, oids) = workload
-                .plannable(number)
-                .plan(scenario, |planned: &Planned| Ok((planned.price(), planned.indexes())))?;
+            let (statement, origin) = (&workload.statements[number], &workload.origins[number]);
+            let read = |planned: &Planned| Ok((planned.price(), planned.indexes()));
+            let (price, oids) = match origin.tables.iter().any(|table| changed.contains(table)) {
+                true => workload.plannable(number).plan(scenario, read)?,
+                false => (statement.price, origin.indexes.clone()),
+            };
             let uses = oids.iter().filter_map(|&oid| scenario.find(oid)).map(|it| &it.definition.index);
             let price = workload.corrected(number, uses, price);
             let figures = [

@@ -29,6 +29,7 @@ look_ups! {
 
     extension_of = getExtensionOfObject(catalog: Oid, object: Oid) -> Oid;
     is_valid_index = get_index_isvalid(index: Oid) -> bool;
+    table_of_index = IndexGetRelation(index: Oid, may_be_missing: bool) -> Oid;
     is_superuser = superuser_arg(role: Oid) -> bool;
     is_deterministic = get_collation_isdeterministic(collation: Oid) -> bool;
     volatility = func_volatile(function: Oid) -> std::ffi::c_char;

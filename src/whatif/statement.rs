@@ -11,6 +11,7 @@ use advisor::workload::Price;
 use itertools::Itertools;
 use pgrx::PgSqlErrorCode::{self, ERRCODE_SYNTAX_ERROR};
 use pgrx::pg_sys::{self, CmdType, Oid, RawParseMode};
+use rustc_hash::FxHashSet;
 use traffic::Sample;
 
 use super::hooks::{PlannedTable, Planning};
@@ -77,6 +78,12 @@ impl<'a> Scenario<'a> {
 
     pub fn inspected(self, inspect: Inspector<'a>) -> Self {
         Self { inspect: Some(inspect), ..self }
+    }
+
+    /// Those whose indexes it changes.
+    pub fn tables(&self) -> FxHashSet<Oid> {
+        let losing = self.hidden.iter().map(|&index| catalog::table_of_index(index, true));
+        self.indexes.iter().flat_map(|index| index.extents.keys().copied()).chain(losing).collect()
     }
 
     pub fn find(&self, oid: Oid) -> Option<&'a Hypothetical> {
@@ -216,6 +223,11 @@ impl Planned<'_> {
     /// Real and hypothetical.
     pub fn indexes(&self) -> Vec<Oid> {
         self.plans.iter().flat_map(|plan| plan.nodes()).filter_map(Ptr::index).unique().collect()
+    }
+
+    /// All that the plans depend on, with those whose join was removed.
+    pub fn tables(&self) -> Vec<Oid> {
+        self.plans.iter().filter_map(|plan| plan.at(|it| it.relationOids)).flat_map(Ptr::oids).collect()
     }
 
     pub fn explain(&self) -> String {
