@@ -97,6 +97,6 @@ def figures(cluster: Cluster, size: int) -> Iterator[tuple[str, float]]:
 
 
 def table(cluster: Cluster) -> None:
-    small = dict(figures(cluster, 1))
-    for name, large in figures(cluster, 10):
-        print(f"  {name:40}{small[name]:10.2f} ms{large:10.2f} ms{large / small[name]:6.1f}x", flush=True)
+    """By turns, since the machine's speed drifts."""
+    for (name, small), (_, large) in zip(figures(cluster, 1), figures(cluster, 10), strict=True):
+        print(f"  {name:40}{small:10.2f} ms{large:10.2f} ms{large / small:6.1f}x", flush=True)

@@ -2,7 +2,6 @@
 
 import re
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from bench.workload import TAXI, load_taxi, read_workload, send
@@ -23,8 +22,9 @@ FILTERS = [
 ]
 CALLS = {
     "stis_recommend()": "SELECT count(*) FROM stis_recommend()",
-    "stis_what_if()": "SELECT count(*) FROM stis_what_if()",
+    "stis_what_if()": "SELECT count(*) FROM stis_what_if(ARRAY['CREATE INDEX ON {index}'])",
     "stis_workload": "SELECT count(*) FROM stis_workload",
+    "EXPLAIN of each": "DO $$ BEGIN EXECUTE (SELECT string_agg('EXPLAIN ' || query, ';') FROM stis_workload); END $$",
 }
 
 
@@ -70,18 +70,18 @@ def measure(cluster: Cluster, database: str, query: str) -> tuple[float, float]:
 
 
 def scale(cluster: Cluster) -> None:
-    setups: dict[str, Callable[[Cluster, str, int], None]] = {
-        "500 and 5,000 statements, on 50 and 500 tables": many_tables,
-        "100 and 1,000 partitions": many_partitions,
-        "taxi with 2 and 20 million points": large_tables,
+    setups = {
+        "500 and 5,000 statements, on 50 and 500 tables": (many_tables, "t0 (a)"),
+        "100 and 1,000 partitions": (many_partitions, "t (a)"),
+        "taxi with 2 and 20 million points": (large_tables, "gps_points (order_id)"),
     }
-    for title, setup in setups.items():
+    for title, (setup, index) in setups.items():
         figures = []
         for size in 1, 10:
             with cluster.database() as database:
                 cluster.psql(database, "CREATE EXTENSION stis")
                 setup(cluster, database, size)
-                figures.append({name: measure(cluster, database, query) for name, query in CALLS.items()})
+                figures.append({name: measure(cluster, database, it.format(index=index)) for name, it in CALLS.items()})
         print(f"  {title}")
         for name in CALLS:
             (small, _), (large, megabytes) = (by_call[name] for by_call in figures)

@@ -31,7 +31,8 @@ impl Planner for Model {
         let on = |&table: &u32| offered.iter().copied().find(|&id| self.admitted[id].table == table);
         let mut uses: Vec<_> = self.reads[statement].0.iter().map(on).collect::<Option<_>>().unwrap_or_default();
         uses.sort_unstable();
-        let cost = if uses.is_empty() { SCAN_COST } else { 10.0 };
+        let further_keys: usize = uses.iter().map(|&id| self.admitted[id].keys.len() - 1).sum();
+        let cost = if uses.is_empty() { SCAN_COST } else { 10.0 + further_keys as f64 };
         Some(Answer { plan: Plan { price: Price { cost, effort: cost }, uses }, work: 100 })
     }
 
@@ -132,6 +133,14 @@ fn an_incumbent_gives_way_only_to_a_clearly_better_index() {
     };
     assert_eq!((tables(&against(1.05)), against(1.05).displaces), (vec![0], false));
     assert_eq!((tables(&against(1.5)), against(1.5).displaces), (vec![1], true));
+}
+
+#[test]
+fn a_better_set_does_not_rebuild_an_incumbent_for_next_to_nothing() {
+    let (incumbents, reads) = ([btree(0, "az"), btree(1, "b")], [(vec![0], 9.0), (vec![1], 1.0), (vec![2], 5.0)]);
+    let advice = advise_beside(Strategy::Search, &incumbents, &[10; 3], &reads, 20, usize::MAX);
+    let chosen: Vec<_> = advice.choices.iter().map(|choice| choice.index.clone()).collect();
+    assert_eq!((chosen, advice.displaces), (vec![btree(0, "az"), btree(2, "c")], true));
 }
 
 #[test]

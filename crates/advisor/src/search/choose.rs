@@ -1,5 +1,7 @@
 //! The turns that the search takes between asking and choosing.
 
+use itertools::Itertools;
+
 use super::explore::Explorer;
 use super::selection::Selection;
 use super::{CandidateId, Guide, WORTH_A_CHANGE, optimize};
@@ -10,6 +12,8 @@ const MOST_ROUNDS: usize = 3;
 const MOST_CHECKS: usize = 8;
 /// Another check must promise this share of the weighted time that is left.
 const WORTH_A_CHECK: f64 = 0.005;
+/// And this share is given up, in all, so that incumbents need not be rebuilt.
+const WORTH_FEWER_BUILDS: f64 = 0.02;
 
 pub fn by_search(explorer: &mut Explorer, start: &[CandidateId]) -> Vec<CandidateId> {
     explorer.survey();
@@ -95,6 +99,30 @@ pub fn modest_change(
 
     (gain.milliseconds - gain.upkeep <= WORTH_A_CHANGE * (problem.milliseconds() - kept.milliseconds).max(0.0))
         .then_some(modest)
+}
+
+/// `best`, with an incumbent back in the place of each new index on its table that is hardly better.
+pub fn with_fewer_builds(explorer: &Explorer, incumbents: &[CandidateId], best: &[CandidateId]) -> Vec<CandidateId> {
+    let (problem, table) = (&explorer.problem, |id: CandidateId| explorer.problem.candidates[id].table);
+    let mut selection = Selection::of(problem, &explorer.plans, best);
+    let least = selection.score.value - WORTH_FEWER_BUILDS * (problem.whole_value() - selection.score.value).max(0.0);
+    let newcomers = best.iter().copied().filter(|id| !incumbents.contains(id)).into_group_map_by(|&id| table(id));
+    for &held in incumbents {
+        for &new in newcomers.get(&table(held)).into_iter().flatten() {
+            if selection.contains(held) || !selection.contains(new) {
+                continue;
+            }
+            // The others are added again, since some may have been of use only with the one that goes.
+            let swapped = selection.members().into_iter().map(|id| if id == new { held } else { id }).collect_vec();
+            let mark = selection.mark();
+            selection.remove(new);
+            selection.add(&swapped);
+            if !selection.contains(held) || selection.overspent() || selection.score.value < least {
+                selection.roll_back(mark);
+            }
+        }
+    }
+    selection.members()
 }
 
 fn best_set(explorer: &mut Explorer, start: &[CandidateId]) -> Vec<CandidateId> {

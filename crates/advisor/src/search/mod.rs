@@ -185,7 +185,10 @@ fn advise<'a>(explorer: &mut Explorer<'a>, strategy: Strategy<'a>) -> Advice {
     let smallest_left_out = optimize::smallest_left_out(Selection::of(&explorer.problem, &explorer.plans, &chosen));
     let modest = (!incumbents.is_empty()).then(|| choose::modest_change(explorer, &incumbents, &chosen));
     let displaces = modest == Some(None);
-    chosen = modest.flatten().unwrap_or(chosen);
+    chosen = match modest {
+        Some(modest) => modest.unwrap_or_else(|| choose::with_fewer_builds(explorer, &incumbents, &chosen)),
+        None => chosen,
+    };
     let plans = explorer.settle(&mut chosen);
     let selection = Selection::of(&explorer.problem, &explorer.plans, &chosen);
     Advice {
