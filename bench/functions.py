@@ -1,12 +1,13 @@
-"""Every SQL function and view that needs no standby, on a small input and on one ten times as large."""
+"""Every SQL function and view, on a small input and on one ten times as large."""
 
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 
 from bench.scale import COLUMNS, FILTERS, ROWS
-from harness.cluster import Cluster, Connection
-from harness.shards import add_shard
+from bench.workload import SERVER_SETTINGS
+from harness.cluster import Cluster, Connection, private_cluster
+from harness.shards import add_server, add_shard
 
 TABLES, ROWS_TO_ESTIMATE, ITEMS, DELIVERIES, SHARDS = 10, 100_000, 20_000, 400, 1
 QUERY = "SELECT * FROM t0 WHERE a = 7"
@@ -62,8 +63,11 @@ def fill(cluster: Cluster, connection: Connection, size: int) -> None:
         SET stis.max_tries = 1; SELECT count(*) FROM stis_next('uplink'); RESET stis.max_tries""")
     connection.execute("VACUUM ANALYZE")
     connection.execute("SELECT stis_reset()")
-    traffic = [f"SELECT * FROM t{number} WHERE {it};" for number in range(TABLES * size) for it in FILTERS]
-    cluster.psql(connection.info.dbname, "".join(traffic))
+    cluster.psql(connection.info.dbname, traffic(size))
+
+
+def traffic(size: int) -> str:
+    return "".join(f"SELECT * FROM t{number} WHERE {it};" for number in range(TABLES * size) for it in FILTERS)
 
 
 def milliseconds(connection: Connection, query: str, times: int) -> float:
@@ -94,6 +98,12 @@ def figures(cluster: Cluster, size: int) -> Iterator[tuple[str, float]]:
         yield from (
             (name, milliseconds(connection, query, 1 if "reset" in name else 5)) for name, query in AFTER_BUILDS.items()
         )
+        standby = stack.enter_context(private_cluster(SERVER_SETTINGS, cluster))
+        standby.psql(connection.info.dbname, traffic(size))
+        add_server(connection, "replica", standby, connection.info.dbname)
+        yield "stis_add_standby()", milliseconds(connection, "SELECT stis_add_standby('replica')", 5)
+        connection.execute("SELECT stis_add_standby('replica')")
+        yield "stis_remove_standby()", milliseconds(connection, "SELECT stis_remove_standby('replica')", 5)
 
 
 def table(cluster: Cluster) -> None:
