@@ -28,6 +28,7 @@ pub fn render(report: &Report) -> String {
                     (section("Gain against budget", report.gains.len() < 2, "No new index would pay at any budget.", || gains(report)))
                     (section("Predicted against measured gain", report.trials.is_empty(), "No index has been timed yet.", || trials(report)))
                 }
+                @if !report.trials.is_empty() { (trial_table(report)) }
                 (section("Plans before and after", report.plans.is_empty(), "The advice changes no plan that you may see.", || plans(report)))
                 (section("Drift and actions", report.drifts.is_empty() && report.actions.is_empty(), "The worker has done nothing yet.", || time_line(report)))
                 (section("Training", report.losses.is_empty(), "No model has been trained yet.", || training(report)))
@@ -125,8 +126,11 @@ fn trials(report: &Report) -> Markup {
     let times = |power: &f64| format!("{}x", number(&10_f64.powf(*power)));
     let x = Axis { title: "Predicted speed-up", label: &times, covers: &[0.0] };
     let chart = Chart { dots: &dots, guide: &[(0.0, 0.0), (most, most)], ..Chart::default() };
+    figure(chart.draw(x, Axis { title: "Measured", ..x }), "An index above the dashes did better than predicted.")
+}
+
+fn trial_table(report: &Report) -> Markup {
     html! {
-        (figure(chart.draw(x, Axis { title: "Measured", ..x }), "An index above the dashes did better than predicted."))
         table {
             tr { th { "Index" } th { "Predicted" } th { "Measured" } }
             @for it in report.trials.iter().take(MOST_LISTED) {
