@@ -2,7 +2,7 @@ from contextlib import ExitStack, suppress
 
 import psycopg
 import pytest
-from helpers import ITEMS, configure, evenly, value
+from helpers import ICU_STAND_IN, ITEMS, configure, evenly, value
 
 from harness.clients import Clients
 from harness.cluster import private_cluster
@@ -17,7 +17,7 @@ def cluster():
 @pytest.fixture
 def database(cluster):
     with cluster.database() as name:
-        cluster.psql(name, "CREATE EXTENSION stis")
+        cluster.psql(name, f"CREATE EXTENSION stis; {ICU_STAND_IN}")
         yield name
 
 

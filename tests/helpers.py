@@ -7,6 +7,8 @@ ITEMS = """
     INSERT INTO items
     SELECT n, n * 7919 % 3001, n % 977, CASE WHEN n % 200 = 0 THEN 'held' ELSE 'sold' END, md5(n::text), 5
     FROM generate_series(1, 30000) n"""
+# conda-forge's 16 has no ICU.
+ICU_STAND_IN = """CREATE COLLATION IF NOT EXISTS pg_catalog."und-x-icu" (locale = 'C.UTF-8')"""
 BY_OWNER = "SELECT * FROM items WHERE owner_no = 7"
 BY_PRICE = "SELECT * FROM items WHERE price = 7"
 DRAWS = """

@@ -7,7 +7,7 @@ import os
 import random
 
 import pytest
-from helpers import advice, value
+from helpers import ICU_STAND_IN, advice, value
 
 ROWS = 12_000
 # A type, its value from the integer {0}, and conditions on the column {c} with such values {a} and {b}.
@@ -60,6 +60,7 @@ def template(cluster):
             CREATE EXTENSION pg_trgm; CREATE EXTENSION btree_gist; CREATE EXTENSION btree_gin;
             CREATE TYPE mood AS ENUM ('low', 'it''s ok', 'high'); CREATE DOMAIN counted AS int CHECK (VALUE >= 0);""",
         )
+        cluster.psql(name, ICU_STAND_IN)
         yield name
 
 

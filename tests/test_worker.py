@@ -84,10 +84,13 @@ def test_it_follows_a_shift_and_back_but_not_a_fast_alternation(tight, send):
 
 def test_a_day_and_night_cycle_comes_to_rest(tight, send):
     clients, changes = send(), []
-    for _ in range(4):
-        for query in BY_OWNER, BY_SHELF:
+    for day in range(4):
+        for half, query in enumerate([BY_OWNER, BY_SHELF]):
             clients.mix = evenly([query, WRITE])
-            let_cycles_pass(tight, 30)
+            let_cycles_pass(tight, 25)
+            # It calls for a review, just when the other half weighs least.
+            tight.execute(f"CREATE TABLE made_{day}_{half} (id int)")
+            let_cycles_pass(tight, 5)
         changes.append(len(history(tight)))
     assert history(tight, "drop") and changes[-1] == changes[-2]
 

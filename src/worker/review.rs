@@ -133,13 +133,17 @@ pub fn brief<'a>(
 /// On request, all the captured traffic, as `stis_recommend()` takes it. Calls are those of an hour.
 fn sources(survey: &Survey, memory: &Memory, is_requested: bool) -> Vec<(StatementId, Source)> {
     let wanted = survey.entries.iter().filter(|(id, _)| is_requested || memory.watch.is_likely(**id));
+    let served: FxHashSet<_> =
+        survey.own.iter().filter_map(|it| memory.indexes.get(&it.name)).flat_map(|it| &it.serves).collect();
     let source = |(&id, entry): (&StatementId, &traffic::Entry)| {
         let mut source = advise::captured_source(entry.clone());
         if let Some(habit) = memory.watch.habit(id) {
             source.observed = Observed::of(habit.recent.usage).or(source.observed);
             source.unaided = Observed::of(habit.unaided.usage);
             if !is_requested {
-                source.calls = habit.calls_per_second() * 3600.0;
+                let rate =
+                    if served.contains(&id) { habit.calls_per_second_at_peak() } else { habit.calls_per_second() };
+                source.calls = rate * 3600.0;
             }
         }
         (id, source)

@@ -13,6 +13,8 @@ const LEAST_PATIENCE: f64 = 10.0;
 const USUAL_GAPS: f64 = 4.0;
 const SHARE_OF_TENURE: f64 = 0.1;
 const COSTLY_ABSENCES: f64 = 2.0;
+/// Over a day and a night, the rate of a recurring statement rises and falls by less than this factor.
+const SWING: f64 = 2.0;
 
 /// What `recent` keeps at each cycle in which the statement runs.
 const KEPT: f64 = 0.85;
@@ -97,6 +99,11 @@ impl Habit {
 
     pub fn calls_per_second(&self) -> f64 {
         self.faded_calls / self.faded_seconds.max(1e-3)
+    }
+
+    /// For one that has an index to lose, so that the hour of a review does not decide between day and night.
+    pub fn calls_per_second_at_peak(&self) -> f64 {
+        self.calls_per_second() * if self.costly_absence > 0 { SWING } else { 1.0 }
     }
 
     /// One that never finishes is taken to be slow.
