@@ -22,6 +22,18 @@ PG_CONFIG = os.environ.get("PG_CONFIG", "pg_config")
 # The server refuses to run as root.
 SERVER_USER = "nobody" if os.geteuid() == 0 else None
 
+# With STIS_OBSERVED=1 every cluster also loads two extensions that look at each plan. The plans are made and not logged.
+IS_OBSERVED = os.environ.get("STIS_OBSERVED") == "1"
+OBSERVERS: dict[str, object] = {
+    "auto_explain.log_min_duration": 0,
+    "auto_explain.log_analyze": "on",
+    "auto_explain.log_timing": "off",
+    "auto_explain.log_verbose": "on",
+    "auto_explain.log_nested_statements": "on",
+    "auto_explain.log_level": "debug5",
+    "pg_stat_statements.track": "all",
+}
+
 Connection = psycopg.Connection[tuple[Any, ...]]
 # Puts a server with stis under a prefix, and returns its folder of programs.
 Install = Callable[[Path], Path]
@@ -108,19 +120,33 @@ class Cluster:
         """Each database writes to it in its own encoding."""
         return self.log.read_text(errors="replace")
 
-    def start(self, settings: Mapping[str, object]) -> None:
+    def start(self, settings: Mapping[str, object], prelude: str = "") -> None:
+        """`prelude` is Python that runs in the postmaster's process before the server does."""
         own = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": "", "fsync": "off"}
         everything = {"shared_preload_libraries": "stis", **own, **settings}
+        if IS_OBSERVED:
+            everything = OBSERVERS | everything
+            libraries = [everything["shared_preload_libraries"], "auto_explain", "pg_stat_statements"]
+            everything["shared_preload_libraries"] = ",".join(str(it) for it in libraries if it)
         (self.data / "harness.conf").write_text("".join(f"{name} = '{value}'\n" for name, value in everything.items()))
         (self.data / "harness.conf").chmod(0o644)
-        self.as_server([self.programs / "pg_ctl", "start", "--wait", "-D", self.data, "-l", self.log])
+        server = self.programs / "postgres"
+        if prelude:
+            script = f"#!/usr/bin/python3\nimport os, sys\n{prelude}\nos.execv('{server}', ['{server}', *sys.argv[1:]])"
+            server = self.home / "postgres"
+            server.write_text(script)
+            server.chmod(0o755)
+        self.as_server([self.programs / "pg_ctl", "start", "--wait", "-p", server, "-D", self.data, "-l", self.log])
+
+    def has_crashed(self) -> bool:
+        return "terminated by signal" in self.read_log()
 
     def stop(self, mode: str = "fast") -> None:
         self.as_server([self.programs / "pg_ctl", "stop", "-m", mode, "-D", self.data], check=False)
 
-    def restart(self, settings: Mapping[str, object]) -> None:
+    def restart(self, settings: Mapping[str, object], prelude: str = "") -> None:
         self.stop()
-        self.start(settings)
+        self.start(settings, prelude)
 
     @property
     def pid(self) -> int:

@@ -139,3 +139,27 @@ TRANSFERS = """
             END LOOP;
         END LOOP;
     END $$"""
+
+
+def tune(connection, *queries):
+    """Has the worker act on these statements alone, and returns what it then has built, which may be nothing."""
+    connection.execute("ANALYZE; SELECT stis_reset()")
+    for query in queries * 5:
+        connection.execute(query)
+    began = value(connection, "SELECT clock_timestamp()")
+    connection.execute("SELECT stis_apply()")
+    wait_for(lambda: (now := status(connection)).worker_pid is None and now.last_review and now.last_review > began)
+    return rows(connection, "SELECT * FROM stis_indexes WHERE state IN ('trial', 'active')")
+
+
+def revert_all(connection):
+    connection.execute("SELECT stis_revert(index_name::regclass) FROM stis_indexes")
+
+
+def index_flags(connection):
+    """For each index named as stis's, whether it is used, and whether it is kept up."""
+    query = "SELECT indisvalid, indislive FROM pg_index JOIN pg_class x ON x.oid = indexrelid WHERE relname ^@ 'stis_'"
+    return connection.execute(query).fetchall()
+
+
+OWN_COMMENT = "Built by the stis worker, which may drop it again. stis_keep() takes it out of its hands."

@@ -150,6 +150,7 @@ def test_consumers_are_woken_unless_a_backlog_will_bring_them_back(cluster, data
 
 def test_rights_are_per_channel(db, log_in):
     depot, van, stranger = log_in("depot"), log_in("van"), log_in("stranger")
+    db.execute("GRANT CREATE ON SCHEMA stis_channel TO depot, stranger")
     item = send_item(depot, b"secret")
     send_item(stranger, b"own", channel="other")
     for call in "stis_send('uplink', 'x')", "stis_next('uplink')", "stis_access('uplink', 'a')":

@@ -34,8 +34,9 @@ UNCOMMENTED = """
 
 
 def stored(connection):
-    tables = ["stis_history", "stis_internal.stis_models", "stis_internal.stis_approx_specs"]
-    return [rows(connection, f"TABLE {table}") for table in tables], sorted(built(connection))
+    models = "SELECT kind, trained_at, device, timings, corrects, model FROM stis_internal.stis_models"
+    specs = "SELECT id, table_name, columns, group_by FROM stis_internal.stis_approx_specs"
+    return [rows(connection, query) for query in ("TABLE stis_history", models, specs)], sorted(built(connection))
 
 
 def check_that_all_is_kept(connection, before):
@@ -65,7 +66,7 @@ def test_history_indexes_models_and_items_outlast_an_update_a_dump_and_pg_upgrad
             folder = f"{old.programs}".removesuffix(str(installed_path("--bindir", older)))
             scripts = f"{folder}{installed_path('--sharedir', older)}/extension"
             with open(f"{scripts}/stis--{VERSION}--next.sql", "w") as step:
-                step.write("ALTER TABLE stis_internal.stis_log ADD novelty int")
+                step.write("CREATE VIEW stis_internal.stis_novelty AS TABLE stis_internal.stis_log")
             os.chmod(step.name, 0o644)
             db.execute("ALTER EXTENSION stis UPDATE")
             with db.transaction(force_rollback=True):

@@ -47,7 +47,7 @@ def test_no_automatic_index_fails_a_later_write(tuned, send):
     wait_for(lambda: status(tuned).worker == "idle")
     clients.mix = {}
     made = {row.definition for row in history(tuned, "create")}
-    assert {"USING hash (title)", "USING hash (lower(title))", "USING gist (((spot)::public.geography))"} <= made
+    assert {"USING spgist (title)", "USING spgist (lower(title))", "USING gist (((spot)::public.geography))"} <= made
     assert any("st_makepoint" in definition for definition in made) and any("gin (doc" in it for it in made)
 
     noise, huge = secrets.token_hex(5000), "".join(str(secrets.randbelow(10)) for _ in range(20000))
@@ -76,7 +76,7 @@ def test_a_column_type_can_still_be_changed(tuned, send, change, stays):
     if change == "text":
         tuned.execute("ANALYZE items")
         clients.mix = {"SELECT * FROM items WHERE owner_no = '7'": 1}
-        wait_for(lambda: "items USING hash (owner_no)" in built(tuned))
+        wait_for(lambda: "items USING spgist (owner_no)" in built(tuned))
 
 
 def test_expressions_and_extensions_do_not_block_a_migration(tuned, send, log_in):
@@ -128,7 +128,7 @@ def test_an_index_that_someone_claims_is_not_dropped(tuned, send, claim):
     configure(tuned, budget="0")
     wait_for(lambda: history(tuned, "drop"))
     let_cycles_pass(tuned, 20)
-    assert [row.definition for row in history(tuned, "drop")] == ["USING hash (code)"]
+    assert [row.definition for row in history(tuned, "drop")] == ["USING spgist (code)"]
     assert value(tuned, "SELECT count(*) FROM pg_indexes WHERE tablename = 'items'") == 4
 
 
@@ -181,7 +181,7 @@ def test_a_database_owners_settings_do_not_reach_the_worker(cluster, database, t
     send(BY_OWNER)
     wait_for(lambda: built(tuned))
     dump = ["-U", "landlord", "--exclude-table=items", database]
-    assert "COPY stis_internal.stis_log" in cluster.client("pg_dump", *dump)
+    assert "stis_internal.stis_log_rows" in cluster.client("pg_dump", *dump)
 
 
 def test_event_triggers_and_a_failing_analyze_do_not_stop_it(tuned, send):

@@ -1,4 +1,4 @@
-//! Indexes that are invalid, covered by another, or long unused.
+//! Indexes that are invalid, unsound, covered by another, or long unused.
 
 use std::time::Duration;
 
@@ -54,14 +54,17 @@ pub fn advise<'a>(
         // Of two alike, the older stays.
         for real in indexes.iter().rev().filter(|real| real.droppable && !is_adopted(real)) {
             let hidden = [&gone[..], &[real.oid]].concat();
-            let others = indexes.iter().filter(|other| other.valid && !hidden.contains(&other.oid));
+            let others =
+                indexes.iter().filter(|other| other.valid && other.fault().is_none() && !hidden.contains(&other.oid));
             let is_missed = |&number: &usize| {
                 let without =
                     workload.plannable(number).plan(Scenario::new(&built, &hidden), |planned| Ok(planned.price()));
                 without.map_or(true, |price| price.effort > prices[number].effort * TOLERATED_SLOWDOWN)
             };
             let reason = if !real.valid {
-                Some("It is invalid, as a failed build leaves it: no query can use it.".into())
+                Some("It is invalid, as a failed build or an unfinished drop leaves it: no query can use it.".into())
+            } else if let Some(hazard) = real.fault() {
+                Some(format!("It is not safe: {hazard}. Ask again once it is gone."))
             } else if let Some(reason) = real.index.as_ref().and_then(|index| covered(index, others)) {
                 Some(reason).filter(|_| !users.get(&real.oid).into_iter().flatten().any(is_missed))
             } else {

@@ -1,17 +1,16 @@
 //! The indexes that are there already.
 
-use advisor::Index;
 use advisor::search::Existing;
+use advisor::{Index, NAME_PREFIX};
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
 use super::oracle::Policy;
-use super::steps::NAME_PREFIX;
 use super::workload::Workload;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, spi};
-use crate::whatif::{Definition, Hypothetical, Purpose, Workshop};
+use crate::whatif::{Definition, Hazard, Hypothetical, Purpose, Workshop};
 
 pub struct RealIndex {
     pub oid: Oid,
@@ -19,6 +18,7 @@ pub struct RealIndex {
     pub table_name: String,
     /// `None` for a kind that stis cannot describe.
     pub index: Option<Index>,
+    pub hazards: Vec<Hazard>,
     pub bytes: u64,
     pub valid: bool,
     pub advised: bool,
@@ -26,6 +26,13 @@ pub struct RealIndex {
     pub attached: bool,
     /// Whether it is the caller's, and no constraint, replica identity, CLUSTER or running build relies on it.
     pub droppable: bool,
+}
+
+impl RealIndex {
+    /// Why it must go, if earlier advice named it and it can change a result.
+    pub fn fault(&self) -> Option<&Hazard> {
+        self.hazards.iter().find(|hazard| self.advised && hazard.changes_results())
+    }
 }
 
 type Hidden = Vec<(Oid, RealIndex)>;
@@ -57,8 +64,8 @@ fn indexes_sql() -> String {
 
 /// Manual advice may name a risk, and adopts what the partitions have already.
 impl Policy for Inventory {
-    fn purpose(&self, _: &Definition) -> Option<Purpose> {
-        Some(Purpose::Advice)
+    fn purpose(&self, definition: &Definition) -> Option<Purpose> {
+        (!definition.hazards.iter().any(Hazard::changes_results)).then_some(Purpose::Advice)
     }
 
     fn fit(&self, index: &mut Hypothetical) -> Option<u64> {
@@ -91,6 +98,7 @@ impl Inventory {
                 name: row.get(3),
                 table_name: row.get(4),
                 index: None,
+                hazards: Vec::new(),
                 bytes: row.get::<i64>(5) as u64,
                 valid: row.get(6),
                 advised: row.get(7),
@@ -106,7 +114,8 @@ impl Inventory {
             pg::check_for_interrupts();
             let resolved =
                 sandbox::neutral(owner, || Definition::of_index(real.oid, table, &workshop.classes, &workshop.memory));
-            by_table.entry(table).or_default().push(RealIndex { index: resolved.ok().map(|it| it.index), ..real });
+            let (index, hazards) = resolved.map_or((None, Vec::new()), |it| (Some(it.index), it.hazards));
+            by_table.entry(table).or_default().push(RealIndex { index, hazards, ..real });
         }
         Ok(Self { by_table, advised_bytes })
     }

@@ -25,7 +25,7 @@ pub use oracle::{Oracle, Policy};
 pub use sources::{
     Observed, Source, captured as captured_source, given as given_sources, observed as observed_sources, split,
 };
-pub use steps::{NAME_PREFIX, Step, index_name, rounded};
+pub use steps::{Step, index_name, rounded};
 pub use study::{Method, Study};
 pub use workload::Workload;
 
@@ -87,6 +87,7 @@ pub fn recommend(order: Order, method: Method, model: Option<Loaded>) -> Outcome
 
     let skipped = workload.skipped.iter().cloned().chain(failures).unique_by(|(source, _)| *source).collect_vec();
     report_skipped(workload, &skipped);
+    report_hazards(inventory);
     sandbox::neutral(pg::current_role(), || {
         explain_outcome(workload, &advice, budget, inventory.advised_bytes);
         suggest_extensions(workload, &advice);
@@ -115,6 +116,17 @@ fn report_skipped(workload: &Workload, skipped: &[(usize, Message)]) {
     if skipped.len() > MOST_NAMED_SKIPS {
         let more = Message::plain(format!("skipped {} more statements", skipped.len() - MOST_NAMED_SKIPS));
         more.hint("The column \"skipped\" of stis_what_if() has every reason.").notice();
+    }
+}
+
+/// Those of the indexes that earlier advice named.
+fn report_hazards(inventory: &Inventory) {
+    let advised = inventory.by_table.values().flatten().filter(|it| it.advised && it.valid && !it.hazards.is_empty());
+    for index in advised.sorted_by_key(|it| &it.name) {
+        let risks = index.hazards.iter().join("; ");
+        Message::plain(format!("index {} has a risk: {risks}", index.name))
+            .hint("Drop it, or give it a name without \"stis_\" to accept that.")
+            .notice();
     }
 }
 

@@ -1,5 +1,6 @@
 //! Advice as SQL statements, each with its reason. Needs neutral settings.
 
+use advisor::NAME_PREFIX;
 use advisor::search::Choice;
 use itertools::Itertools;
 use pgrx::pg_sys::{self, Oid};
@@ -9,9 +10,6 @@ use super::drops::Drop;
 use super::workload::Workload;
 use crate::pg::{catalog, text};
 use crate::whatif::{Definition, Hypothetical};
-
-/// The indexes whose names start with this count against the budget.
-pub const NAME_PREFIX: &str = "stis_";
 
 #[derive(Default)]
 pub struct Step {
@@ -102,11 +100,8 @@ fn reason(choice: &Choice, statements: usize, definition: &Definition) -> String
     if choice.upkeep >= 0.0005 {
         reason += &format!(" Keeping it up adds {:.1}% to the workload's time.", choice.upkeep * 100.0);
     }
-    if let Some(column) = definition.columns.iter().find(|column| column.operand.may_raise) {
-        reason += &format!(" Risk: a write fails if {} raises an error for its row.", column.operand.sql);
-    }
-    if !definition.is_bounded() {
-        reason += " Risk: a write fails if its key is over 2.7 kB compressed.";
+    for hazard in &definition.hazards {
+        reason += &format!(" Risk: {hazard}.");
     }
     reason
 }

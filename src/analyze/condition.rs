@@ -98,10 +98,15 @@ fn by_btree(
     collation: Oid,
     serves: impl Fn(Oid) -> bool,
 ) -> Option<Condition> {
-    let fits = relation.classes.fitting(expression.type_oid());
+    let fits = relation.classes.advisable(expression.type_oid());
     let fit = fits.iter().find(|fit| fit.class.method == Method::Btree && serves(fit.class.family))?;
-    let hashed = fits.iter().find(|it| it.class.method == Method::Hash && it.is_default && fit.is_default);
-    let fits = [Some(fit), hashed.filter(|_| test == Test::Equal)].into_iter().flatten().cloned().collect();
+    let substitutes = fits.iter().filter(|it| {
+        test == Test::Equal
+            && fit.is_default
+            && it.is_default
+            && matches!(it.class.method, Method::Hash | Method::SpGist)
+    });
+    let fits = [fit].into_iter().chain(substitutes).cloned().collect();
     build(relation, expression, Ways { test, fits }, collation, false)
 }
 

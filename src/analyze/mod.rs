@@ -7,7 +7,7 @@ mod mentions;
 pub mod operand;
 pub mod postgis;
 mod relation;
-mod ways;
+pub mod ways;
 
 use std::cell::RefCell;
 

@@ -8,8 +8,21 @@ use crate::pg::classes::Fit;
 use crate::pg::node::Node;
 use crate::pg::{self, catalog, text, version};
 
-/// Common in index expressions, not marked leakproof, and yet defined for every input.
-const TOTAL_FUNCTIONS: [u32; 9] = [
+/// Common in index expressions, and defined for every input, which tests/test_classes.py tries. That the server calls a
+/// function leakproof is not enough: `circle_eq` overflows.
+const TOTAL_FUNCTIONS: &[u32] = &[
+    pg_sys::F_INT4_INT2,
+    pg_sys::F_INT8_INT2,
+    pg_sys::F_INT8_INT4,
+    pg_sys::F_FLOAT8_INT2,
+    pg_sys::F_FLOAT8_INT4,
+    pg_sys::F_FLOAT8_INT8,
+    pg_sys::F_FLOAT8_FLOAT4,
+    pg_sys::F_NUMERIC_INT2,
+    pg_sys::F_NUMERIC_INT4,
+    pg_sys::F_NUMERIC_INT8,
+    pg_sys::F_MD5_TEXT,
+    pg_sys::F_TEXTEQ,
     pg_sys::F_LOWER_TEXT,
     pg_sys::F_UPPER_TEXT,
     pg_sys::F_BTRIM_TEXT,
@@ -47,8 +60,8 @@ pub fn describe(expression: Node, table: Oid) -> Operand {
 }
 
 /// Whether this one node has a result for every row.
-fn is_total(node: Node) -> bool {
-    let is_always = |function: Oid| catalog::is_leakproof(function) || TOTAL_FUNCTIONS.contains(&function.to_u32());
+pub fn is_total(node: Node) -> bool {
+    let is_always = |function: Oid| TOTAL_FUNCTIONS.contains(&function.to_u32());
     // The arrays inside must agree in length.
     let is_nested_array = node.cast::<pg_sys::ArrayExpr>().is_some_and(|it| it.multidims);
     !is_nested_array && node.own_functions().into_iter().all(is_always) || super::postgis::is_total(node)

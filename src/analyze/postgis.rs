@@ -78,6 +78,5 @@ fn call(node: Node) -> Option<(String, Vec<Node>)> {
 }
 
 pub fn is_member(kind: Oid, object: Oid) -> bool {
-    object.to_u32() >= pg_sys::FirstNormalObjectId
-        && Some(catalog::extension_of(kind, object)) == catalog::extension(c"postgis")
+    !catalog::is_built_in(object) && Some(catalog::extension_of(kind, object)) == catalog::extension(c"postgis")
 }

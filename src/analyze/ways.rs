@@ -70,7 +70,7 @@ pub fn searching(relation: &Relation, call: &Call, position: usize) -> Option<Wa
         return None;
     }
     let (mut fits, mut test) = (Vec::<Fit>::new(), Test::Search);
-    for fit in relation.classes.fitting(type_oid).iter() {
+    for fit in &relation.classes.advisable(type_oid) {
         let method = fit.class.method;
         // The classes of GIN differ enough in size and speed to price them all.
         if method != Method::Gin && fits.iter().any(|known| known.class.method == method) {
@@ -91,7 +91,7 @@ pub fn searching(relation: &Relation, call: &Call, position: usize) -> Option<Wa
 
 pub fn ordering(relation: &Relation, call: &Call, position: usize) -> Option<Ways> {
     let operator = call.operator_from(position)?;
-    let fitting = relation.classes.fitting(call.arguments[position].bare().type_oid());
+    let fitting = relation.classes.advisable(call.arguments[position].bare().type_oid());
     let serving = fitting.iter().filter(|fit| catalog::ordering_family(operator, fit.class.family) != Oid::INVALID);
     let fits = serving.unique_by(|fit| fit.class.method).cloned().collect_vec();
     (!fits.is_empty()).then_some(Ways { test: Test::Nearest, fits })

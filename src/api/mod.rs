@@ -8,10 +8,12 @@ mod recommend;
 mod report;
 mod traffic;
 mod train;
+mod upgrade;
 mod what_if;
 mod worker;
 
-use crate::pg::call::sql_function;
+use crate::pg::call::{self, sql_function};
+use crate::pg::store;
 
 sql_function!(stis_recommend, pg_finfo_stis_recommend, recommend::recommend);
 sql_function!(stis_train, pg_finfo_stis_train, train::train);
@@ -45,3 +47,9 @@ sql_function!(stis_remove_standby, pg_finfo_stis_remove_standby, fleet::remove_s
 sql_function!(stis_standby_news, pg_finfo_stis_standby_news, fleet::standby_news);
 sql_function!(stis_ask_status, pg_finfo_stis_ask_status, fleet::statuses);
 sql_function!(stis_ask_advice, pg_finfo_stis_ask_advice, fleet::advice);
+sql_function!(stis_make_dump_table, pg_finfo_stis_make_dump_table, upgrade::make_dump_table);
+sql_function!(stis_hand_over_channels, pg_finfo_stis_hand_over_channels, upgrade::hand_over_channels);
+sql_function!(stis_stored_rows, pg_finfo_stis_stored_rows, |info| call::records(info, store::return_rows));
+sql_function!(stis_change_row, pg_finfo_stis_change_row, |info| call::trigger(info, store::change_row));
+sql_function!(stis_restore_row, pg_finfo_stis_restore_row, |info| call::trigger(info, store::restore_row));
+sql_function!(stis_make_way, pg_finfo_stis_make_way, |info| call::event_trigger(info, crate::worker::make_way_for));

@@ -16,15 +16,15 @@ use crate::pg::{catalog, text};
 pub fn shippable(question: &Question) -> Option<Question> {
     let all =
         |question: &Question, test: &dyn Fn(Node) -> bool| question.expressions().flat_map(Node::descendants).all(test);
-    let is_built_in = |function: Oid| function.to_u32() < pg_sys::FirstNormalObjectId;
-    let is_known = |function: Oid| is_built_in(function) || postgis::is_member(pg_sys::ProcedureRelationId, function);
+    let is_known =
+        |function: Oid| catalog::is_built_in(function) || postgis::is_member(pg_sys::ProcedureRelationId, function);
     // Working out the constants would lose both of these.
     let is_lost = |node: Node| matches!(node.type_, pg_sys::NodeTag::T_CollateExpr | pg_sys::NodeTag::T_CoerceToDomain);
     let question = all(question, &|node| !is_lost(node) && node.own_functions().into_iter().all(is_known))
         .then(|| question.with_each(Node::as_of_now))?;
     // These depend on the time zone and the style of dates, which are sent along.
     let is_about_time = |function: Oid| {
-        is_built_in(function)
+        catalog::is_built_in(function)
             && catalog::signature(function).contains(&pg_sys::TIMESTAMPTZOID)
             && !catalog::function_name(function).starts_with("pg_")
     };

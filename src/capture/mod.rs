@@ -162,10 +162,13 @@ unsafe extern "C-unwind" fn utility(
     /// What the planner makes of inserting a row.
     const INSERT_COST: f64 = 0.01;
     let process = PREVIOUS.get().and_then(|hooks| hooks.utility).unwrap_or(unguarded::standard_ProcessUtility);
-    // SAFETY: the server's own arguments. Unlike a COMMIT, a COPY leaves them in place.
+    // SAFETY: the server's own arguments. Unlike a COMMIT, a COPY and this DDL leave them in place.
     unsafe {
-        Ptr::new((*plan).utilityStmt).into_iter().for_each(worker::make_way_for);
         let execute = || process(plan, text, read_only, context, values, environment, receiver, completion);
+        if let Some(aftermath) = Ptr::new((*plan).utilityStmt).and_then(worker::Aftermath::of) {
+            execute();
+            return pgrx::pgrx_extern_c_guard(|| aftermath.settle());
+        }
         let load = |plan: Ptr<pg_sys::PlannedStmt>| {
             let copy = plan.at(|it| it.utilityStmt)?.cast::<pg_sys::CopyStmt>().filter(|copy| copy.is_from)?;
             Some((plan, copy.at(|it| it.relation)?, Ptr::new(completion)?))

@@ -7,7 +7,7 @@ use traffic::{Parameter, Sample, Value, Variable};
 use super::{tag, textless};
 use crate::pg::datum::{self, Layout};
 use crate::pg::node::Ptr;
-use crate::pg::{catalog, sandbox, text, version};
+use crate::pg::{catalog, memory, sandbox, text, version};
 
 pub const LONGEST_TEXT: usize = 1 << 20;
 /// Of a longer text, only enough to recognise it by.
@@ -15,15 +15,26 @@ const EXCERPT: usize = 1000;
 /// For all the values of a sample together, and again for its settings.
 const MOST_VALUE_BYTES: usize = 256 << 10;
 
+/// A sample is copied once and then encoded, in vectors that double as they grow.
+const COPIES: usize = 4;
+/// For the list of settings, the catalog's rows and the like.
+const SUNDRY_BYTES: usize = 256 << 10;
+
+/// `None` if memory is short.
 pub fn take(
     fingerprint: u64,
     plan: Ptr<pg_sys::PlannedStmt>,
     source: &[u8],
     values: Option<Ptr<pg_sys::ParamListInfoData>>,
-) -> Sample {
+) -> Option<Sample> {
     let own =
         usize::try_from(plan.stmt_location).ok().and_then(|start| source.get(start..)).filter(|it| !it.is_empty());
     let own = own.map(|rest| rest.get(..plan.stmt_len as usize).filter(|it| !it.is_empty()).unwrap_or(rest));
+    let (text_bytes, count) = (own.map_or(LONGEST_TEXT, <[u8]>::len), values.map_or(0, |list| list.numParams as usize));
+    let bytes = text_bytes.min(LONGEST_TEXT) + 2 * MOST_VALUE_BYTES + count * size_of::<Parameter>();
+    if !memory::has_room(COPIES * bytes + SUNDRY_BYTES) {
+        return None;
+    }
     let recalled = own.is_none().then(|| textless::recall(fingerprint));
     let statement = own.or(recalled.as_deref()).unwrap_or_default();
     let cut = statement.len() > LONGEST_TEXT;
@@ -38,7 +49,7 @@ pub fn take(
         .into_iter()
         .chain(neutral)
         .filter(|(_, value)| take_room(&mut room, value.count_bytes()));
-    Sample {
+    Some(Sample {
         text: if cut { text::clip(statement, EXCERPT) } else { statement }.to_vec().into(),
         cut,
         // SAFETY: reads a variable, and ignores its argument.
@@ -51,7 +62,7 @@ pub fn take(
             .iter()
             .flat_map(|(table, columns)| columns.iter().map(|&it| (table.to_u32(), it)))
             .collect(),
-    }
+    })
 }
 
 fn parameters(list: Ptr<pg_sys::ParamListInfoData>) -> Vec<Parameter> {

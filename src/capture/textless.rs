@@ -4,27 +4,35 @@
 use std::cell::RefCell;
 use std::ffi::CStr;
 
-use pgrx::pg_sys;
+use itertools::Itertools;
+use pgrx::pg_sys::{self, CmdType, Oid};
 use rustc_hash::FxHashMap;
 
-use crate::pg::node::Ptr;
-use crate::pg::{self, sandbox};
+use super::{LONGEST_TEXT, fingerprint};
+use crate::pg::node::{Node, Ptr};
+use crate::pg::{self, executor, memory, sandbox, spi};
 
 const MOST_TEXTS: usize = 256;
 
 thread_local! {
-    static TEXTS: RefCell<FxHashMap<(u64, pg_sys::Oid), Vec<u8>>> = RefCell::default();
+    static TEXTS: RefCell<FxHashMap<(u64, Oid), Vec<u8>>> = RefCell::default();
 }
 
 pub fn remember(fingerprint: u64, query: Ptr<pg_sys::Query>) {
     let key = (fingerprint, pg::current_role());
     // SAFETY: reads a variable. A parallel query may start no subtransaction.
-    if TEXTS.with_borrow(|texts| texts.contains_key(&key)) || unsafe { pg_sys::IsInParallelMode() } {
+    let is_parallel = unsafe { pg_sys::IsInParallelMode() };
+    if TEXTS.with_borrow(|texts| texts.contains_key(&key)) || is_parallel || !memory::has_room(4 * LONGEST_TEXT) {
         return;
     }
-    // SAFETY: deparsing scribbles on its input, so it gets a copy.
-    let deparse =
-        || Ok(unsafe { CStr::from_ptr(pg_sys::pg_get_querydef(query.copy().raw(), false)) }.to_bytes().to_vec());
+    let deparse = || {
+        // The user's statement must not wait for a table that it does not use itself.
+        sandbox::set(c"lock_timeout", Some(c"1ms"));
+        let query = as_written(query).unwrap_or(query).copy();
+        // SAFETY: deparsing scribbles on its input, which is a copy.
+        let text = unsafe { CStr::from_ptr(pg_sys::pg_get_querydef(query.raw(), false)) }.to_bytes();
+        Ok(text[..text.len().min(LONGEST_TEXT + 1)].to_vec())
+    };
     let text = sandbox::neutral(key.1, deparse).unwrap_or_default();
     TEXTS.with_borrow_mut(|texts| {
         if texts.len() >= MOST_TEXTS {
@@ -36,4 +44,27 @@ pub fn remember(fingerprint: u64, query: Ptr<pg_sys::Query>) {
 
 pub fn recall(fingerprint: u64) -> Vec<u8> {
     TEXTS.with_borrow(|texts| texts.get(&(fingerprint, pg::current_role())).cloned()).unwrap_or_default()
+}
+
+/// The rewriter leaves a write in a form that no SQL has. This finds the statement that it was made from, among the
+/// functions that depend on its target.
+fn as_written(rewritten: Ptr<pg_sys::Query>) -> Option<Ptr<pg_sys::Query>> {
+    let (wanted, hash) = (first_target(rewritten)?, |query| fingerprint::of(query, &mut |_| ()));
+    let sql = "SELECT p.prosqlbody::text FROM pg_proc p WHERE p.prosqlbody IS NOT NULL AND p.oid IN (
+                   SELECT objid FROM pg_depend
+                   WHERE (classid, refclassid, refobjid) = ('pg_proc'::regclass, 'pg_class'::regclass, $1::oid))";
+    let bodies = spi::map(sql, &[&wanted.1.to_u32().to_string()], |row| row.value(0).map(Node::from_catalog));
+    let statements = bodies.into_iter().flatten().flat_map(Node::descendants).filter_map(Node::cast);
+    let alike = statements.filter(|&it| first_target(it) == Some(wanted)).collect_vec();
+    alike.into_iter().find(|&it| executor::rewrite(it).any(|it| hash(it) == hash(rewritten)))
+}
+
+/// The kind of its first write, and the table or view that this names. The rewriter leaves that in the first entry.
+fn first_target(query: Ptr<pg_sys::Query>) -> Option<(CmdType::Type, Oid)> {
+    let inner = query
+        .list(|it| it.cteList)
+        .of_type::<pg_sys::CommonTableExpr>()
+        .filter_map(|it| it.at(|it| it.ctequery)?.cast());
+    let write = [query].into_iter().chain(inner).find(|it| it.commandType != CmdType::CMD_SELECT)?;
+    Some((write.commandType, write.list(|it| it.rtable).of_type::<pg_sys::RangeTblEntry>().next()?.relid))
 }

@@ -1,22 +1,26 @@
 //! Lists the other servers, and asks them.
 
-use pgrx::PgSqlErrorCode::ERRCODE_INSUFFICIENT_PRIVILEGE;
+use std::time::Duration;
+
+use pgrx::PgSqlErrorCode::{ERRCODE_CONNECTION_FAILURE, ERRCODE_INSUFFICIENT_PRIVILEGE};
 use pgrx::pg_sys::{self, Oid};
 
 use crate::pg::datum::FromSql;
-use crate::pg::foreign::Remote;
+use crate::pg::foreign::{self, Remote};
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, spi};
+use crate::pg::{self, alarm, spi};
+
+pub const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A shard is a server with a partition or a child of some table.
 const NODES: &str = "
-    SELECT s.srvname::text, min(t.oid), t.relnamespace = 'stis_standby'::regnamespace,
+    SELECT s.srvname::text, min(t.oid), t.relnamespace = to_regnamespace('stis_standby'),
            has_server_privilege(s.oid, 'USAGE'), s.srvowner
     FROM pg_foreign_table f JOIN pg_class t ON t.oid = f.ftrelid JOIN pg_foreign_server s ON s.oid = f.ftserver
     JOIN pg_foreign_data_wrapper w ON w.oid = s.srvfdw JOIN pg_proc handler ON handler.oid = w.fdwhandler
     WHERE handler.proname = 'postgres_fdw_handler' AND t.relpersistence <> 't'
-      AND (t.relnamespace = 'stis_standby'::regnamespace OR t.oid IN (SELECT inhrelid FROM pg_inherits))
+      AND (t.relnamespace = to_regnamespace('stis_standby') OR t.oid IN (SELECT inhrelid FROM pg_inherits))
     GROUP BY 1, 3, 4, 5 ORDER BY 3, 1";
 
 pub struct Node {
@@ -40,8 +44,10 @@ pub fn all() -> Outcome<Vec<Node>> {
 }
 
 impl Node {
-    /// The rows of a view or a call there, as JSON, which lets its release have other columns.
+    /// The rows of a view or a call there, as JSON, which lets its release have other columns. Once it has shown that it
+    /// is alive, it may take its time.
     pub fn ask(&self, source: &str) -> Outcome<Vec<String>> {
+        in_time(|| sandbox::attempt(|| self.query::<bool>("SELECT true", pg_sys::BOOLOID)))?;
         sandbox::attempt(|| {
             self.query(&format!("SELECT pg_catalog.to_jsonb(answer) FROM {source} answer"), pg_sys::TEXTOID)
         })
@@ -56,6 +62,13 @@ impl Node {
             )
         };
         let remote = Remote::through(self.table).filter(|_| self.may_be_used).ok_or_else(fault)?;
-        Ok(remote.query(sql, &[type_oid], |row| row.get(0).unwrap_or_default()))
+        let query = || remote.query(sql, &[type_oid], |row| row.get(0).unwrap_or_default());
+        Ok(if self.is_standby { foreign::at_most_repeatable_read(query) } else { query() })
     }
+}
+
+/// For an exchange with a node. `work` must roll back what an error breaks.
+pub fn in_time<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    let late = || Err(Message::new(ERRCODE_CONNECTION_FAILURE, format!("it did not answer in {PATIENCE:?}")));
+    alarm::within(PATIENCE, || foreign::connecting_within(PATIENCE, work)).unwrap_or_else(late)
 }

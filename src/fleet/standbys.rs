@@ -1,20 +1,27 @@
 //! The standbys that a primary has been told of. Each is a foreign table in the schema `stis_standby`, since
 //! postgres_fdw connects only for a table.
 
-use std::time::Duration;
-
 use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys;
-use tuning::standbys::{FORMAT, News, Origin};
+use traffic::Microseconds;
+use tuning::standbys::{FORMAT, News, Origin, Streams};
 
-use super::nodes::{self, Node};
+use super::nodes::{self, Node, PATIENCE};
 use crate::pg::datum::Bytes;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, alarm, catalog, spi, text, transaction};
+use crate::pg::{self, catalog, index, spi, text, transaction};
 use crate::{capture, settings, worker};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+/// What the named standbys say, and what that leaves unknown.
+pub struct Census {
+    pub listed: Vec<String>,
+    /// Each by its name. One that has two names is here once.
+    pub heard: Vec<(String, News)>,
+    /// The last that did not answer.
+    pub silent: Option<(String, Message)>,
+    pub has_unnamed: bool,
+}
 
 /// It must answer now, to the role that the worker has.
 pub fn add(server: &str) -> Outcome<()> {
@@ -64,18 +71,35 @@ fn require_superuser(server: &str) -> Outcome<String> {
     catalog::is_superuser(pg::current_role()).then(|| text::quote_identifier(server)).ok_or(fault)
 }
 
-pub fn all() -> Outcome<Vec<Node>> {
+fn all() -> Outcome<Vec<Node>> {
     Ok(nodes::all()?.into_iter().filter(|node| node.is_standby).collect())
 }
 
-/// For the worker, outside a transaction. `None` if the node is this server, as after a promotion.
-pub fn fetch(node: &Node) -> Outcome<Option<News>> {
-    let late = || Message::new(ERRCODE_CONNECTION_FAILURE, format!("it did not answer in {PATIENCE:?}"));
-    transaction::catching(|| {
-        alarm::within(PATIENCE, || transaction::run(|| news_of(node))).unwrap_or_else(|| late().raise())
-    })
+/// For the worker, outside a transaction. A cancel ends it.
+pub fn census() -> Outcome<Census> {
+    let (nodes, ages) = transaction::run(|| all().map(|nodes| (nodes, sender_ages())))?;
+    let starts = |ages: &[Option<Microseconds>]| ages.iter().map(|age| Some(pg::clock() - (*age)?)).collect::<Vec<_>>();
+    let mut streams = Streams { senders: starts(&ages), receivers: Vec::new() };
+    let (mut heard, mut silent) = (Vec::<(String, News)>::new(), None);
+    for node in &nodes {
+        let asked_at = pg::clock();
+        let fetch = || nodes::in_time(|| transaction::run(|| news_of(node)));
+        match transaction::catching(fetch) {
+            Ok(Some(news)) if heard.iter().all(|known| known.1.origin != news.origin) => {
+                streams.senders.extend(starts(&news.sender_ages));
+                streams.receivers.extend(news.receiver_age.map(|age| asked_at - age));
+                heard.push((node.server.clone(), news));
+            }
+            Ok(_) => {}
+            Err(fault) if fault.is_cancel() => return Err(fault),
+            Err(fault) => silent = Some((node.server.clone(), fault)),
+        }
+    }
+    let listed = nodes.into_iter().map(|node| node.server).collect();
+    Ok(Census { listed, heard, silent, has_unnamed: streams.reach_an_unnamed_standby() })
 }
 
+/// `None` if the node is this server, as after a promotion.
 /// Its statements are planned with their roles' rights and its values are read as they are, so it must be trusted.
 fn news_of(node: &Node) -> Outcome<Option<News>> {
     if !catalog::is_superuser(node.owner) {
@@ -124,14 +148,23 @@ pub fn own_news() -> Outcome<Vec<u8>> {
         let scans = spi::map(scans, &[], read).into_iter().filter(|(_, counts)| *counts != [0; 2]).collect();
         let indexes =
             spi::map("SELECT indexrelid FROM pg_index WHERE indisvalid", &[], |row| row.get::<pg_sys::Oid>(0).to_u32());
-        let is_streaming = spi::single::<bool>("SELECT true FROM pg_stat_wal_receiver", &[]).is_some();
-        Ok(FORMAT.encode(&News { origin: origin(), is_streaming, followers: followers(), entries, scans, indexes }))
+        let released = format!("SELECT indexrelid FROM pg_index i WHERE NOT indislive AND NOT {}", index::IS_EXPECTED);
+        let released = spi::map(&released, &["infinity"], |row| row.get::<pg_sys::Oid>(0).to_u32());
+        let receiver_age =
+            spi::single(&format!("SELECT {AGE} FROM pg_stat_wal_receiver JOIN pg_stat_activity a USING (pid)"), &[]);
+        let (origin, sender_ages) = (origin(), sender_ages());
+        Ok(FORMAT.encode(&News { origin, receiver_age, sender_ages, entries, scans, indexes, released }))
     })
 }
 
-/// The standbys that stream from this server. A slot that is not in use may be one's. Needs neutral settings.
-pub fn followers() -> usize {
-    let sql = "SELECT (SELECT count(*) FROM pg_replication_slots WHERE slot_type = 'physical' AND NOT active) + count(*)
-               FROM pg_stat_replication r JOIN pg_stat_activity a USING (pid) WHERE r.replay_lsn IS NOT NULL AND a.datid IS NULL";
-    spi::single::<i64>(sql, &[]).map_or(usize::MAX, |count| count as usize)
+/// Of a process with its row `a` in pg_stat_activity.
+const AGE: &str = "(extract(epoch FROM clock_timestamp() - a.backend_start) * 1e6)::int8";
+
+/// One for each standby that streams from this server, or may. Needs neutral settings.
+pub fn sender_ages() -> Vec<Option<Microseconds>> {
+    let sql = format!(
+        "SELECT {AGE} FROM pg_stat_replication r JOIN pg_stat_activity a USING (pid) WHERE r.replay_lsn IS NOT NULL AND a.datid IS NULL
+         UNION ALL SELECT NULL FROM pg_replication_slots WHERE slot_type = 'physical' AND NOT active"
+    );
+    spi::map(&sql, &[], |row| row.optional(0))
 }

@@ -19,7 +19,8 @@ pub struct Summary {
 
 fn select<T>(columns: &str, condition: &str, read: impl FnMut(spi::Row) -> T) -> Outcome<Option<T>> {
     let sql = format!("SELECT {columns} FROM {MODELS} WHERE kind = 'index' AND {condition} ORDER BY trained_at");
-    sandbox::neutral(pg::current_role(), || Ok(spi::map(&sql, &[], read).pop()))
+    // The caller may use the model without the right to read it.
+    sandbox::neutral(pg::current_role(), || catalog::with_own_table("stis_models", || spi::map(&sql, &[], read).pop()))
 }
 
 /// One that cannot be read counts as none, with a notice.

@@ -38,6 +38,7 @@ pub fn see_through(mut job: Job, mut on_round: impl FnMut(&Checkpoint) -> Outcom
             (job.start, restarts) = (checkpoint, 0);
         } else if restarts < MOST_RESTARTS {
             Message::plain(format!("the trainer ended early ({}); starting it again", trainer.end())).notice();
+            drop(trainer);
             (trainer, restarts) = (Trainer::start(&job)?, restarts + 1);
         } else {
             let fault = format!("the trainer keeps ending early ({})", trainer.end());
@@ -57,6 +58,7 @@ impl Trainer {
             Message::new(ERRCODE_EXTERNAL_ROUTINE_INVOCATION_EXCEPTION, fault)
                 .hint("make install puts it beside the library.")
         })?;
+        process::end_with_this_process(Some(&trainer.0));
         // If this fails it has died, which the next read shows.
         let _ = trainer.0.stdin.as_mut().map(|pipe| job::send(pipe, job));
         Ok(trainer)
@@ -71,7 +73,9 @@ impl Trainer {
 
     /// Says how it ended.
     fn end(&mut self) -> String {
-        self.0.kill().and_then(|()| self.0.wait()).map_or_else(|cause| cause.to_string(), |status| status.to_string())
+        let ending = self.0.kill().and_then(|()| self.0.wait());
+        process::end_with_this_process(None);
+        ending.map_or_else(|cause| cause.to_string(), |status| status.to_string())
     }
 }
 

@@ -28,12 +28,10 @@ look_ups! {
     has_rights_of = has_privs_of_role(member: Oid, role: Oid) -> bool;
 
     extension_of = getExtensionOfObject(catalog: Oid, object: Oid) -> Oid;
-    is_valid_index = get_index_isvalid(index: Oid) -> bool;
     table_of_index = IndexGetRelation(index: Oid, may_be_missing: bool) -> Oid;
     is_superuser = superuser_arg(role: Oid) -> bool;
     is_deterministic = get_collation_isdeterministic(collation: Oid) -> bool;
     volatility = func_volatile(function: Oid) -> std::ffi::c_char;
-    is_leakproof = get_func_leakproof(function: Oid) -> bool;
     support_function = get_func_support(function: Oid) -> Oid;
     commutator = get_commutator(operator: Oid) -> Oid;
     negator = get_negator(operator: Oid) -> Oid;
@@ -50,6 +48,10 @@ look_ups! {
     declared_size = type_maximum_size(type_oid: Oid, modifier: i32) -> i32;
     usual_size = get_typavgwidth(type_oid: Oid, modifier: i32) -> i32;
     average_width = get_attavgwidth(table: Oid, column: i16) -> i32;
+}
+
+pub fn is_built_in(object: Oid) -> bool {
+    object.to_u32() < pg_sys::FirstNormalObjectId
 }
 
 /// A copy of the fixed part of a cached catalog row.
@@ -83,6 +85,11 @@ pub fn function_owner(function: Oid) -> Option<Oid> {
 pub fn extension(name: &std::ffi::CStr) -> Option<Oid> {
     // SAFETY: only reads the string.
     Some(unsafe { pg_sys::get_extension_oid(name.as_ptr(), true) }).filter(|&oid| oid != Oid::INVALID)
+}
+
+/// The database's owner can rename schemas, so a name alone does not tell.
+pub fn is_own_schema(schema: Oid) -> bool {
+    Some(extension_of(pg_sys::NamespaceRelationId, schema)) == extension(c"stis")
 }
 
 pub fn function_name(function: Oid) -> String {
@@ -209,7 +216,7 @@ pub fn is_simple_type(type_oid: Oid) -> bool {
     type_row(type_oid).is_some_and(|row| match row.typtype as u8 {
         _ if row.typelem != Oid::INVALID => is_simple_type(row.typelem),
         pg_sys::TYPTYPE_BASE | pg_sys::TYPTYPE_ENUM => true,
-        pg_sys::TYPTYPE_RANGE | pg_sys::TYPTYPE_MULTIRANGE => type_oid.to_u32() < pg_sys::FirstNormalObjectId,
+        pg_sys::TYPTYPE_RANGE | pg_sys::TYPTYPE_MULTIRANGE => is_built_in(type_oid),
         _ => false,
     })
 }
@@ -218,9 +225,12 @@ pub fn is_simple_type(type_oid: Oid) -> bool {
 pub fn largest_size(type_oid: Oid, modifier: i32) -> Option<u32> {
     /// Its length, its type, its flags and padding.
     const RANGE_OVERHEAD: u32 = 24;
+    /// Its length, its family, its mask and an IPv6 address.
+    const ADDRESS: u32 = 22;
     let domain = type_row(type_oid).filter(|row| row.typtype as u8 == pg_sys::TYPTYPE_DOMAIN);
     let (base, modifier) = (base_type(type_oid), domain.map_or(modifier, |row| row.typtypmod));
     match (range_subtype(base), super::datum::Layout::of(base).length) {
+        _ if matches!(base, pg_sys::INETOID | pg_sys::CIDROID) => Some(ADDRESS),
         (Oid::INVALID, length) => {
             u32::try_from(if length > 0 { length.into() } else { declared_size(base, modifier) }).ok()
         }
@@ -238,7 +248,7 @@ pub fn is_temporary(table: Oid) -> bool {
 
 /// Whether it is a user's table that holds rows, or whose partitions do.
 pub fn is_indexable(oid: Oid, kind: std::ffi::c_char) -> bool {
-    oid.to_u32() >= pg_sys::FirstNormalObjectId
+    !is_built_in(oid)
         && matches!(kind as u8, pg_sys::RELKIND_RELATION | pg_sys::RELKIND_MATVIEW | pg_sys::RELKIND_PARTITIONED_TABLE)
 }
 
@@ -265,7 +275,7 @@ pub fn may_read_every_value(table: Oid, columns: &[i16], role: Oid) -> bool {
     may_read_every_row(table, role) || !hides_rows(table, role) && columns.iter().all(may_select)
 }
 
-fn hides_rows(table: Oid, role: Oid) -> bool {
+pub fn hides_rows(table: Oid, role: Oid) -> bool {
     // SAFETY: a catalog look-up.
     unsafe { pg_sys::check_enable_rls(table, role, true) == pg_sys::CheckEnableRlsResult::RLS_ENABLED as i32 }
 }
@@ -283,6 +293,15 @@ pub fn may_see_all_statements() -> bool {
 pub fn lock(table: Oid) {
     // SAFETY: takes the lock or raises.
     unsafe { pg_sys::LockRelationOid(table, pg_sys::AccessShareLock as _) };
+}
+
+/// The caller has locked everyone out of it.
+pub fn change_owner(table: Oid, owner: Oid) {
+    // SAFETY: as ALTER TABLE ... OWNER TO does.
+    unsafe {
+        pg_sys::ATExecChangeOwner(table, owner, false, pg_sys::AccessExclusiveLock as _);
+        pg_sys::CommandCounterIncrement();
+    }
 }
 
 pub fn size_pretty(bytes: u64) -> String {

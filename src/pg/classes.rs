@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use advisor::Method;
+use advisor::vetted::{self, Soundness};
 use pgrx::pg_sys::{self, Oid};
 use rustc_hash::FxHashMap;
 
@@ -20,6 +21,8 @@ pub struct Class {
     pub stored_type: Oid,
     /// With its schema, unless it is built in.
     pub name: Arc<str>,
+    /// On the types that it was tested with. See `Classes::soundness`.
+    soundness: Soundness,
 }
 
 impl Class {
@@ -35,6 +38,7 @@ impl Class {
 pub struct Fit {
     pub class: Class,
     pub is_default: bool,
+    pub soundness: Soundness,
 }
 
 pub struct Classes {
@@ -56,12 +60,17 @@ pub fn method_oid(method: Method) -> Oid {
 impl Classes {
     /// Needs neutral settings.
     pub fn load() -> Self {
-        let sql = "SELECT oid, opcmethod, opcfamily, opcintype, opckeytype,
-                   concat(nullif(opcnamespace::regnamespace || '.', 'pg_catalog.'), quote_ident(opcname))
-                   FROM pg_opclass ORDER BY oid";
+        let sql = "SELECT c.oid, opcmethod, opcfamily, opcintype, opckeytype,
+                          concat(nullif(opcnamespace::regnamespace || '.', 'pg_catalog.'), quote_ident(opcname)),
+                          CASE WHEN c.oid < 16384 THEN 'core' ELSE e.extname::text END, opcname::text
+                   FROM pg_opclass c LEFT JOIN pg_depend d ON (d.classid, d.objid, d.deptype) = ('pg_opclass'::regclass, c.oid, 'e')
+                   LEFT JOIN pg_extension e ON e.oid = d.refobjid ORDER BY c.oid";
+        let vetted: FxHashMap<_, _> = vetted::classes().collect();
         let class = |row: spi::Row| {
             let method = Method::ALL.into_iter().find(|&method| method_oid(method) == row.get(1))?;
-            let name = row.get::<String>(5).into();
+            let (name, extension, bare_name) =
+                (row.get::<String>(5).into(), row.get::<String>(6), row.get::<String>(7));
+            let soundness = vetted.get(&[&extension, method.name(), &bare_name]).copied();
             Some(Class {
                 oid: row.get(0),
                 method,
@@ -69,6 +78,7 @@ impl Classes {
                 input_type: row.get(3),
                 stored_type: row.get(4),
                 name,
+                soundness: soundness.unwrap_or(Soundness::Untested),
             })
         };
         Self { all: spi::map(sql, &[], class).into_iter().flatten().collect(), by_type: RefCell::default() }
@@ -78,16 +88,47 @@ impl Classes {
         self.all.iter().find(|class| class.oid == oid)
     }
 
+    /// A class for all arrays or all ranges also runs functions that come with the type.
+    pub fn soundness(&self, class: &Class, type_oid: Oid) -> Soundness {
+        let base = catalog::base_type(type_oid);
+        let of_type = match class.input_type {
+            pg_sys::ANYARRAYOID => {
+                let element = catalog::element_type(base);
+                let method = if class.method == Method::Hash { Method::Hash } else { Method::Btree };
+                let of_element = self.get(catalog::default_class(element, method_oid(method)));
+                of_element.map_or(Soundness::Raises, |it| self.soundness(it, element))
+            }
+            pg_sys::ANYRANGEOID | pg_sys::ANYMULTIRANGEOID if !catalog::is_built_in(base) => Soundness::Untested,
+            // GiST turns the bounds into doubles, which on 18 raises for a huge one.
+            pg_sys::ANYRANGEOID if (class.method, base) == (Method::Gist, pg_sys::NUMRANGEOID) => Soundness::Raises,
+            pg_sys::RECORDOID => Soundness::Untested,
+            _ => Soundness::Harmless,
+        };
+        class.soundness.max(of_type)
+    }
+
     /// One class of each family that accepts the type, the defaults first.
     pub fn fitting(&self, type_oid: Oid) -> Rc<[Fit]> {
         let find = || {
             let defaults = Method::ALL.map(|method| catalog::default_class(type_oid, method_oid(method)));
             let accepting = self.all.iter().filter(|class| catalog::is_binary_coercible(type_oid, class.input_type));
-            let fits = accepting.map(|class| Fit { class: class.clone(), is_default: defaults.contains(&class.oid) });
+            let fits = accepting.map(|class| Fit {
+                class: class.clone(),
+                is_default: defaults.contains(&class.oid),
+                soundness: self.soundness(class, type_oid),
+            });
             let mut fits: Vec<_> = fits.collect();
             fits.sort_by_key(|fit| (!fit.is_default, fit.class.input_type != type_oid));
             itertools::Itertools::unique_by(fits.into_iter(), |fit| fit.class.family).collect()
         };
         self.by_type.borrow_mut().entry(type_oid).or_insert_with(find).clone()
+    }
+
+    /// Those of `fitting` that may be advised, the soundest first.
+    pub fn advisable(&self, type_oid: Oid) -> Vec<Fit> {
+        let mut fits = self.fitting(type_oid).to_vec();
+        fits.retain(|fit| fit.soundness != Soundness::LosesRows);
+        fits.sort_by_key(|fit| fit.soundness);
+        fits
     }
 }

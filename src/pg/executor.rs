@@ -56,3 +56,13 @@ pub fn analyze(sql: &str) -> Ptr<pg_sys::Query> {
         query.expect("a statement")
     }
 }
+
+/// What rules, views and defaults make of a stored query, which stays as it is. Its tables stay locked.
+pub fn rewrite(stored: Ptr<pg_sys::Query>) -> impl Iterator<Item = Ptr<pg_sys::Query>> {
+    let query = stored.copy().raw();
+    // SAFETY: the steps that the server takes with a function's body.
+    unsafe {
+        pg_sys::AcquireRewriteLocks(query, true, false);
+        super::node::Items::from_raw(pg_sys::QueryRewrite(query)).of_type()
+    }
+}

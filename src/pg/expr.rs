@@ -3,7 +3,6 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Oid};
 
 use super::datum::ToSql;
@@ -11,6 +10,13 @@ use super::node::{Node, Ptr, make_list};
 use super::text;
 
 impl Node {
+    /// From the text of a `pg_node_tree`, which only the server writes.
+    pub fn from_catalog(tree: super::datum::Value) -> Self {
+        // SAFETY: the value is a text, and the result a new tree.
+        let node = unsafe { Ptr::new(pg_sys::stringToNode(pg_sys::text_to_cstring(tree.datum.cast_mut_ptr())).cast()) };
+        node.expect("a stored tree is not empty")
+    }
+
     pub fn type_oid(self) -> Oid {
         // SAFETY: only reads the node.
         unsafe { pg_sys::exprType(self.raw()) }
@@ -106,19 +112,27 @@ impl Node {
         unsafe { pg_sys::equal(self.raw().cast(), other.raw().cast()) }
     }
 
-    /// Itself and every node below it, outside subqueries.
+    /// Itself and every node below it, outside subqueries, parents first. It does not recurse, because an error would be
+    /// caught and raised again at every level.
     pub fn descendants(self) -> Vec<Node> {
-        #[pg_guard]
         unsafe extern "C-unwind" fn collect(node: *mut pg_sys::Node, found: *mut c_void) -> bool {
             // SAFETY: `found` is the vector below, and the walker passes null or a node.
-            unsafe {
-                (*found.cast::<Vec<Node>>()).extend(Ptr::new(node));
-                pg_sys::ffi::pg_guard_ffi_boundary(|| super::version::expression_tree_walker(node, collect, found))
-            }
+            unsafe { (*found.cast::<Vec<Node>>()).extend(Ptr::new(node)) };
+            false
         }
-        let mut found = Vec::new();
-        // SAFETY: as `collect` expects.
-        unsafe { collect(self.raw(), (&raw mut found).cast()) };
+        let (mut found, mut pending) = (Vec::new(), vec![self]);
+        while let Some(node) = pending.pop() {
+            found.push(node);
+            let (earlier, children) = (pending.len(), (&raw mut pending).cast());
+            // SAFETY: as `collect` expects.
+            unsafe {
+                pg_sys::ffi::pg_guard_ffi_boundary(|| {
+                    super::version::expression_tree_walker(node.raw(), collect, children)
+                })
+            };
+            pending[earlier..].reverse();
+        }
+        super::check_for_interrupts();
         found
     }
 

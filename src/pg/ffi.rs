@@ -16,7 +16,6 @@ unsafe extern "C-unwind" {
     pub fn enable_timeout_after(timer: c_int, milliseconds: c_int);
     pub fn get_timeout_active(timer: c_int) -> bool;
     pub fn disable_timeout(timer: c_int, keep_indicator: bool);
-    pub fn nextval_internal(sequence: Oid, checks_rights: bool) -> i64;
     pub fn Async_Notify(channel: *const c_char, payload: *const c_char);
     pub fn datumGetSize(value: Datum, by_value: bool, length: c_int) -> Size;
 }
@@ -68,6 +67,10 @@ pub mod unguarded {
         pub fn UtilityContainsQuery(statement: *mut Node) -> *mut Query;
         pub fn SearchSysCache1(cache: c_int, key: usize) -> HeapTuple;
         pub fn ReleaseSysCache(tuple: HeapTuple);
+        pub fn RelationIdGetRelation(relation: Oid) -> pg_sys::Relation;
+        pub fn RelationClose(relation: pg_sys::Relation);
+        pub fn pgstat_assoc_relation(relation: pg_sys::Relation);
+        pub fn lappend_oid(list: *mut List, item: Oid) -> *mut List;
         pub fn GetUserId() -> Oid;
         pub fn GetCurrentStatementStartTimestamp() -> i64;
         pub fn GetTempNamespaceState(schema: *mut Oid, toast_schema: *mut Oid);

@@ -2,6 +2,7 @@
 //! transaction. It has no call for that, so it is handed a plan such as it makes for an aggregate that it pushes down.
 
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use pgrx::pg_sys::{self, NodeTag, Oid};
 
@@ -70,6 +71,11 @@ impl Remote {
                 Ptr::new(pg_sys::makeTargetEntry(column.cast(), number, null_mut(), false))
             };
             let targets = make_list(numbered().filter_map(target));
+            // EXPLAIN follows each column here, to what the scan returns.
+            let returned = make_list(numbered().filter_map(|(number, type_oid)| {
+                let value = pg_sys::makeNullConst(type_oid, -1, Oid::INVALID);
+                Ptr::new(pg_sys::makeTargetEntry(value.cast(), number, null_mut(), false))
+            }));
             let retrieved = numbered().fold(null_mut(), |list, (number, _)| pg_sys::lappend_int(list, number.into()));
             let private: [*mut pg_sys::Node; 3] = [
                 pg_sys::makeString(sql.as_ptr().cast_mut()).cast(),
@@ -81,14 +87,14 @@ impl Remote {
                 scan: pg_sys::Scan { plan, scanrelid: 0 },
                 operation: pg_sys::CmdType::CMD_SELECT,
                 fs_server: self.server,
-
                 fdw_private: make_list(private.into_iter().filter_map(|node| Ptr::new(node))),
-                fdw_scan_tlist: targets,
+                fdw_scan_tlist: returned,
                 ..Default::default()
             };
             let entry = pg_sys::RangeTblEntry {
                 type_: NodeTag::T_RangeTblEntry,
                 relid: self.table,
+                eref: pg_sys::makeAlias(c"remote".as_ptr(), null_mut()),
                 relkind: pg_sys::RELKIND_FOREIGN_TABLE as _,
                 rellockmode: pg_sys::AccessShareLock as _,
                 ..Default::default()
@@ -130,4 +136,39 @@ fn option(options: *mut pg_sys::List, name: &str) -> Option<String> {
         };
         text::read(pg_sys::defGetString(Items::from_raw(options).of_type().find(is_it)?.raw()))
     }
+}
+
+/// Limits libpq's wait for a new connection, where the server's options do not. Until 16 no cancel ends that wait.
+pub fn connecting_within<T>(limit: Duration, work: impl FnOnce() -> T) -> T {
+    const VARIABLE: &str = "PGCONNECT_TIMEOUT";
+    struct Unset;
+    impl Drop for Unset {
+        fn drop(&mut self) {
+            // SAFETY: a backend has one thread.
+            unsafe { std::env::remove_var(VARIABLE) };
+        }
+    }
+    if std::env::var_os(VARIABLE).is_some() {
+        return work();
+    }
+    // SAFETY: as above.
+    unsafe { std::env::set_var(VARIABLE, limit.as_secs().to_string()) };
+    let _unset = Unset;
+    work()
+}
+
+/// postgres_fdw passes SERIALIZABLE on to the other server, and a standby refuses that.
+pub fn at_most_repeatable_read<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(i32);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            // SAFETY: only this thread writes it.
+            unsafe { pg_sys::XactIsoLevel = self.0 };
+        }
+    }
+    // SAFETY: as above. Both levels keep the snapshot that the transaction has, and its predicate locks do not depend on this.
+    let _restore = Restore(unsafe {
+        (&raw mut pg_sys::XactIsoLevel).replace(pg_sys::XactIsoLevel.min(pg_sys::XACT_REPEATABLE_READ as i32))
+    });
+    work()
 }

@@ -80,6 +80,34 @@ pub fn await_holders(table: Oid) {
     }
 }
 
+/// For a few steps that no other process may take at the same time. After an error the abort releases the lock.
+pub fn taking_turns_at<T>(relation: Oid, work: impl FnOnce() -> T) -> T {
+    // No row has item number zero.
+    let (tag, mode) = (
+        tag(LockTagType::LOCKTAG_TUPLE, [super::current_database(), relation, Oid::INVALID]),
+        pg_sys::ExclusiveLock as _,
+    );
+    // SAFETY: takes the lock or raises.
+    unsafe { pg_sys::LockAcquire(&tag, mode, false, false) };
+    let result = work();
+    // SAFETY: taken above.
+    unsafe { pg_sys::LockRelease(&tag, mode, false) };
+    result
+}
+
+/// As `keep_everyone_out_of`, but it never waits.
+pub fn try_to_keep_everyone_out_of(table: Oid) -> bool {
+    // SAFETY: takes the lock without waiting.
+    unsafe { pg_sys::ConditionalLockRelationOid(table, pg_sys::AccessExclusiveLock as _) }
+}
+
+/// Until the transactions that have the table open now have ended.
+pub fn await_users_of(table: Oid) {
+    let tag = tag(LockTagType::LOCKTAG_RELATION, [super::current_database(), table, Oid::INVALID]);
+    // SAFETY: waits or raises, and takes no lock on the table.
+    unsafe { pg_sys::WaitForLockers(tag, pg_sys::AccessExclusiveLock as _, false) }
+}
+
 fn held_tag(table: Oid) -> LOCKTAG {
     tag(LockTagType::LOCKTAG_OBJECT, [super::current_database(), pg_sys::RelationRelationId, table])
 }

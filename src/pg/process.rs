@@ -2,9 +2,13 @@
 
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::time::Duration;
 
+use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 use pgrx::bgworkers::BackgroundWorkerBuilder;
 use pgrx::pg_sys::{self, BgwHandleStatus, GucContext, GucSource, Oid};
@@ -64,6 +68,26 @@ impl Drop for Child {
     fn drop(&mut self) {
         // SAFETY: the handle is live, and not used again.
         unsafe { pg_sys::pfree(self.0.raw().cast()) }
+    }
+}
+
+/// The program that this process has started and not yet waited for, or zero.
+static PROGRAM: AtomicI32 = AtomicI32::new(0);
+
+/// Has it killed and waited for if this process ends first, as after FATAL, which runs no destructor. In a container the
+/// postmaster would adopt it, and take its death for a crash. One at a time; `None` says that it has been waited for.
+pub fn end_with_this_process(program: Option<&std::process::Child>) {
+    unsafe extern "C-unwind" fn reap(_exit_code: c_int, _argument: pg_sys::Datum) {
+        if let pid @ 1.. = PROGRAM.swap(0, Relaxed) {
+            signal(pid, Signal::SIGKILL);
+            while waitpid(Pid::from_raw(pid), None) == Err(Errno::EINTR) {}
+        }
+    }
+    static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+    PROGRAM.store(program.map_or(0, |it| it.id() as i32), Relaxed);
+    if !IS_REGISTERED.swap(true, Relaxed) {
+        // SAFETY: only stores the function.
+        unsafe { pg_sys::on_proc_exit(Some(reap), pg_sys::Datum::null()) }
     }
 }
 
@@ -165,6 +189,8 @@ pub fn show_activity(activity: &str) {
 
 /// Those that take connections. For use inside a transaction; a worker without a database cannot run SQL.
 pub fn databases() -> Vec<Oid> {
+    /// The server's own test for this came only with 15.4.
+    const HALF_DROPPED: i32 = -2;
     let (mut found, lock) = (Vec::new(), pg_sys::AccessShareLock as _);
     // SAFETY: a scan of a catalog, whose rows are read before it moves on.
     unsafe {
@@ -172,7 +198,7 @@ pub fn databases() -> Vec<Oid> {
         let scan = pg_sys::table_beginscan_catalog(catalog, 0, null_mut());
         while let Some(tuple) = Ptr::new(pg_sys::heap_getnext(scan, pg_sys::ScanDirection::ForwardScanDirection)) {
             let row = pg_sys::GETSTRUCT(tuple.raw()).cast::<pg_sys::FormData_pg_database>();
-            found.extend(((*row).datallowconn && !pg_sys::database_is_invalid_form(row)).then_some((*row).oid));
+            found.extend(((*row).datallowconn && (*row).datconnlimit != HALF_DROPPED).then_some((*row).oid));
         }
         pg_sys::heap_endscan(scan);
         pg_sys::table_close(catalog, lock);

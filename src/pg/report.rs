@@ -19,6 +19,19 @@ unsafe extern "C-unwind" {
     fn errfinish(file: *const c_char, line: c_int, function: *const c_char);
 }
 
+/// It allocates nothing.
+#[cold]
+pub fn exit_for_lack_of_memory() -> ! {
+    // SAFETY: the calls of the `ereport` macro. At this level the last one ends the process.
+    unsafe {
+        errstart(pg_sys::FATAL as c_int, null());
+        errcode(PgSqlErrorCode::ERRCODE_OUT_OF_MEMORY as c_int);
+        errmsg_internal(c"out of memory in stis".as_ptr());
+        errfinish(c"stis".as_ptr(), 0, c"stis".as_ptr());
+    }
+    std::process::abort()
+}
+
 #[derive(Clone, Debug)]
 pub struct Message {
     pub code: PgSqlErrorCode,

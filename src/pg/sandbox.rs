@@ -10,7 +10,7 @@ use pgrx::{PgSqlErrorCode, PgTryBuilder};
 
 use super::node::{Ptr, current_memory};
 use super::report::{self, Message};
-use super::version;
+use super::{conflict, placeholder, version};
 
 pub type Outcome<T> = Result<T, Message>;
 
@@ -43,6 +43,7 @@ const PARSER_SETTINGS: [&CStr; 8] = [
 pub fn attempt<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
     // SAFETY: only this thread writes it.
     let (memory, owner) = (current_memory(), unsafe { pg_sys::CurrentResourceOwner });
+    let (shield, lent) = (conflict::Shield::raise(), placeholder::count_lent());
     // SAFETY: ended below on every path.
     unsafe { pg_sys::BeginInternalSubTransaction(null()) };
     let boxed = |caught| Err(Box::new(caught));
@@ -53,6 +54,11 @@ pub fn attempt<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
         pg_sys::RollbackAndReleaseCurrentSubTransaction();
         pg_sys::MemoryContextSwitchTo(memory);
         pg_sys::CurrentResourceOwner = owner;
+    }
+    placeholder::take_back(lent);
+    if let Some(shield) = shield {
+        drop(shield);
+        super::check_for_interrupts();
     }
     outcome.unwrap_or_else(|caught| {
         let error = report::contents(&caught);
@@ -86,17 +92,26 @@ pub fn neutral<T>(role: Oid, work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
 
 /// Writes to stis's own tables for a caller who has no rights on them. Nothing is rolled back.
 pub fn as_owner<T>(owner: Oid, work: impl FnOnce() -> T) -> T {
-    let (mut caller, mut restrictions) = (Oid::INVALID, 0);
-    // SAFETY: the steps of a SECURITY DEFINER function with a SET clause. After an error, the abort undoes them.
-    unsafe {
-        pg_sys::GetUserIdAndSecContext(&mut caller, &mut restrictions);
-        add_restrictions(owner, pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION);
+    // SAFETY: the steps of a function with a SET clause. After an error, the abort undoes them.
+    with_rights_of(owner, || unsafe {
         let level = pg_sys::NewGUCNestLevel();
         for (name, value) in NEUTRAL_SETTINGS {
             change(name, Some(value), GucContext::PGC_USERSET, GucAction::GUC_ACTION_SAVE);
         }
         let result = work();
         pg_sys::AtEOXact_GUC(true, level);
+        result
+    })
+}
+
+/// As `as_owner`, for work that reads no name and runs no function of a user's.
+pub fn with_rights_of<T>(role: Oid, work: impl FnOnce() -> T) -> T {
+    let (mut caller, mut restrictions) = (Oid::INVALID, 0);
+    // SAFETY: the steps of a SECURITY DEFINER function. After an error, the abort undoes them.
+    unsafe {
+        pg_sys::GetUserIdAndSecContext(&mut caller, &mut restrictions);
+        add_restrictions(role, pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION);
+        let result = work();
         pg_sys::SetUserIdAndSecContext(caller, restrictions);
         result
     }
@@ -145,6 +160,7 @@ pub fn adopt_settings<'a>(settings: impl Iterator<Item = (&'a [u8], &'a [u8])>) 
     for (name, value) in settings {
         let value = if name == b"search_path" { with_temporary_schema_last(value) } else { value.into() };
         if let (Ok(name), Ok(value)) = (CString::new(name), CString::new(value)) {
+            placeholder::lend(name.as_bytes());
             set(&name, Some(&value));
         }
     }

@@ -11,7 +11,7 @@ use pgrx::pg_sys::{self, Datum, Oid, ScanDirection, TM_Result};
 use super::datum::{FromSql, ToSql};
 use super::node::Ptr;
 use super::report::Message;
-use super::{ffi, sandbox, version};
+use super::{sandbox, version};
 
 const MOST_COLUMNS: usize = 16;
 /// As COPY has it.
@@ -205,7 +205,7 @@ impl Table {
     pub fn try_update(&self, row: &Row, cells: &[Cell]) -> Option<Place> {
         // Such a server asserts that an update never gives up on a row, so there the row is locked first.
         static HAS_ASSERTIONS: LazyLock<bool> = LazyLock::new(|| sandbox::setting(c"debug_assertions") == "on");
-        (!*HAS_ASSERTIONS || self.try_lock(row)).then_some(())?;
+        (!*HAS_ASSERTIONS || lock_row(self.relation, row.place, false) == TM_Result::TM_Ok).then_some(())?;
         let new = self.form(row.values.with(cells));
         // SAFETY: a tuple of the table's type, and a row of the table.
         let is_heap_only = unsafe {
@@ -226,19 +226,6 @@ impl Table {
             let command = pg_sys::GetCurrentCommandId(true);
             pg_sys::heap_delete(self.relation.raw(), &mut place, command, null_mut(), false, &mut failure, false)
                 == TM_Result::TM_Ok
-        }
-    }
-
-    fn try_lock(&self, row: &Row) -> bool {
-        let (mut tuple, mut buffer) = (pg_sys::HeapTupleData { t_self: row.place, ..Default::default() }, 0);
-        let (mode, policy) = (pg_sys::LockTupleMode::LockTupleExclusive, pg_sys::LockWaitPolicy::LockWaitSkip);
-        // SAFETY: the row is one of the table's. Its page comes back pinned whatever the result.
-        unsafe {
-            let (table, command, failure) =
-                (self.relation.raw(), pg_sys::GetCurrentCommandId(true), &mut Default::default());
-            let result = pg_sys::heap_lock_tuple(table, &mut tuple, command, mode, policy, false, &mut buffer, failure);
-            pg_sys::ReleaseBuffer(buffer);
-            result == TM_Result::TM_Ok
         }
     }
 
@@ -341,6 +328,25 @@ impl Access {
     }
 }
 
+/// `place` is that of a row which this transaction has seen.
+pub(super) fn lock_row(
+    table: Ptr<pg_sys::RelationData>,
+    place: pg_sys::ItemPointerData,
+    waits: bool,
+) -> TM_Result::Type {
+    let (mut tuple, mut buffer) = (pg_sys::HeapTupleData { t_self: place, ..Default::default() }, 0);
+    let policy = if waits { pg_sys::LockWaitPolicy::LockWaitBlock } else { pg_sys::LockWaitPolicy::LockWaitSkip };
+    // SAFETY: the row is one of the table's. Its page comes back pinned whatever the result.
+    unsafe {
+        let (mode, command, failure) =
+            (pg_sys::LockTupleMode::LockTupleExclusive, pg_sys::GetCurrentCommandId(true), &mut Default::default());
+        let result =
+            pg_sys::heap_lock_tuple(table.raw(), &mut tuple, command, mode, policy, false, &mut buffer, failure);
+        pg_sys::ReleaseBuffer(buffer);
+        result
+    }
+}
+
 fn description(index: Ptr<pg_sys::RelationData>) -> Ptr<pg_sys::FormData_pg_index> {
     index.at(|it| it.rd_index).expect("an index")
 }
@@ -352,7 +358,7 @@ fn columns(index: Ptr<pg_sys::RelationData>) -> impl Iterator<Item = isize> {
     (0..row.indnatts as usize).map(move |place| unsafe { *(*row.raw()).indkey.values.as_ptr().add(place) } as isize - 1)
 }
 
-fn is_plain(index: Ptr<pg_sys::RelationData>) -> bool {
+pub(super) fn is_plain(index: Ptr<pg_sys::RelationData>) -> bool {
     let row = description(index);
     index.at(|it| it.rd_rel).is_some_and(|it| it.relam == pg_sys::BTREE_AM_OID)
         && row.indimmediate
@@ -445,10 +451,4 @@ impl Values {
         }
         self
     }
-}
-
-/// Checks no rights.
-pub fn next_value(sequence: Oid) -> i64 {
-    // SAFETY: raises unless it is a sequence.
-    unsafe { ffi::nextval_internal(sequence, false) }
 }

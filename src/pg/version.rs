@@ -127,6 +127,31 @@ pub fn all_settings() -> Vec<Ptr<pg_sys::config_generic>> {
     }
 }
 
+/// 15 searches a sorted array. Later versions keep each entry's hash, and compare the names of those that have it.
+pub fn after_renaming_a_setting() {
+    // SAFETY: the array has that many settings, each with a name. The order is that of `guc_name_compare`.
+    #[cfg(feature = "pg15")]
+    unsafe {
+        let name = |setting: *mut pg_sys::config_generic| {
+            CStr::from_ptr((*setting).name).to_bytes().iter().map(|byte| byte.to_ascii_lowercase() as std::ffi::c_char)
+        };
+        let settings =
+            std::slice::from_raw_parts_mut(pg_sys::get_guc_variables(), pg_sys::GetNumConfigOptions() as usize);
+        settings.sort_by(|&a, &b| name(a).cmp(name(b)));
+    }
+}
+
+/// The scans that this backend has counted for a relation, and not yet reported.
+pub fn pending_scans(counts: Ptr<pg_sys::PgStat_TableStatus>) -> *mut i64 {
+    // SAFETY: only takes a field's address.
+    unsafe {
+        cfg_select! {
+            feature = "pg15" => &raw mut (*counts.raw()).t_counts.t_numscans,
+            _ => &raw mut (*counts.raw()).counts.numscans,
+        }
+    }
+}
+
 /// Those of `table` among them. From 18 a partition's are kept apart from the rest.
 #[cfg_attr(not(feature = "pg18"), expect(unused_variables))]
 pub fn class_members(

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use schedule::{Item, Lane};
 
 use super::counts::Count;
-use crate::pg::sandbox;
+use crate::pg::{memory, sandbox};
 
 thread_local! {
     /// The channels that this transaction may have changed, and whether it has added an alarm.
@@ -49,7 +49,7 @@ pub fn before_taking(table: Oid) {
 
 extern "C-unwind" fn transaction_ends(event: XactEvent::Type, _argument: *mut c_void) {
     let is_abort = event == XactEvent::XACT_EVENT_ABORT;
-    if is_abort || event == XactEvent::XACT_EVENT_COMMIT {
+    if (is_abort || event == XactEvent::XACT_EVENT_COMMIT) && !memory::is_exhausted() {
         let changed = CHANGED.take().into_iter();
         changed.filter(|&(_, has_added)| has_added || is_abort).for_each(|(table, _)| Count::Alarms.raise(table));
     }
@@ -61,7 +61,7 @@ extern "C-unwind" fn subtransaction_ends(
     _parent: SubTransactionId,
     _argument: *mut c_void,
 ) {
-    if event == SubXactEvent::SUBXACT_EVENT_ABORT_SUB {
+    if event == SubXactEvent::SUBXACT_EVENT_ABORT_SUB && !memory::is_exhausted() {
         CHANGED.with_borrow(|changed| changed.keys().for_each(|&table| Count::Alarms.raise(table)));
     }
 }

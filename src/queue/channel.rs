@@ -1,7 +1,7 @@
 //! Finding, making and dropping a channel's table, and the rights on it.
 //!
-//! The extension's owner owns every such table, so no one else can alter one. Whoever uses a name first gets all the
-//! rights on it, and can grant them.
+//! The database's owner owns every such table, and so can dump, restore and drop it. The role that makes one gets the
+//! rights to use it, and can grant them.
 
 use std::ffi::CStr;
 use std::ops::Deref;
@@ -13,12 +13,18 @@ use super::row::SCHEMA;
 use crate::capture::Pause;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::table::{self, Access, Table};
+use crate::pg::table::{Access, Table};
 use crate::pg::{self, catalog, locks, spi, text};
 
 const CHANNELS: &CStr = c"stis_channel";
+const TEMPLATE: &str = "stis_internal.stis_channel_template";
 const LONGEST_NAME: usize = pg_sys::NAMEDATALEN as usize - 1;
 const MOST_CHANNELS: usize = 10_000;
+
+const ALL: &str = "
+    SELECT t.oid FROM pg_depend d JOIN pg_class t ON (t.tableoid, t.oid) = (d.classid, d.objid)
+    WHERE (d.refclassid, d.refobjid) = ('pg_namespace'::regclass, to_regnamespace('stis_channel'))
+      AND t.relkind IN ('r', 'm') ORDER BY t.relname";
 
 /// In lower case, as SQL reads it after LISTEN or GRANT.
 pub struct Name(String);
@@ -60,6 +66,7 @@ impl Name {
     /// A second maker waits for the first one's transaction, and then finds its table.
     fn make(&self) -> Outcome<Oid> {
         let _pause = Pause::new();
+        self.require_right_to_make()?;
         locks::claim_name(&self.0);
         if let Some(made) = self.find() {
             return Ok(made);
@@ -72,16 +79,48 @@ impl Name {
         }
         let table = format!("stis_channel.{}", text::quote_identifier(&self.0));
         let (caller, prefix) = (catalog::role_name(pg::current_role()), format!("channel_{:016x}", fastrand::u64(..)));
-        // The keys get names that no channel will want. Room on each page lets a lease leave the indexes alone.
-        let sql = format!(
-            "CREATE TABLE {table} (LIKE stis_internal.stis_channel_template INCLUDING STORAGE,
-                 CONSTRAINT {prefix}_id PRIMARY KEY (id), CONSTRAINT {prefix}_shelf UNIQUE (shelf, id))
-                 USING heap WITH (fillfactor = 90, autovacuum_vacuum_scale_factor = 0.02);
-             COMMENT ON TABLE {table} IS 'A channel of stis_send(). Its privileges are the rights on the channel.';
-             GRANT SELECT, INSERT, DELETE, TRUNCATE ON {table} TO {caller} WITH GRANT OPTION"
-        );
-        catalog::with_own_table("stis_channel_template", || spi::change(&sql, &[], |_| ()))?;
+        let make = || {
+            // Room on each page lets a lease leave the indexes alone.
+            let storage = "USING heap WITH (fillfactor = 90, autovacuum_vacuum_scale_factor = 0.02)";
+            // A new table would halt each subscriber that lacks it. The keys get names that no channel will want.
+            let (kind, create) = if spi::change("SELECT FROM pg_publication WHERE puballtables", &[], |_| ()).is_empty()
+            {
+                ("TABLE", format!(
+                    "CREATE TABLE {table} (LIKE {TEMPLATE} INCLUDING STORAGE,
+                         CONSTRAINT {prefix}_id PRIMARY KEY (id), CONSTRAINT {prefix}_shelf UNIQUE (shelf, id)) {storage}"
+                ))
+            } else {
+                let columns = format!(
+                    "SELECT string_agg(attname || ' ' || atttypid::regtype, ', ' ORDER BY attnum) FROM pg_attribute
+                     WHERE attrelid = '{TEMPLATE}'::regclass AND attnum > 0"
+                );
+                let (name, columns) =
+                    (text::quote_literal(&table), spi::single::<String>(&columns, &[]).unwrap_or_default());
+                ("MATERIALIZED VIEW", format!(
+                    "CREATE MATERIALIZED VIEW {table} {storage} AS SELECT * FROM stis_internal.stis_stored_rows({name}) AS ({columns});
+                     ALTER MATERIALIZED VIEW {table} ALTER payload SET STORAGE EXTERNAL;
+                     CREATE UNIQUE INDEX {prefix}_id ON {table} (id); CREATE UNIQUE INDEX {prefix}_shelf ON {table} (shelf, id)"
+                ))
+            };
+            let sql = format!(
+                "{create}; ALTER {kind} {table} OWNER TO pg_database_owner;
+                 COMMENT ON {kind} {table} IS 'A channel of stis_send(). Its privileges are the rights on the channel.';
+                 GRANT SELECT, INSERT, DELETE, TRUNCATE ON {table} TO {caller} WITH GRANT OPTION"
+            );
+            spi::change(&sql, &[], |_| ())
+        };
+        catalog::with_own_table("stis_channel_template", make)?;
         self.require()
+    }
+
+    fn require_right_to_make(&self) -> Outcome<()> {
+        let sql = "SELECT has_schema_privilege('stis_channel', 'CREATE')";
+        if sandbox::neutral(pg::current_role(), || Ok(spi::single(sql, &[])))? == Some(true) {
+            return Ok(());
+        }
+        let caller = catalog::role_name(pg::current_role());
+        Err(Message::new(ERRCODE_INSUFFICIENT_PRIVILEGE, format!("permission denied to make channel \"{}\"", self.0))
+            .hint(format!("The database's owner can run: GRANT CREATE ON SCHEMA stis_channel TO {caller}")))
     }
 }
 
@@ -89,6 +128,8 @@ impl Right {
     pub fn is_held(self, table: Oid) -> bool {
         let has = |mode| catalog::has_privilege(table, mode);
         match self {
+            // The functions apply no row policy, so they serve no role that is under one.
+            _ if catalog::hides_rows(table, pg::current_role()) => false,
             Self::Send => has(pg_sys::ACL_INSERT),
             Self::Take => has(pg_sys::ACL_SELECT) && has(pg_sys::ACL_DELETE),
             Self::Use => has(pg_sys::ACL_INSERT) || has(pg_sys::ACL_SELECT),
@@ -139,8 +180,10 @@ impl Channel {
         Right::Manage.require(table)?;
         locks::keep_everyone_out_of(table);
         let Some(full_name) = catalog::relation_name(table) else { return name.require().map(drop) };
+        let is_table = catalog::relation(table).is_some_and(|row| row.relkind as u8 == pg_sys::RELKIND_RELATION);
+        let kind = if is_table { "TABLE" } else { "MATERIALIZED VIEW" };
         catalog::with_own_table("stis_channel_template", || {
-            drop(spi::change(&format!("DROP TABLE {full_name}"), &[], |_| ()))
+            drop(spi::change(&format!("DROP {kind} {full_name}"), &[], |_| ()))
         })
     }
 }
@@ -159,10 +202,19 @@ pub fn altered(table: Oid) -> Message {
         .hint("It needs its own columns and keys, and can have no other index than a plain btree.")
 }
 
-/// Ids are unique among all the channels of a database.
-pub fn new_ids() -> impl FnMut() -> i64 {
-    let sequence = catalog::relation_named(c"stis_internal", c"stis_item_ids").unwrap_or(Oid::INVALID);
-    move || table::next_value(sequence)
+/// Gives the database's owner the channels that a superuser owns, as after an upgrade or a restore, except those that are
+/// in use. For a superuser, under neutral settings.
+pub fn hand_over_channels() {
+    let is_superusers = |row: pg_sys::FormData_pg_class| {
+        catalog::is_superuser(row.relowner) && catalog::is_own_schema(row.relnamespace)
+    };
+    let is_due = |table: &Oid| catalog::relation(*table).is_some_and(is_superusers);
+    for table in spi::change(ALL, &[], |row| row.get(0)).into_iter().filter(is_due) {
+        // The server's own function takes no name, which the schema's owner could point elsewhere meanwhile.
+        if locks::try_to_keep_everyone_out_of(table) && is_due(&table) {
+            catalog::change_owner(table, pg_sys::ROLE_PG_DATABASE_OWNER.into());
+        }
+    }
 }
 
 pub fn name_of(table: Oid) -> String {
@@ -171,12 +223,9 @@ pub fn name_of(table: Oid) -> String {
 
 /// By name.
 pub fn all() -> Outcome<Vec<Oid>> {
-    let sql = "SELECT t.oid FROM pg_depend d JOIN pg_class t ON (t.tableoid, t.oid) = (d.classid, d.objid)
-               WHERE (d.refclassid, d.refobjid) = ('pg_namespace'::regclass, 'stis_channel'::regnamespace)
-                 AND t.relkind = 'r' ORDER BY t.relname";
     sandbox::neutral(pg::current_role(), || {
         sandbox::see_latest_commits();
-        Ok(spi::map(sql, &[], |row| row.get(0)))
+        Ok(spi::map(ALL, &[], |row| row.get(0)))
     })
 }
 

@@ -4,6 +4,7 @@ mod alarms;
 mod channel;
 mod counts;
 mod desk;
+mod ids;
 pub mod journal;
 pub mod policy;
 pub mod receipts;
@@ -13,7 +14,7 @@ mod shelves;
 pub mod status;
 mod wake;
 
-pub use channel::{Channel, Name, Right, is_channel};
+pub use channel::{Channel, Name, Right, hand_over_channels, is_channel};
 pub use desk::{Handed, Wish, take};
 
 pub fn install(is_preloading: bool) {

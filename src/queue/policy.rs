@@ -8,9 +8,9 @@ use schedule::training::{LEAST_DELIVERIES, MOST_DELIVERIES, Recording};
 use schedule::{Model, Order};
 use traffic::Microseconds;
 
-use super::channel::{self, Channel};
+use super::channel::Channel;
 use super::row::*;
-use super::{desk, journal};
+use super::{desk, ids, journal};
 use crate::learn::trainer;
 use crate::pg::datum::{Blob, Bytes};
 use crate::pg::report::Message;
@@ -65,7 +65,7 @@ pub fn store(table: Oid, trained: &Checkpoint) -> Outcome<Model> {
     let model = Model::from_bytes(&trained.state).map_err(trainer::unusable)?;
     if let Some(channel) = Channel::open(table, Access::WriteLatest) {
         rows(&channel).map(|row| channel.try_delete(row)).for_each(drop);
-        let (id, payload) = (-channel::new_ids()(), Blob::new(&trained.state));
+        let (id, payload) = (-ids::reserve(&channel, 1).start, Blob::new(&trained.state));
         channel.insert(&[(ID, &id), (SHELF, &MODEL.0), (SENT_AT, &pg::clock()), (PAYLOAD, &payload)]);
         desk::outdate(table);
     }

@@ -3,9 +3,9 @@
 use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 use schedule::{Interest, Item, LARGEST_ITEM, Lane, Level};
 
-use super::channel::{self, Channel, Name, Right};
+use super::channel::{Channel, Name, Right};
 use super::row::*;
-use super::{desk, wake};
+use super::{desk, ids, wake};
 use crate::pg::datum::Blob;
 use crate::pg::report::Message;
 use crate::pg::sandbox::Outcome;
@@ -23,11 +23,10 @@ pub fn send(name: &Name, payloads: &[Blob], class: &str, urgent: Option<Lane>) -
     let channel = Channel::find_or_make(name, Right::Send, Access::Write)?;
     let (lane, sent_at) = (urgent.unwrap_or_else(|| Lane::of_class(class)), pg::clock());
     let (level, class) = (lane.fixed_level().map(|it| i32::from(it.number())), Blob::of_text(class));
-    let (mut new_id, mut ids) = (channel::new_ids(), Vec::with_capacity(payloads.len()));
-    let prepare = |payload: &Blob| {
+    let ids: Vec<i64> = ids::reserve(&channel, payloads.len()).collect();
+    let prepare = |(payload, &id): (&Blob, &i64)| {
         pg::check_for_interrupts();
-        let item = Item { id: new_id(), shelf: lane.shelf_for(payload.size()), sent_at };
-        ids.push(item.id);
+        let item = Item { id, shelf: lane.shelf_for(payload.size()), sent_at };
         desk::note(channel.oid(), item);
         // Pieces of a compressed value could only be read from its start.
         payload.with_part(0..payload.size(), |payload| {
@@ -41,7 +40,7 @@ pub fn send(name: &Name, payloads: &[Blob], class: &str, urgent: Option<Lane>) -
             ])
         })
     };
-    channel.insert_all(payloads.iter().map(prepare));
+    channel.insert_all(payloads.iter().zip(&ids).map(prepare));
     if let Some(&first) = ids.first() {
         wake::at_commit(channel.oid(), if lane.fixed_level() == Some(Level::ALARM) { wake::ALWAYS } else { first });
     }
@@ -56,7 +55,7 @@ pub fn note_access(name: &Name, class: &str) -> Outcome<()> {
         channel.scan(BY_SHELF, [(SHELF, Test::Is(shelf))]).map(|row| channel.try_delete(row).then(|| row.interest().1));
     let Interest { accesses, last_at } =
         earlier.flatten().fold(Interest { accesses: 1.0, last_at: pg::clock() }, Interest::merge);
-    let id = -channel::new_ids()();
+    let id = -ids::reserve(&channel, 1).start;
     channel.insert(&[(ID, &id), (SHELF, &shelf), (SENT_AT, &last_at), (ACCESSES, &accesses), (CLASS, &class)]);
     desk::outdate(channel.oid());
     Ok(())

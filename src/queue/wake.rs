@@ -54,6 +54,9 @@ pub fn before_sleep(table: Oid) {
 
 /// A prepared transaction cannot notify.
 unsafe extern "C-unwind" fn transaction_ends(event: XactEvent::Type, _argument: *mut c_void) {
+    if pg::memory::is_exhausted() {
+        return;
+    }
     let channels = AT_COMMIT.take();
     if event == XactEvent::XACT_EVENT_PRE_COMMIT && !channels.is_empty() {
         // SAFETY: an error here aborts the transaction, as one in a deferred trigger does.

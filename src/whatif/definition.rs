@@ -10,8 +10,8 @@ use itertools::Itertools;
 use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys::{self, Oid, SortByDir, SortByNulls};
 
-use super::{statement, stored};
-use crate::analyze::{operand, postgis};
+use super::{Hazard, statement, stored};
+use crate::analyze::operand;
 use crate::pg::classes::{self, Class, Classes};
 use crate::pg::node::{Items, Memory, Node, Ptr};
 use crate::pg::report::Message;
@@ -30,6 +30,7 @@ pub struct Definition {
     pub options: Options,
     /// The same in the advisor's terms.
     pub index: Index,
+    pub hazards: Vec<Hazard>,
 }
 
 pub struct Column {
@@ -86,7 +87,9 @@ impl Definition {
             .including(columns[keys.len()..].iter().map(|column| &column.operand))
             .restricted_to(predicate.iter().map(|&clause| operand::describe(clause, table)));
         let name = statement.string(|it| it.idxname).map(|name| text::decode(name.to_bytes()));
-        Ok(Self { table, name, method, routine, unique: statement.unique, columns, predicate, options, index })
+        let (unique, hazards) = (statement.unique, Vec::new());
+        let resolved = Self { table, name, method, routine, unique, columns, predicate, options, index, hazards };
+        Ok(Self { hazards: resolved.find_hazards(classes), ..resolved })
     }
 
     /// That of an existing index. As for `resolve`, and the sandbox must be neutral and the table owner's: resolving
@@ -99,20 +102,6 @@ impl Definition {
     /// As for `resolve`.
     pub fn of(index: &Index, table: Oid, classes: &Classes, memory: &Memory) -> Outcome<Self> {
         Self::resolve(&format!("CREATE INDEX ON candidate {}", index.definition()), Some(table), classes, memory)
-    }
-
-    /// Whether no later row can make it fail, and it calls only the server's and its extensions' functions.
-    pub fn is_safe_unattended(&self) -> bool {
-        let expressions = self.columns.iter().map(|column| column.expression).chain(self.predicate.iter().copied());
-        let is_packaged = |function: Oid| {
-            function.to_u32() < pg_sys::FirstNormalObjectId
-                || catalog::extension_of(pg_sys::ProcedureRelationId, function) != Oid::INVALID
-        };
-        let may_lack_a_box =
-            |key: Node| postgis::may_lack_a_box(key.type_oid(), key.type_modifier()) && !postgis::is_total(key);
-        self.is_bounded()
-            && !self.columns.iter().any(|column| column.operand.may_raise || may_lack_a_box(column.expression))
-            && expressions.flat_map(Node::functions).all(is_packaged)
     }
 
     /// Whether no row can be too large for it.
@@ -133,7 +122,11 @@ impl Column {
         let (class, expression) = (self.class.as_ref()?, self.expression.bare());
         let fitting = classes.fitting(expression.type_oid());
         let fit = fitting.iter().find(|fit| fit.class.family == class.family).cloned();
-        let fit = fit.unwrap_or_else(|| classes::Fit { class: class.clone(), is_default: false });
+        let fit = fit.unwrap_or_else(|| classes::Fit {
+            class: class.clone(),
+            is_default: false,
+            soundness: classes.soundness(class, self.type_oid),
+        });
         let key = operand::key(self.operand.clone(), expression, &fit, self.collation);
         Some(Key { descending: self.descending, nulls_first: self.nulls_first, ..key })
     }

@@ -8,12 +8,13 @@ use std::ffi::c_char;
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
+use advisor::NAME_PREFIX;
 use pgrx::pg_sys::{self, Oid};
 use pgrx::pgrx_extern_c_guard;
 
 use super::statement::Scenario;
 use crate::pg::node::{Ptr, make_list};
-use crate::pg::{self, catalog};
+use crate::pg::{self, catalog, probes};
 
 const WORK_PER_TABLE: u64 = 20;
 const WORK_PER_INDEX: u64 = 5;
@@ -35,6 +36,7 @@ struct PreviousHooks {
     name: pg_sys::explain_get_index_name_hook_type,
     upper_paths: pg_sys::create_upper_paths_hook_type,
     join_paths: pg_sys::set_join_pathlist_hook_type,
+    planner: pg_sys::planner_hook_type,
 }
 
 static PREVIOUS: OnceLock<PreviousHooks> = OnceLock::new();
@@ -52,6 +54,7 @@ pub fn install() {
             name: (&raw mut pg_sys::explain_get_index_name_hook).replace(Some(index_name)),
             upper_paths: (&raw mut pg_sys::create_upper_paths_hook).replace(Some(upper_paths)),
             join_paths: (&raw mut pg_sys::set_join_pathlist_hook).replace(Some(join_paths)),
+            planner: (&raw mut pg_sys::planner_hook).replace(Some(plan)),
         }
     });
 }
@@ -107,6 +110,20 @@ pub fn is_own_planning(values: pg_sys::ParamListInfo) -> bool {
     active().is_some_and(|planning| planning.values == values)
 }
 
+unsafe extern "C-unwind" fn plan(
+    query: *mut pg_sys::Query,
+    text: *const c_char,
+    options: std::ffi::c_int,
+    values: pg_sys::ParamListInfo,
+) -> *mut pg_sys::PlannedStmt {
+    let planner = PREVIOUS.get().and_then(|hooks| hooks.planner).unwrap_or(pg::ffi::unguarded::standard_planner);
+    probes::start();
+    // SAFETY: the server's own arguments.
+    let plan = unsafe { planner(query, text, options, values) };
+    probes::take_back();
+    plan
+}
+
 unsafe extern "C-unwind" fn relation_info(
     root: *mut pg_sys::PlannerInfo,
     table: Oid,
@@ -118,8 +135,12 @@ unsafe extern "C-unwind" fn relation_info(
         if let Some(previous) = PREVIOUS.get().and_then(|hooks| hooks.relation) {
             previous(root, table, is_parent, info);
         }
-        if let (Some((planning, root)), Some(info), false) = (asking(root), Ptr::new(info), is_parent) {
+        let Some(info) = Ptr::new(info).filter(|_| !is_parent) else { return };
+        if let Some((planning, root)) = asking(root) {
             pgrx_extern_c_guard(|| planning.add_indexes(root, table, info));
+            probes::watch(info, "");
+        } else {
+            probes::watch(info, NAME_PREFIX);
         }
     }
 }

@@ -44,12 +44,12 @@ pub struct Workshop {
 }
 
 /// An index on one sampled table.
-struct Profile {
-    keys: Vec<Group>,
+pub(super) struct Profile {
+    pub keys: Vec<Group>,
     /// Of the table's rows.
     share: f64,
     rows: f64,
-    largest_tuple: u32,
+    pub largest_tuple: u32,
     /// See `Build::order`.
     order: f64,
 }
@@ -99,7 +99,7 @@ impl Workshop {
             let profile = source
                 .map_or_else(|| Ok(unsampled(&definition, member)), |source| self.profile(&definition, source))?;
             if purpose == Purpose::Advice {
-                self.vet(&definition, profile.largest_tuple, *source, member)?;
+                self.vet(&definition, &profile, *source, member)?;
             }
             profiles.push((*member, profile));
         }

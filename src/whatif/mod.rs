@@ -4,6 +4,7 @@ mod definition;
 mod demotion;
 mod effort;
 mod family;
+mod hazard;
 mod hooks;
 mod hypothetical;
 mod measure;
@@ -15,6 +16,7 @@ mod stored;
 mod vetting;
 
 pub use definition::Definition;
+pub use hazard::Hazard;
 pub use hooks::{PlannedTable, install as install_hooks, is_own_planning};
 pub use hypothetical::Hypothetical;
 pub use measure::{Purpose, Workshop};

@@ -64,6 +64,8 @@ pub fn summary_size(class: &Class, type_oid: Oid) -> Option<u32> {
         Method::Gin if stored == pg_sys::ANYELEMENTOID => {
             catalog::largest_size(catalog::element_type(catalog::base_type(type_oid)), -1)
         }
+        // It spreads a long value over several levels.
+        Method::SpGist if class.input_type == pg_sys::TEXTOID => Some(0),
         Method::Gist if postgis::is_box(stored) => Some(POSTGIS_BOX),
         _ => fixed_size(class),
     }

@@ -3,11 +3,11 @@
 use advisor::size::LARGEST_BTREE_TUPLE;
 use advisor::{BRIN_RANGE_PAGES, Method};
 use itertools::Itertools;
-use pgrx::PgSqlErrorCode;
+use pgrx::{PgSqlErrorCode, pg_sys};
 
 use super::definition::{Column, Definition};
 use super::family::Member;
-use super::measure::{TUPLE_HEADER, Workshop, values_sql};
+use super::measure::{Profile, TUPLE_HEADER, Workshop, values_sql};
 use super::sample::Source;
 use super::stored::Encoding;
 use crate::pg::report::Message;
@@ -17,15 +17,18 @@ use crate::pg::sandbox::Outcome;
 const MOST_CHECKED_PAGES: u32 = 16_384;
 /// In a larger table with values stored out of line, a column whose sample stays under this is not the one with them.
 const HARMLESS_BYTES: u32 = 256;
+/// A hash index walks a key's rows for each new one, so its build takes the square of their number.
+const MOST_HASHED_COPIES: f64 = 10_000.0;
+/// SP-GiST copies the rest of a text at each level, which takes the square of its length.
+const LONGEST_RADIX_KEY: f64 = 65_536.0;
 /// The share of all values that one BRIN range may span.
 const WIDEST_RANGE: f64 = 0.15;
 
 impl Workshop {
-    /// `largest_tuple` is the largest in the sample.
     pub(super) fn vet(
         &mut self,
         definition: &Definition,
-        largest_tuple: u32,
+        profile: &Profile,
         source: Option<Source>,
         member: &Member,
     ) -> Outcome<()> {
@@ -37,7 +40,7 @@ impl Workshop {
         }
         let readable = source.filter(|source| source.is_whole() || member.pages <= MOST_CHECKED_PAGES);
         let limit = if readable.is_none() && member.has_toasted_values { HARMLESS_BYTES } else { LARGEST_BTREE_TUPLE };
-        if unbounded && largest_tuple > limit {
+        if unbounded && profile.largest_tuple > limit {
             return refuse("some values are too large for it");
         }
         let columns = &definition.columns;
@@ -56,6 +59,18 @@ impl Workshop {
             };
             let sql = format!("SELECT max({})::float8 FROM ONLY {}", columns.iter().map(size).join(" + "), member.name);
             if self.check(source, sql)? > f64::from(LARGEST_BTREE_TUPLE - 4 * TUPLE_HEADER) {
+                return refuse("some values are too large for it");
+            }
+        }
+        if definition.method == Method::Hash && profile.keys.iter().any(|it| it.copies > MOST_HASHED_COPIES) {
+            return refuse("too many rows have the same key");
+        }
+        let is_radix_tree =
+            definition.keys().any(|(_, it)| (it.method, it.input_type) == (Method::SpGist, pg_sys::TEXTOID));
+        if let Some(source) = source.filter(|_| is_radix_tree && member.has_toasted_values) {
+            let rows = readable.map_or(source.sampled(), |_| format!("ONLY {}", member.name));
+            let key = values_sql(&columns[0], predicate.as_deref());
+            if self.check(source, format!("SELECT max(octet_length({key}))::float8 FROM {rows}"))? > LONGEST_RADIX_KEY {
                 return refuse("some values are too large for it");
             }
         }

@@ -2,11 +2,11 @@
 
 use std::hash::BuildHasher;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
 
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 
+use super::dropping::{self, Delay, Progress};
 use super::ledger::{Decision, Intent};
 use super::obstacles;
 use super::owned::{self, Owned};
@@ -104,8 +104,7 @@ impl Tuner {
     fn write_intent(&self, build: &Build, table: Oid) -> Option<(String, String)> {
         // An index that someone has just dropped must be on record first, or this could be its replacement.
         let row = catalog::relation(table).filter(|_| !self.ledger.misses_an_index())?;
-        let resolve =
-            || Ok(Definition::of(&build.index, table, &Classes::load(), &Memory::new())?.is_safe_unattended());
+        let resolve = || Ok(Definition::of(&build.index, table, &Classes::load(), &Memory::new())?.hazards.is_empty());
         sandbox::neutral(row.relowner, resolve).unwrap_or(false).then_some(())?;
         // No name that a user or a restore is about to take.
         let name = index_name(&row, &build.index, &format!("{:06x}", fastrand::u32(..1 << 24)))?;
@@ -147,7 +146,7 @@ impl Tuner {
         }
     }
 
-    /// Returns whether it is gone.
+    /// Returns whether it is out of use.
     pub fn retire(&mut self, retirement: &Retirement, rivals: Vec<tuning::StatementId>) -> Outcome<bool> {
         let Retirement { index, reason, .. } = retirement;
         // A drop that had to wait could come long after the traffic that it was decided on.
@@ -162,22 +161,38 @@ impl Tuner {
         self.finish_drop(index)
     }
 
-    /// Carries out the decision to drop it that is in the ledger. Returns whether that is off its hands.
+    /// Carries out the decision to drop it that is in the ledger, as far as it can. Returns whether it is out of use.
     pub fn finish_drop(&mut self, index: &Owned) -> Outcome<bool> {
         self.set_activity(Activity::Dropping);
         if let Some(known) = self.memory.indexes.get(&index.name) {
             self.memory.trials.iter_mut().for_each(|trial| trial.excuse(&known.serves));
         }
-        let Some(is_gone) = self.tolerate(drop_if_free(index, self.old_age()))?.flatten() else { return Ok(false) };
-        transaction::run(|| {
-            if is_gone {
-                self.ledger.publish(&index.name);
+        let (old, census) = (self.old_age(), &mut self.census);
+        let progress = transaction::catching(|| dropping::advance(index, old, census));
+        let progress = self.tolerate(progress)?.unwrap_or(Progress::Blocked);
+        transaction::run(|| match &progress {
+            Progress::Gone => {
+                self.ledger.publish_once(&index.name);
                 self.ledger.close(&index.name);
-            } else if owned::is_own(index.oid) {
+            }
+            Progress::OutOfUse(_) => self.ledger.publish_once(&index.name),
+            Progress::Spared if owned::is_own(index.oid) => {
                 owned::release(index.oid);
                 self.ledger.record(&index.name, "kept", &Decision::new("keep", "Something has come to rely on it."));
             }
+            Progress::Spared | Progress::Blocked => {}
         });
+        match progress {
+            Progress::Blocked => {
+                self.has_unfinished_drop = true;
+                return Ok(false);
+            }
+            Progress::OutOfUse(Delay { what, is_open_ended }) => {
+                self.has_unfinished_drop |= !is_open_ended;
+                self.drop_waits_for = Some(format!("{what}, before {} is dropped", index.name));
+            }
+            Progress::Spared | Progress::Gone => {}
+        }
         Ok(true)
     }
 
@@ -217,22 +232,4 @@ impl Tuner {
     pub fn set_activity(&self, activity: Activity) {
         self.seat.activity.store(activity as u32, SeqCst);
     }
-}
-
-/// Whether it was dropped, which takes its still being the worker's and free of duties. `None` if that has to wait.
-///
-/// The drop's first step takes the index out of use. The rest waits for everyone who has the table open, but only
-/// until their transactions are `old`.
-pub fn drop_if_free(index: &Owned, old: Duration) -> Outcome<Option<bool>> {
-    let Some(_locks) = SessionLock::against_changes(index.table).zip(SessionLock::against_changes(index.oid)) else {
-        return Ok(None);
-    };
-    let Some(present) = transaction::run(|| owned::find(index.oid)).filter(|it| !it.is_relied_on) else {
-        return Ok(Some(false));
-    };
-    if !present.is_valid && transaction::run(|| obstacles::is_held_by_old_transaction(index.table, old)) {
-        return Ok(None);
-    }
-    process::limit_lock_waits(old);
-    transaction::run_alone(&format!("DROP INDEX CONCURRENTLY {}", present.name)).map(|()| Some(true))
 }

@@ -49,7 +49,9 @@ pub fn mark_next_index() {
 }
 
 unsafe extern "C-unwind" fn transaction_ends(event: XactEvent::Type, _argument: *mut c_void) {
-    if let XactEvent::XACT_EVENT_COMMIT | XactEvent::XACT_EVENT_ABORT | XactEvent::XACT_EVENT_PREPARE = event {
+    if let XactEvent::XACT_EVENT_COMMIT | XactEvent::XACT_EVENT_ABORT | XactEvent::XACT_EVENT_PREPARE = event
+        && !pg::memory::is_exhausted()
+    {
         let notes = AT_COMMIT.take().into_iter().filter(|_| event != XactEvent::XACT_EVENT_ABORT);
         notes.for_each(|(database, note, _)| board().into_iter().for_each(|board| board.post(database, note)));
     }
@@ -61,7 +63,7 @@ unsafe extern "C-unwind" fn subtransaction_ends(
     _parent: pg_sys::SubTransactionId,
     _argument: *mut c_void,
 ) {
-    if event == pg_sys::SubXactEvent::SUBXACT_EVENT_ABORT_SUB {
+    if event == pg_sys::SubXactEvent::SUBXACT_EVENT_ABORT_SUB && !pg::memory::is_exhausted() {
         AT_COMMIT.with_borrow_mut(|notes| notes.retain(|it| it.2 < own));
     }
 }

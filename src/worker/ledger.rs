@@ -1,4 +1,4 @@
-//! The tables `stis_ledger` and `stis_log`: what the worker means to do with each index, and what it has done.
+//! The views `stis_ledger` and `stis_log`: what the worker means to do with each index, and what it has done.
 //! Everything here needs a transaction and neutral settings.
 
 use std::time::Duration;
@@ -9,7 +9,7 @@ use tuning::StatementId;
 
 use super::owned;
 use crate::pg::report::Message;
-use crate::pg::{catalog, spi};
+use crate::pg::{catalog, spi, store};
 use crate::settings;
 
 const HISTORY_ROWS: u32 = 10_000;
@@ -17,9 +17,9 @@ const DAYS_OF_USE: u32 = 35;
 /// With this many against its first key, no index that starts with it is tried.
 pub const DISQUALIFYING_STRIKES: i32 = 2;
 
-/// Of a table `t`. It differs after a change of a column's type, and in a restored copy.
+/// Of a table `t`. It differs after a change of a column's type or of its tablespace, and in a restored copy.
 const SHAPE: &str = "
-    (SELECT md5(concat(t.oid, array_agg((atttypid, atttypmod, attcollation) ORDER BY attnum)))
+    (SELECT md5(concat(t.oid, array_agg((atttypid, atttypmod, attcollation) ORDER BY attnum), nullif(t.reltablespace, 0)))
      FROM pg_attribute WHERE attrelid = t.oid AND attnum > 0)";
 
 /// In a schema of their own, which a database's owner cannot rename to put other tables in their place.
@@ -101,9 +101,9 @@ impl Ledger {
         catalog::own_table("stis_ledger").map(|table| Self { table })
     }
 
-    fn query<T>(&self, sql: &str, arguments: &[&str], read: impl FnMut(spi::Row) -> T) -> Vec<T> {
+    fn query<T>(&self, sql: &str, arguments: &[&str], mut read: impl FnMut(spi::Row) -> T) -> Vec<T> {
         self.table.hold();
-        spi::change(sql, arguments, read)
+        store::until_none_is_missed(|| spi::change(sql, arguments, &mut read))
     }
 
     fn run(&self, sql: &str, arguments: &[&str]) {
@@ -144,6 +144,7 @@ impl Ledger {
                  FROM ({own}) own JOIN pg_class t ON t.oid = own.indrelid),
              refreshed AS (
                  UPDATE {LEDGER} l SET (table_name, table_shape) = (own.table_name, own.table_shape),
+                        ended_at = CASE WHEN l.state = 'dropping' THEN l.ended_at END,
                         state = CASE WHEN l.state IN ('gone', 'kept') THEN 'active' ELSE l.state END
                  FROM own WHERE l.index_name = own.index_name AND (l.state IN ('gone', 'kept') OR
                       (l.table_name, l.table_shape) <> (own.table_name, own.table_shape))),
@@ -191,6 +192,15 @@ impl Ledger {
              FROM {LEDGER} WHERE index_name = $1"
         );
         self.append(&select, &[index]);
+    }
+
+    /// As `publish`, for the decision to drop it, which may take several cycles to carry out.
+    pub fn publish_once(&self, index: &str) {
+        let sql =
+            format!("UPDATE {LEDGER} SET ended_at = now() WHERE index_name = $1 AND ended_at IS NULL RETURNING true");
+        if !self.query(&sql, &[index], |_| ()).is_empty() {
+            self.publish(index);
+        }
     }
 
     /// For a decision that needs no more than writing down.
@@ -253,12 +263,13 @@ impl Ledger {
                          SELECT * FROM jsonb_each_text(l.scans_by_day) UNION ALL SELECT current_date::text, new.scans::text
                      ) days (day, scans) WHERE day::date > current_date - {DAYS_OF_USE} GROUP BY day) totals)
              FROM unnest($1::text[], $2::int8[]) new (index_name, scans)
-             WHERE l.index_name = new.index_name AND l.ctid IN (
-                 SELECT ctid FROM {LEDGER} WHERE index_name = ANY ($1::text[]) FOR UPDATE SKIP LOCKED)"
+             WHERE l.index_name = new.index_name"
         );
         let quoted = |name: &str| format!("\"{}\"", name.replace('\\', r"\\").replace('"', "\\\""));
         let names = format!("{{{}}}", scans.iter().map(|it| quoted(it.0)).join(","));
-        self.run(&sql, &[&names, &format!("{{{}}}", scans.iter().map(|it| it.1).join(","))]);
+        let counts = format!("{{{}}}", scans.iter().map(|it| it.1).join(","));
+        self.table.hold();
+        store::skipping_locked_rows(|| spi::change(&sql, &[&names, &counts], |_| ()));
     }
 
     /// Bars it for `settings::patience`, and twice as long for each time that it was struck before.

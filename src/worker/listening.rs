@@ -2,7 +2,7 @@
 
 use super::tuner::Tuner;
 use super::{memory, owned};
-use crate::fleet::standbys;
+use crate::fleet::standbys::{self, Census};
 use crate::pg::report::Message;
 use crate::pg::sandbox::Outcome;
 use crate::pg::{self, catalog, text, transaction};
@@ -20,36 +20,26 @@ pub enum Heard {
 
 impl Tuner {
     pub fn listen_to_standbys(&mut self) -> Outcome<Heard> {
-        let (nodes, mut followers) = transaction::run(|| standbys::all().map(|nodes| (nodes, standbys::followers())))?;
-        self.has_standbys = !nodes.is_empty();
+        let Census { listed, heard, silent, has_unnamed } = standbys::census()?;
+        self.has_standbys = !listed.is_empty();
         let own = if self.has_standbys { transaction::run(owned::all) } else { Vec::new() };
-        let (mut origins, mut streaming, mut awaited) = (Vec::new(), 0, None);
-        for node in &nodes {
-            match standbys::fetch(node) {
-                Ok(Some(news)) if !origins.contains(&news.origin) => {
-                    origins.push(news.origin);
-                    followers = followers.saturating_add(news.followers);
-                    streaming += usize::from(news.is_streaming);
-                    // An index that it does not have yet would seem to be of no use to it.
-                    if own.iter().any(|index| index.is_valid && !news.indexes.contains(&index.oid.to_u32())) {
-                        awaited = Some((node, "catch up", None));
-                    }
-                    self.take_in(&node.server, news)?;
-                }
-                Ok(_) => {}
-                Err(fault) if self.seat.is_stopped() => return Err(fault),
-                Err(fault) => awaited = Some((node, "answer", Some(fault))),
+        let mut awaited = silent.map(|(name, fault)| (name, "answer", Some(fault)));
+        for (name, news) in heard {
+            // An index that it does not have yet would seem to be of no use to it.
+            if own.iter().any(|index| index.is_valid && !news.indexes.contains(&index.oid.to_u32())) {
+                awaited.get_or_insert((name.clone(), "catch up", None));
             }
+            self.take_in(&name, news)?;
         }
-        let is_listed = |name: &str| nodes.iter().any(|node| node.server == name);
+        let is_listed = |name: &str| listed.iter().any(|it| it == name);
         transaction::run(|| self.memory.standbys.keep(is_listed, |oid| catalog::relation(oid.into()).is_some()));
-        let Some((node, deed, fault)) = awaited else {
+        let Some((name, deed, fault)) = awaited else {
             let is_any_new = self.memory.standbys.joined_at
                 > Some(pg::clock() - (settings::naptime() * NAPTIMES_TO_KNOW).as_micros() as i64);
-            return Ok(Heard::All { is_any_unseen: followers > streaming || is_any_new });
+            return Ok(Heard::All { is_any_unseen: has_unnamed || is_any_new });
         };
         // Anyone can read the status, and the cause may name hosts and users.
-        let what = transaction::run(|| format!("standby {} to {deed}", text::quote_identifier(&node.server)));
+        let what = transaction::run(|| format!("standby {} to {deed}", text::quote_identifier(&name)));
         if let Some(fault) = fault.filter(|_| self.memory.waiting_for.as_ref() != Some(&what)) {
             Message { text: format!("stis: waiting for {what}: {}", fault.text), ..fault }.log();
         }

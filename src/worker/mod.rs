@@ -1,8 +1,10 @@
 //! The background worker: a launcher, and the tuners and the trainer that it starts. docs/worker.md says what they do and when.
 
 mod actions;
+mod aftermath;
 mod board;
 mod course;
+mod dropping;
 mod files;
 mod hooks;
 mod launcher;
@@ -28,6 +30,7 @@ mod verification;
 
 use std::time::Duration;
 
+pub use aftermath::Aftermath;
 pub use migration::make_way_for;
 
 use crate::pg::process::{self, worker_main};

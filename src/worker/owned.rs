@@ -2,10 +2,14 @@
 
 use std::ffi::CStr;
 
+use advisor::NAME_PREFIX;
 use pgrx::pg_sys::{self, DependencyType, Oid};
 
-use crate::advise::{self, NAME_PREFIX};
-use crate::pg::{catalog, spi, text};
+use crate::advise;
+use crate::pg::classes::Classes;
+use crate::pg::node::Memory;
+use crate::pg::{catalog, sandbox, spi, text};
+use crate::whatif::{Definition, Hazard};
 
 const OWN: &CStr = c"Built by the stis worker, which may drop it again. stis_keep() takes it out of its hands.";
 const KEPT: &CStr = c"Built by the stis worker, and kept: the worker will not drop it.";
@@ -18,6 +22,8 @@ pub struct Owned {
     pub name: String,
     pub bytes: u64,
     pub is_valid: bool,
+    /// Until the second step of its drop.
+    pub is_live: bool,
     /// Whether CLUSTER, a parent's index or anything else has come to rely on it.
     pub is_relied_on: bool,
     pub is_on_partition: bool,
@@ -45,9 +51,10 @@ pub fn find(index: Oid) -> Option<Owned> {
     select(&format!("own.oid = {}", index.to_u32())).pop()
 }
 
-fn select(condition: &str) -> Vec<Owned> {
+/// `condition` is over `own`, as in `source`, and its rows `x` in pg_class and `i` in pg_index.
+pub fn select(condition: &str) -> Vec<Owned> {
     let sql = format!(
-        "SELECT own.*, x.relpages, {}, pg_stat_get_numscans(x.oid)
+        "SELECT own.*, x.relpages, {}, pg_stat_get_numscans(x.oid), i.indislive
          FROM ({}) own JOIN pg_class x ON x.oid = own.oid JOIN pg_index i ON i.indexrelid = x.oid
          WHERE {condition} ORDER BY x.oid",
         advise::IS_RELIED_ON,
@@ -58,6 +65,7 @@ fn select(condition: &str) -> Vec<Owned> {
         table: row.get(1),
         name: row.get(2),
         is_valid: row.get(3),
+        is_live: row.get(7),
         bytes: u64::from(catalog::pages_if_free(row.get(0)).unwrap_or(row.get::<i32>(4) as u32))
             * advisor::size::PAGE_BYTES,
         is_relied_on: row.get(5),
@@ -65,6 +73,22 @@ fn select(condition: &str) -> Vec<Owned> {
         scans: row.get::<i64>(6) as u64,
     };
     spi::map(&sql, &[], read)
+}
+
+/// The valid ones that could do harm, each with the worst. One whose table is locked is passed over.
+pub fn with_hazards(mut indexes: Vec<Owned>) -> Vec<(Owned, Hazard)> {
+    indexes.retain(|index| index.is_valid);
+    if indexes.is_empty() {
+        return Vec::new();
+    }
+    let (classes, memory) = (Classes::load(), Memory::new());
+    let worst = |index: Owned| {
+        let resolve = || Definition::of_index(index.oid, index.table, &classes, &memory);
+        let hazard =
+            sandbox::neutral(catalog::relation(index.table)?.relowner, resolve).ok()?.hazards.into_iter().next()?;
+        Some((index, hazard))
+    };
+    indexes.into_iter().filter_map(worst).collect()
 }
 
 /// What counts against the budget: the worker's indexes, those that were kept, and those of manual advice.
@@ -96,7 +120,7 @@ pub fn mark_if_named_as_own(relation: Oid) -> bool {
     let is_meant = is_named_as_own(relation);
     if is_meant {
         comment(relation, OWN);
-        yield_to_extensions(relation);
+        fit_dependencies(relation);
     }
     is_meant
 }
@@ -104,9 +128,11 @@ pub fn mark_if_named_as_own(relation: Oid) -> bool {
 /// Takes it out of the worker's hands. The caller has locked it.
 pub fn release(index: Oid) {
     comment(index, KEPT);
+    // 0.1.0 made its indexes depend on extensions in this way.
     let (catalog, kind) = (pg_sys::ExtensionRelationId, DependencyType::DEPENDENCY_AUTO_EXTENSION);
     // SAFETY: as ALTER INDEX ... NO DEPENDS ON EXTENSION does.
     unsafe { pg_sys::deleteDependencyRecordsForClass(pg_sys::RelationRelationId, index, catalog, kind as _) };
+    fit_dependencies(index);
 }
 
 fn comment(index: Oid, comment: &CStr) {
@@ -114,16 +140,29 @@ fn comment(index: Oid, comment: &CStr) {
     unsafe { pg_sys::CreateComments(index, pg_sys::RelationRelationId, 0, comment.as_ptr()) }
 }
 
-/// So that DROP EXTENSION takes the index along, and does not fail because of it.
-fn yield_to_extensions(index: Oid) {
-    let sql = "SELECT DISTINCT member.refobjid FROM pg_depend need
-               JOIN pg_depend member ON (member.classid, member.objid) = (need.refclassid, need.refobjid)
-               WHERE need.classid = 'pg_class'::regclass AND need.objid = $1::oid AND member.deptype = 'e'";
-    let address = |catalog, object| pg_sys::ObjectAddress { classId: catalog, objectId: object, objectSubId: 0 };
-    for extension in spi::change(sql, &[&index.to_u32().to_string()], |row| row.get::<Oid>(0)) {
-        let (index, extension) =
-            (address(pg_sys::RelationRelationId, index), address(pg_sys::ExtensionRelationId, extension));
-        // SAFETY: as ALTER INDEX ... DEPENDS ON EXTENSION does, which would lock out the table's readers.
-        unsafe { pg_sys::recordDependencyOn(&index, &extension, DependencyType::DEPENDENCY_AUTO_EXTENSION) };
+/// What an index of the worker's needs can be dropped all the same, and takes the index along: a function, a collation, an
+/// operator class, an attribute of a type, or an extension with any of them. Any other index stands in the way as usual.
+pub fn fit_dependencies(index: Oid) {
+    // SAFETY: makes the transaction's own changes visible.
+    unsafe { pg_sys::CommandCounterIncrement() };
+    if is_own(index) {
+        change_dependencies(&index.to_u32().to_string(), ['n', 'a']);
+    } else {
+        change_dependencies(&index.to_u32().to_string(), ['a', 'n']);
     }
+}
+
+/// A restore, and a change of a column's type, make an index anew with the usual dependencies.
+pub fn loosen_all() {
+    change_dependencies(&format!("SELECT oid FROM ({}) own", source()), ['n', 'a']);
+}
+
+/// From one kind to another, except on the index's own table.
+fn change_dependencies(indexes: &str, [from, to]: [char; 2]) {
+    let sql = format!(
+        "UPDATE pg_depend d SET deptype = '{to}' FROM pg_index i
+         WHERE i.indexrelid IN ({indexes}) AND (d.classid, d.objid, d.deptype) = ('pg_class'::regclass, i.indexrelid, '{from}')
+           AND (d.refclassid, d.refobjid) <> (d.classid, i.indrelid)"
+    );
+    sandbox::as_owner(pg_sys::BOOTSTRAP_SUPERUSERID.into(), || spi::change(&sql, &[], |_| ()));
 }

@@ -1,17 +1,22 @@
 //! Brings the ledger and the catalog to agree. Every cycle starts here, so a crash, a cancel and a restore need no code
 //! of their own.
 
+use super::dropping::{self, Progress};
 use super::ledger::{DISQUALIFYING_STRIKES, Decision, Ledger, Row};
-use super::owned::{self, Owned};
+use super::owned;
 use super::tuner::Tuner;
 use crate::pg::report::Message;
 use crate::pg::sandbox::Outcome;
-use crate::pg::transaction;
+use crate::pg::{store, transaction};
+use crate::queue;
 
 impl Tuner {
-    /// Returns whether nothing is left to finish.
+    /// Returns whether no build is left to finish.
     pub fn recover(&mut self) -> Outcome<bool> {
         let (own, rows) = transaction::run(|| {
+            store::finish_restore();
+            queue::hand_over_channels();
+            owned::loosen_all();
             for name in self.ledger.take_stock() {
                 self.ledger.record(&name, "active", &Decision::new("adopt", "It has the worker's name and comment."));
             }
@@ -24,11 +29,11 @@ impl Tuner {
                 continue;
             };
             match (row.state.as_str(), index.is_valid) {
-                ("dropping", _) => is_done &= self.finish_drop(index)?,
+                ("dropping", _) => _ = self.finish_drop(index)?,
                 ("building", true) => is_done &= self.finish_interrupted_build(index)?,
                 (_, false) if !index.is_relied_on => {
                     transaction::run(|| self.abandon(&index.name, "The build was interrupted."));
-                    is_done &= self.finish_drop(index)?;
+                    self.finish_drop(index)?;
                 }
                 ("trial", _) if !self.memory.trials.iter().any(|trial| trial.indexes.contains(&index.name)) => {
                     transaction::run(|| self.ledger.decide(&index.name, "active", &Decision::new("create", "")));
@@ -45,7 +50,7 @@ fn note_absence(ledger: &Ledger, row: &Row) {
         ("kept", true) => return,
         ("kept", false) => {}
         (_, true) => return ledger.record(&row.name, "kept", &Decision::new("keep", "Its comment was changed.")),
-        ("dropping", _) => ledger.publish(&row.name),
+        ("dropping", _) => ledger.publish_once(&row.name),
         ("building", _) => {
             ledger.back_off(&row.name);
             ledger.record(&row.name, "gone", &Decision::new("abandon", "The build was interrupted."));
@@ -60,15 +65,22 @@ fn note_absence(ledger: &Ledger, row: &Row) {
     ledger.close(&row.name);
 }
 
-/// Where the extension was dropped during a build. Returns whether none is left.
-pub fn sweep_without_ledger() -> bool {
+/// Where the extension was dropped during a build or a drop. Returns whether nothing is left that it can do.
+pub fn sweep_without_ledger() -> Outcome<bool> {
     let invalid = transaction::run(owned::all).into_iter().filter(|index| !index.is_valid && !index.is_relied_on);
-    let sweep = |index: Owned| {
-        let is_gone = matches!(super::actions::drop_if_free(&index, super::obstacles::old()), Ok(Some(true)));
-        if is_gone {
-            Message::plain(format!("stis: abandon {}: The extension was dropped during its build.", index.name)).log();
+    let (mut is_done, mut census) = (true, None);
+    for index in invalid {
+        let log = |news: &str| {
+            Message::plain(format!("stis: abandon {}: The extension was dropped. {news}", index.name)).log()
+        };
+        match dropping::advance(&index, super::obstacles::old(), &mut census)? {
+            Progress::Gone => log("So is the index."),
+            Progress::OutOfUse(delay) if delay.is_open_ended => {
+                log("A standby may hold the index, so it is left for you to drop.")
+            }
+            Progress::OutOfUse(_) | Progress::Blocked => is_done = false,
+            Progress::Spared => {}
         }
-        is_gone
-    };
-    invalid.map(sweep).filter(|is_gone| !is_gone).count() == 0
+    }
+    Ok(is_done)
 }

@@ -198,7 +198,7 @@ impl Policy for Scope<'_> {
         } else {
             Purpose::Advice
         };
-        definition.is_safe_unattended().then_some(purpose)
+        definition.hazards.is_empty().then_some(purpose)
     }
 
     fn fit(&self, index: &mut Hypothetical) -> Option<u64> {

@@ -62,12 +62,14 @@ impl Survey {
         let entries = capture::store().map(capture::visible_entries).unwrap_or_default();
         let mut own = owned::all();
         own.iter_mut().for_each(|index| index.scans += standbys.scans_of(index.oid.to_u32())[0]);
+        // Their drop may be put off for good, so their space is not free.
+        let stuck: u64 = own.iter().filter(|it| has_standby && !it.is_valid).map(|it| it.bytes).sum();
         Ok(Self {
             entries: entries.into_iter().map(|entry| (tuning::statement_id(entry.identity), entry)).collect(),
             tables,
             off_limits,
             budget_bytes: advise::default_budget()?,
-            used_bytes: owned::bytes_with_prefix(&own),
+            used_bytes: owned::bytes_with_prefix(&own) + stuck,
             own,
             has_standby,
             signature: rustc_hash::FxBuildHasher.hash_one((

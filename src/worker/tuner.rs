@@ -24,6 +24,7 @@ use super::survey::Survey;
 use super::verification::STANDBY;
 use super::{files, memory, recovery};
 use crate::capture::Pause;
+use crate::fleet::standbys::Census;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, process, spi, transaction, version};
@@ -57,6 +58,11 @@ pub struct Tuner {
     pub has_table_models: bool,
     /// Their traffic brings no tuner, so one comes every naptime.
     pub has_standbys: bool,
+    /// For the drops of this cycle.
+    pub census: Option<Census>,
+    pub has_unfinished_drop: bool,
+    /// Shown where nothing else is waited for.
+    pub drop_waits_for: Option<String>,
 }
 
 pub fn main(argument: u64) {
@@ -102,7 +108,7 @@ fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
             return Ok(longest_absence().as_millis() as u64);
         }
         files::remove_all(pg::current_database());
-        return Ok(if recovery::sweep_without_ledger() { NOT_WANTED } else { 0 });
+        return Ok(if recovery::sweep_without_ledger()? { NOT_WANTED } else { 0 });
     };
     let mut tuner = Tuner {
         board,
@@ -112,6 +118,9 @@ fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
         analysed: FxHashSet::default(),
         has_table_models: true,
         has_standbys: false,
+        census: None,
+        has_unfinished_drop: false,
+        drop_waits_for: None,
     };
     if let role @ 1.. = seat.requester.load(SeqCst) {
         tuner.memory.request(role);
@@ -126,11 +135,13 @@ fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
         tuner.memory.requests.clear();
         tuner.memory.waiting_for = None;
         memory::save(&tuner.memory)?;
-        return Ok(if is_done { NOT_WANTED } else { 0 });
+        return Ok(if is_done && !tuner.has_unfinished_drop { NOT_WANTED } else { 0 });
     }
     let has_acted = tuner.cycle()?;
+    let waiting_for = tuner.memory.waiting_for.take().filter(|what| !what.ends_with(" is dropped"));
+    tuner.memory.waiting_for = waiting_for.or(tuner.drop_waits_for.take());
     memory::save(&tuner.memory)?;
-    let is_unfinished = !is_done || has_acted || !tuner.memory.requests.is_empty();
+    let is_unfinished = !is_done || tuner.has_unfinished_drop || has_acted || !tuner.memory.requests.is_empty();
     let for_models = tuner.has_table_models.then(|| settings::naptime() * NAPTIMES_WITH_MODELS);
     let absence = tuner
         .time_to_training()
@@ -154,6 +165,9 @@ impl Tuner {
         let survey = transaction::run(|| Survey::take(&self.memory.standbys, has_standby))?;
         self.collect_index_model()?;
         self.collect_other_model()?;
+        if self.retire_unsafe(&survey)? {
+            return Ok(true);
+        }
         // Nothing may be dropped, so an index that did harm could not be reverted either.
         if let Heard::NotFrom(what) = heard {
             self.memory.waiting_for = Some(what);

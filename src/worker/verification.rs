@@ -1,4 +1,4 @@
-//! Keeps what helped, reverts what hurt or went unused, and retires what has long had no use.
+//! Keeps what helped, reverts what hurt or went unused, and retires what is unsafe or has long had no use.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use tuning::StatementId;
 use tuning::trial::{Figures, Verdict};
 
 use super::ledger::{DISQUALIFYING_STRIKES, Decision, Gain};
-use super::owned::Owned;
+use super::owned::{self, Owned};
 use super::retirement::Retirement;
 use super::survey::Survey;
 use super::tuner::Tuner;
@@ -113,6 +113,21 @@ impl Tuner {
             }
         });
         strikes > 0
+    }
+
+    /// Those that it would not build today: an earlier release's, and those whose table or functions have changed.
+    /// Returns whether it dropped anything.
+    pub fn retire_unsafe(&mut self, survey: &Survey) -> Outcome<bool> {
+        let mut has_dropped = false;
+        for (index, hazard) in transaction::run(|| owned::with_hazards(survey.own.clone())) {
+            let reason = format!("It is not safe: {hazard}.");
+            if index.is_relied_on || settings::mode() == Mode::Advise || survey.off_limits.contains(&index.table) {
+                self.advise_drop(&index, &reason);
+            } else {
+                has_dropped |= self.retire(&Retirement::new(&index, reason), Vec::new())?;
+            }
+        }
+        Ok(has_dropped)
     }
 
     /// Returns whether it dropped anything.

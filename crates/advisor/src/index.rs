@@ -8,6 +8,9 @@ use itertools::Itertools;
 
 pub type TableId = u32;
 
+/// The indexes whose names start with this count against the budget.
+pub const NAME_PREFIX: &str = "stis_";
+
 /// A quarter of the server's default: still only kilobytes, and a short time window reads a quarter as much.
 pub const BRIN_RANGE_PAGES: u32 = 32;
 

@@ -8,8 +8,9 @@ mod shape;
 pub mod size;
 mod trie;
 pub mod upkeep;
+pub mod vetted;
 pub mod workload;
 
-pub use index::{BRIN_RANGE_PAGES, Index, Key, Method, Operand, TableId};
+pub use index::{BRIN_RANGE_PAGES, Index, Key, Method, NAME_PREFIX, Operand, TableId};
 pub use shape::{Clause, Condition, Filter, Scan, Test};
 pub use trie::IndexSet;

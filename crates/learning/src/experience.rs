@@ -1,6 +1,6 @@
 //! What a model keeps of the statements that it was trained on: their plans, and their times under them.
 //!
-//! Every role can read a stored model, so statements and indexes are known here only by digests. No OID goes into
+//! A database's owner can read a stored model, so statements and indexes are known here only by digests. No OID goes into
 //! those, since they must outlive a dump.
 
 use std::collections::BTreeMap;

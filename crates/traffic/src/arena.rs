@@ -47,15 +47,19 @@ impl Arena<'_> {
         Some(next << 32 | bytes.len() as u64)
     }
 
-    pub fn read(&self, handle: Handle) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(length(handle) + PAYLOAD_BYTES);
+    /// Appends to `bytes`, which does not grow if it has `room_to_read`.
+    pub fn read(&self, handle: Handle, bytes: &mut Vec<u8>) {
+        let end = bytes.len() + length(handle);
         for chunk in self.chain(handle) {
             for word in &self.chunks[chunk][1..] {
                 bytes.extend(word.load(Relaxed).to_ne_bytes());
             }
         }
-        bytes.truncate(length(handle));
-        bytes
+        bytes.truncate(end);
+    }
+
+    pub fn room_to_read(handles: &[Handle]) -> usize {
+        handles.iter().map(|&handle| length(handle)).sum::<usize>() + PAYLOAD_BYTES
     }
 
     pub fn free(&self, handle: Handle) {

@@ -112,14 +112,14 @@ impl<'a> Store<'a> {
         Self { header, keys, slots: slots.as_chunks().0, arena }
     }
 
-    /// Counts a call, and asks for a sample if one is due. Never waits; `None` means that the call was dropped.
+    /// Counts a call, and asks for a sample if one is due. Never waits; `None` means that the call was dropped, as a sample is that cannot be had.
     #[inline]
     pub fn begin(
         &self,
         identity: Identity,
         now: Microseconds,
         half_life: Duration,
-        sample: impl FnOnce() -> Sample,
+        sample: impl FnOnce() -> Option<Sample>,
     ) -> Option<Ticket> {
         self.admit(identity, now, half_life, sample)
             .inspect(|ticket| _ = self.slots[ticket.slot][PENDING].fetch_add(1, Relaxed))
@@ -127,9 +127,7 @@ impl<'a> Store<'a> {
 
     /// Counts the entry's total, which another server has seen, as traffic of this moment.
     pub fn absorb(&self, entry: &Entry, now: Microseconds, half_life: Duration) {
-        let Some(ticket) =
-            self.admit(entry.identity, now, half_life, || entry.samples.first().cloned().unwrap_or_default())
-        else {
+        let Some(ticket) = self.admit(entry.identity, now, half_life, || entry.samples.first().cloned()) else {
             return;
         };
         for (field, sum) in entry.total.to_array().into_iter().enumerate() {
@@ -143,11 +141,11 @@ impl<'a> Store<'a> {
         who: Identity,
         now: Microseconds,
         half_life: Duration,
-        sample: impl FnOnce() -> Sample,
+        sample: impl FnOnce() -> Option<Sample>,
     ) -> Option<Ticket> {
         let ticket = self.find(who);
         let is_due = ticket.is_none_or(|ticket| self.claim_sample(ticket.slot, now));
-        is_due.then(|| self.add_sample(who, now, half_life, &sample())).flatten().or(ticket)
+        is_due.then(|| self.add_sample(who, now, half_life, sample().as_ref())).flatten().or(ticket)
     }
 
     #[inline]
@@ -177,15 +175,20 @@ impl<'a> Store<'a> {
     /// The statements that `wanted` accepts and that have not faded away.
     pub fn entries(&self, now: Microseconds, half_life: Duration, wanted: impl Fn(Identity) -> bool) -> Vec<Entry> {
         let read = |slot: usize| {
-            let (identity, total, recent, samples) = {
-                let _locked = self.lock();
+            let mut bytes = Vec::new();
+            let (identity, total, recent) = {
+                let (_locked, handles) = self.lock_with_room(slot, &mut bytes);
                 let identity = self.identity(slot)?;
-                let handles = self.slots[slot][SAMPLES..].iter().map(|handle| handle.load(Relaxed));
-                let samples: Vec<_> = handles.filter(|&handle| handle != 0).map(|it| self.arena.read(it)).collect();
+                handles.into_iter().for_each(|handle| self.arena.read(handle, &mut bytes));
                 let pending = self.pending(slot, |word| word.load(Relaxed));
-                (identity, self.sum(slot, TOTAL, pending, 1.0), self.recent(slot, pending, now, half_life), samples)
+                (identity, self.sum(slot, TOTAL, pending, 1.0), self.recent(slot, pending, now, half_life))
             };
-            let samples = samples.iter().map(|bytes| postcard::from_bytes(bytes)).collect::<Result<_, _>>().ok()?;
+            let (mut samples, mut rest) = (Vec::new(), &bytes[..]);
+            while !rest.is_empty() {
+                let (sample, later) = postcard::take_from_bytes(rest).ok()?;
+                samples.push(sample);
+                rest = later;
+            }
             (recent.calls >= FORGOTTEN_CALLS).then_some(Entry { identity, total, recent, as_of: now, samples })
         };
         // `wanted` may be slow, so it runs outside the lock, and again in case the slot changed hands meanwhile.
@@ -205,7 +208,7 @@ impl<'a> Store<'a> {
     pub fn restore(&self, mut entries: Vec<Entry>, half_life: Duration) {
         entries.sort_by(|a, b| a.recent.milliseconds.total_cmp(&b.recent.milliseconds));
         for entry in entries {
-            let add = |sample| self.add_sample(entry.identity, entry.as_of, half_life, sample);
+            let add = |sample| self.add_sample(entry.identity, entry.as_of, half_life, Some(sample));
             if let Some(ticket) = entry.samples.iter().rev().filter_map(add).reduce(|_, newer| newer) {
                 self.put(ticket.slot, TOTAL, entry.total);
                 self.put(ticket.slot, RECENT, entry.recent);
@@ -241,7 +244,13 @@ impl<'a> Store<'a> {
     }
 
     #[cold]
-    fn add_sample(&self, who: Identity, now: Microseconds, half_life: Duration, sample: &Sample) -> Option<Ticket> {
+    fn add_sample(
+        &self,
+        who: Identity,
+        now: Microseconds,
+        half_life: Duration,
+        sample: Option<&Sample>,
+    ) -> Option<Ticket> {
         let store = |bytes: Vec<u8>| {
             let _locked = self.try_lock()?;
             let ticket = self.find(who).unwrap_or_else(|| self.take_slot(who, now, half_life));
@@ -254,7 +263,7 @@ impl<'a> Store<'a> {
             }
             None
         };
-        let ticket = postcard::to_stdvec(sample).ok().and_then(store);
+        let ticket = sample.and_then(|it| postcard::to_stdvec(it).ok()).and_then(store);
         if ticket.is_none() {
             self.header[DROPPED].fetch_add(1, Relaxed);
         }
@@ -379,7 +388,20 @@ impl<'a> Store<'a> {
         None
     }
 
-    /// A holder runs only the code in this file, so it cannot fail or block with the lock held.
+    /// Also returns the handles of the slot's samples, which then fit in `bytes`.
+    fn lock_with_room(&self, slot: usize, bytes: &mut Vec<u8>) -> (Locked<'a>, [u64; SAMPLES_KEPT]) {
+        loop {
+            let locked = self.lock();
+            let handles = std::array::from_fn(|place| self.slots[slot][SAMPLES + place].load(Relaxed));
+            if bytes.capacity() >= Arena::room_to_read(&handles) {
+                return (locked, handles);
+            }
+            drop(locked);
+            bytes.reserve(Arena::room_to_read(&handles));
+        }
+    }
+
+    /// A holder runs only the code in this file and allocates nothing, so it cannot fail or block with the lock held.
     fn lock(&self) -> Locked<'a> {
         loop {
             match self.try_lock() {
@@ -415,7 +437,9 @@ mod tests {
         let words: Vec<_> = (0..Store::words_for(16)).map(|_| AtomicU64::new(0)).collect();
         let store = Store::over(&words);
         let day = Duration::from_secs(86_400);
-        let call = |fingerprint| store.begin(Identity { fingerprint, database: 1, role: 1 }, 0, day, Sample::default);
+        let call = |fingerprint| {
+            store.begin(Identity { fingerprint, database: 1, role: 1 }, 0, day, || Some(Sample::default()))
+        };
         call(1);
         let locked = store.lock();
         assert!(call(1).is_some());

@@ -14,7 +14,7 @@ fn memory(statements: usize) -> Vec<AtomicU64> {
 }
 
 fn run(store: &Store, fingerprint: u64, text: &[u8], now: i64, milliseconds: u64) {
-    let sample = || Sample { text: text.to_vec().into(), ..Sample::default() };
+    let sample = || Some(Sample { text: text.to_vec().into(), ..Sample::default() });
     if let Some(ticket) = store.begin(Identity { fingerprint, database: 5, role: 10 }, now, DAY, sample) {
         let time = Duration::from_millis(milliseconds);
         store.finish(ticket, Execution { time, rows_written: 2, plan_cost: Some(8.5) });

@@ -9,7 +9,7 @@ use traffic::{Entry, Microseconds, Usage};
 use crate::StatementId;
 
 /// Of `News`.
-pub const FORMAT: Format = Format { mark: b"STISNEWS", version: 1 };
+pub const FORMAT: Format = Format { mark: b"STISNEWS", version: 2 };
 
 /// For each relation, its own scans and those of its indexes.
 pub type Scans = BTreeMap<u32, [u64; 2]>;
@@ -26,13 +26,41 @@ pub struct Origin {
 #[derive(Serialize, Deserialize)]
 pub struct News {
     pub origin: Origin,
-    pub is_streaming: bool,
-    /// The standbys that stream from it in turn.
-    pub followers: usize,
+    /// Of its own stream from upstream, if it has one.
+    pub receiver_age: Option<Microseconds>,
+    /// See `Streams::senders`.
+    pub sender_ages: Vec<Option<Microseconds>>,
     pub entries: Vec<Entry>,
     pub scans: Scans,
     /// The valid ones that it has replayed.
     pub indexes: Vec<u32>,
+    /// Those whose drop has begun there, and that no transaction holds or expects.
+    pub released: Vec<u32>,
+}
+
+/// When each end of the streams of WAL started, by the primary's clock. A stream's two ends share no name or address
+/// that both can see, but they start together.
+#[derive(Default)]
+pub struct Streams {
+    /// At the latest. `None` is a slot that is not in use, and may be a standby's.
+    pub senders: Vec<Option<Microseconds>>,
+    /// At the earliest, on the named standbys.
+    pub receivers: Vec<Microseconds>,
+}
+
+impl Streams {
+    /// Whether some sender has no named standby at its other end.
+    pub fn reach_an_unnamed_standby(mut self) -> bool {
+        /// A receiver starts and then connects. Clocks drift a little.
+        const DELAY: std::ops::RangeInclusive<Microseconds> = -250_000..=30_000_000;
+        self.senders.sort();
+        self.receivers.sort();
+        let mut receivers = self.receivers.into_iter();
+        !self
+            .senders
+            .into_iter()
+            .all(|sender| sender.is_some_and(|start| receivers.any(|it| DELAY.contains(&(start - it)))))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

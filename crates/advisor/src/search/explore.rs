@@ -279,21 +279,22 @@ impl<'a> Explorer<'a> {
         }
         let id = match self.planner.admit(&index, proposer) {
             Some(measured) => Some(self.problem.add(index.clone(), proposer, measured)),
-            None => self.hash_instead(&index, proposer),
+            None => self.substitute(&index, proposer),
         };
         self.ids.insert(index, id);
         id
     }
 
-    /// A value too long for a btree can still be hashed.
-    fn hash_instead(&mut self, refused: &Index, proposer: usize) -> Option<CandidateId> {
-        let [key] = &refused.keys[..] else { return None };
+    /// Where values may be too long for a btree, equality can still go by a hash or a radix tree.
+    fn substitute(&mut self, refused: &Index, proposer: usize) -> Option<CandidateId> {
+        let ([key], Method::Btree) = (&refused.keys[..], refused.method) else { return None };
         let scans = self.problem.request.statements[proposer].scans.iter().filter(|scan| scan.table == refused.table);
-        let conditions = scans.flat_map(|scan| scan.all_conditions());
-        let hashed = conditions.filter(|it| it.operand == key.operand).find_map(|it| it.key(Method::Hash))?;
-        let index = Index::new(refused.table, Method::Hash, std::slice::from_ref(hashed));
-        (refused.method == Method::Btree)
-            .then(|| self.admit(index.restricted_to(refused.predicate.clone()), proposer))?
+        let mut conditions = scans.flat_map(|scan| scan.all_conditions());
+        let equality = conditions.find(|it| it.operand == key.operand && it.key(Method::Hash).is_some())?;
+        [Method::Hash, Method::SpGist].into_iter().find_map(|method| {
+            let index = Index::new(refused.table, method, std::slice::from_ref(equality.key(method)?));
+            self.admit(index.restricted_to(refused.predicate.clone()), proposer)
+        })
     }
 
     fn ask(&mut self, statement: usize, mut offered: Vec<CandidateId>) -> Option<Plan> {

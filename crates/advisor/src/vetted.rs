@@ -1,0 +1,28 @@
+//! What the differential test has shown of each operator class. The list is in vetted.txt.
+
+/// The better comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Soundness {
+    Harmless,
+    Untested,
+    /// Some value makes a write or a scan fail.
+    Raises,
+    /// Some value makes a scan return other rows than it should.
+    LosesRows,
+}
+
+/// Each class as its extension, access method and name, with its soundness. The server's own extension is `core`.
+pub fn classes() -> impl Iterator<Item = ([&'static str; 3], Soundness)> {
+    let paragraphs = include_str!("vetted.txt").split("\n\n").filter(|paragraph| !paragraph.starts_with('#'));
+    paragraphs.flat_map(|paragraph| {
+        let mut words = paragraph.split_whitespace();
+        let [finding, extension, method] = std::array::from_fn(|_| words.next().expect("a heading has three words"));
+        let soundness = match finding {
+            "harmless" => Soundness::Harmless,
+            "raises" => Soundness::Raises,
+            "loses" => Soundness::LosesRows,
+            other => unreachable!("vetted.txt has the finding {other}"),
+        };
+        words.map(move |name| ([extension, method, name], soundness))
+    })
+}

@@ -1,0 +1,18 @@
+//! Steps of the extension's scripts that SQL cannot take.
+
+use crate::pg::call::Call;
+use crate::pg::sandbox::{self, Outcome};
+use crate::pg::{self, store};
+use crate::{queue, worker};
+
+pub fn make_dump_table(_: &Call) -> Outcome<()> {
+    store::make_dump_table();
+    Ok(())
+}
+
+/// The worker takes those that are in use now.
+pub fn hand_over_channels(_: &Call) -> Outcome<()> {
+    sandbox::as_owner(pg::current_role(), queue::hand_over_channels);
+    worker::visit_at_commit();
+    Ok(())
+}

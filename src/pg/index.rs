@@ -1,0 +1,49 @@
+//! The steps of DROP INDEX CONCURRENTLY one by one, so that a standby can be waited for between them. Each needs a
+//! transaction of its own, under locks that keep out DDL.
+
+use pgrx::pg_sys::{self, Oid};
+
+/// Past 2,048 unread messages a backend is told to read them, and every 256 more tell another. Past 4,096 its caches
+/// are thrown away.
+const MESSAGES_THAT_WAKE: usize = 3_500;
+
+/// Has the planner pass it over, while writes still keep it up.
+pub fn invalidate(table: Oid, index: Oid, has_standbys: bool) {
+    // SAFETY: as the server's own first step.
+    unsafe {
+        pg_sys::index_set_state_flags(index, pg_sys::IndexStateFlagsAction::INDEX_DROP_CLEAR_VALID);
+        pg_sys::CacheInvalidateRelcacheByRelid(table);
+    }
+    // A standby's transaction that holds its locks already reads no message by itself, and would go on with a prepared
+    // plan once the index is no longer kept up. These messages do nothing, since an index is no catalog.
+    if has_standbys {
+        // SAFETY: only queues a message.
+        (0..MESSAGES_THAT_WAKE).for_each(|_| unsafe { pg_sys::CacheInvalidateCatalog(index) });
+    }
+}
+
+/// From then on no statement writes to it or locks it. It must be invalid, and no transaction may still scan it.
+pub fn set_dead(table: Oid, index: Oid) {
+    // SAFETY: as the server's own second step.
+    unsafe { pg_sys::index_concurrently_set_dead(table, index) }
+}
+
+/// In the caller's transaction, which then locks everyone out of its table.
+pub fn drop_now(index: Oid) {
+    let address = pg_sys::ObjectAddress { classId: pg_sys::RelationRelationId, objectId: index, objectSubId: 0 };
+    // SAFETY: as DROP INDEX does, in its order of locks.
+    unsafe {
+        pg_sys::LockRelationOid(super::catalog::table_of_index(index, false), pg_sys::AccessExclusiveLock as _);
+        pg_sys::performDeletion(&address, pg_sys::DropBehavior::DROP_RESTRICT, pg_sys::PERFORM_DELETION_INTERNAL as _);
+        pg_sys::CommandCounterIncrement();
+    }
+}
+
+/// Of an index with its row `i` in pg_index: whether some transaction here has it locked, or has a snapshot from before
+/// its last change, as a running dump may. Only those count that began before `$1`.
+pub const IS_EXPECTED: &str = "
+    (EXISTS (SELECT FROM pg_locks l JOIN pg_database d ON d.oid = l.database
+             WHERE l.relation = i.indexrelid AND d.datname = current_database() AND l.pid IS DISTINCT FROM pg_backend_pid())
+     OR EXISTS (SELECT FROM pg_stat_activity a
+                WHERE a.datname = current_database() AND a.pid <> pg_backend_pid() AND a.backend_type <> 'autovacuum worker'
+                  AND age(a.backend_xmin) >= age(i.xmin) AND coalesce(a.xact_start < $1::timestamptz, true)))";

@@ -1,0 +1,149 @@
+//! Follows up the DDL that no dependency tells of, and that would leave an automatic index in the way of a later statement.
+//!
+//! `Aftermath::of` runs before event triggers, unguarded. So it takes no lock, and has no destructor.
+
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::{self, AlterTableType, ObjectType, Oid, RangeVar};
+
+use super::migration::{self, drop_index, own_indexes};
+use super::owned;
+use crate::capture::Pause;
+use crate::pg::ffi::unguarded;
+use crate::pg::node::{Node, Ptr};
+use crate::pg::{self, catalog, sandbox, spi};
+use crate::whatif::Hazard;
+
+#[derive(Clone, Copy)]
+pub enum Aftermath {
+    /// `LIKE` copies indexes. `earlier` is what the new table's name stood for before.
+    Copied {
+        table: Ptr<RangeVar>,
+        earlier: Oid,
+        sources: Ptr<pg_sys::List>,
+    },
+    /// A new name or comment gives an index to the worker, or takes it away.
+    Renamed(Oid),
+    Commented(Ptr<pg_sys::List>),
+    /// Indexes were made anew.
+    Retyped,
+    /// An index that stayed behind would keep its tablespace from being dropped.
+    Moved(Option<Ptr<RangeVar>>),
+    Revoked,
+}
+
+impl Aftermath {
+    /// Before a utility statement.
+    pub fn of(statement: Node) -> Option<Self> {
+        if let Some(create) = statement.cast::<pg_sys::CreateStmt>() {
+            let clauses = create.list(|it| it.tableElts).of_type::<pg_sys::TableLikeClause>();
+            let copying = clauses.filter(|it| it.options & pg_sys::TableLikeOption::CREATE_TABLE_LIKE_INDEXES != 0);
+            let sources = copying.filter_map(|it| it.at(|it| it.relation)).map(find);
+            // SAFETY: the list starts empty, and lives as long as the statement.
+            let sources = unsafe { Ptr::new(sources.fold(null_mut(), |list, oid| unguarded::lappend_oid(list, oid))) }?;
+            let table = create.at(|it| it.relation)?;
+            Some(Self::Copied { table, earlier: find(table), sources })
+        } else if let Some(rename) = statement.cast::<pg_sys::RenameStmt>() {
+            let is_relation = matches!(rename.renameType, ObjectType::OBJECT_INDEX | ObjectType::OBJECT_TABLE);
+            let is_meant = |name: &Ptr<RangeVar>| name.string(|it| it.relname).is_some_and(has_prefix);
+            Some(Self::Renamed(find(rename.at(|it| it.relation).filter(|name| is_relation && is_meant(name))?)))
+        } else if let Some(comment) =
+            statement.cast::<pg_sys::CommentStmt>().filter(|it| it.objtype == ObjectType::OBJECT_INDEX)
+        {
+            let last = comment.list(|it| it.object.cast()).of_type::<pg_sys::String>().next_back()?;
+            last.string(|it| it.sval)
+                .is_some_and(has_prefix)
+                .then_some(Self::Commented(comment.at(|it| it.object)?.cast()?))
+        } else if let Some(alter) = statement.cast::<pg_sys::AlterTableStmt>() {
+            let has = |kind| migration::commands(alter, kind).next().is_some();
+            match (has(AlterTableType::AT_SetTableSpace), has(AlterTableType::AT_AlterColumnType)) {
+                (true, _) => Some(Self::Moved(alter.at(|it| it.relation))),
+                (false, true) => Some(Self::Retyped),
+                (false, false) => None,
+            }
+        } else if statement.type_ == pg_sys::NodeTag::T_AlterTableMoveAllStmt {
+            Some(Self::Moved(None))
+        } else {
+            let grant = statement.cast::<pg_sys::GrantStmt>().filter(|it| !it.is_grant)?;
+            matches!(grant.objtype, ObjectType::OBJECT_FUNCTION | ObjectType::OBJECT_ROUTINE).then_some(Self::Revoked)
+        }
+    }
+
+    /// After the statement, in its transaction.
+    pub fn settle(self) {
+        if catalog::extension(c"stis").is_none() || pg::is_being_upgraded() {
+            return;
+        }
+        let _pause = Pause::new();
+        // SAFETY: makes the statement's changes visible.
+        unsafe { pg_sys::CommandCounterIncrement() };
+        match self {
+            Self::Copied { table, earlier, sources } if find(table) != earlier => drop_copies(find(table), sources),
+            Self::Copied { .. } => {}
+            Self::Renamed(index) => owned::fit_dependencies(index),
+            Self::Commented(name) => {
+                // SAFETY: the statement has just found an index by this name.
+                let name = unsafe { Ptr::new(pg_sys::makeRangeVarFromNameList(name.raw())) };
+                name.map(find).into_iter().for_each(owned::fit_dependencies);
+            }
+            Self::Retyped => owned::loosen_all(),
+            Self::Moved(table) => drop_those_left_behind(table.map(find)),
+            Self::Revoked => drop_forbidden(),
+        }
+    }
+}
+
+fn has_prefix(name: &std::ffi::CStr) -> bool {
+    name.to_bytes().starts_with(advisor::NAME_PREFIX.as_bytes())
+}
+
+/// Invalid if there is none. It raises only where the statement itself would, over the relation's schema.
+fn find(name: Ptr<RangeVar>) -> Oid {
+    let (lock, flags) = (pg_sys::NoLock as _, pg_sys::RVROption::RVR_MISSING_OK);
+    // SAFETY: a catalog look-up.
+    unsafe { unguarded::RangeVarGetRelidExtended(name.raw(), lock, flags, None, null_mut()) }
+}
+
+/// A copy would be no one's, and would stay when its table's columns change.
+fn drop_copies(table: Oid, sources: Ptr<pg_sys::List>) {
+    let definition = |index: Oid| {
+        let sql = "SELECT substring(pg_get_indexdef($1::oid) FROM ' USING [a-z]+ \\(.*') FROM pg_index WHERE indexrelid = $1::oid AND NOT indisunique";
+        spi::change(sql, &[&index.to_u32().to_string()], |row| row.get::<String>(0)).pop()
+    };
+    for original in own_indexes(&sources.oids().collect::<Vec<_>>(), "i.indislive") {
+        let copy = sandbox::as_owner(pg::current_role(), || {
+            let wanted = definition(original.oid);
+            catalog::indexes(table).into_iter().rfind(|&index| definition(index) == wanted)
+        });
+        copy.into_iter().for_each(pg::index::drop_now);
+    }
+}
+
+/// Of this table, or of all that the transaction has moved.
+fn drop_those_left_behind(table: Option<Oid>) {
+    let sql = "SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock' AND relation IS NOT NULL";
+    let locked = || sandbox::as_owner(pg::current_role(), || spi::change(sql, &[], |row| row.get(0)));
+    let is_behind = "x.reltablespace NOT IN (0, (SELECT reltablespace FROM pg_class WHERE oid = i.indrelid))";
+    for index in own_indexes(&table.map_or_else(locked, |table| vec![table]), is_behind) {
+        drop_index(index.oid, "which is in its table's old tablespace");
+    }
+    owned::loosen_all();
+}
+
+/// Only a superuser owns a function of an automatic index.
+fn drop_forbidden() {
+    if !catalog::is_superuser(pg::current_role()) {
+        return;
+    }
+    let find = || {
+        sandbox::see_latest_commits();
+        Ok(owned::with_hazards(owned::select(
+            "(i.indexprs IS NOT NULL OR i.indpred IS NOT NULL) AND NOT x.relispartition",
+        )))
+    };
+    for (index, hazard) in sandbox::neutral(pg::current_role(), find).unwrap_or_default() {
+        if let Hazard::Forbidden(function) = hazard {
+            drop_index(index.oid, &format!("which would have every writer execute {function}()"));
+        }
+    }
+}

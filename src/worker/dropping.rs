@@ -1,0 +1,118 @@
+//! Drops an index in three steps, each as soon as it can harm no one: it is no longer used, no longer kept up, and gone.
+//!
+//! The last step takes a lock that every standby replays, which cancels whoever has the index open there. And a dump that
+//! has seen an index fails to restore if that goes before the dump has asked for its definition.
+
+use std::time::{Duration, Instant};
+
+use pgrx::pg_sys::Oid;
+
+use super::obstacles;
+use super::owned::{self, Owned};
+use crate::fleet::standbys::{self, Census};
+use crate::pg::locks::{self, SessionLock};
+use crate::pg::sandbox::Outcome;
+use crate::pg::{index, process, spi, text, transaction};
+
+/// Most snapshots end within this time, which spares the drop another cycle.
+const BRIEF_WAIT: Duration = Duration::from_secs(1);
+
+pub enum Progress {
+    /// Someone has its table locked, and nothing was done.
+    Blocked,
+    /// It is no longer the worker's, or something has come to rely on it.
+    Spared,
+    OutOfUse(Delay),
+    Gone,
+}
+
+pub struct Delay {
+    /// Completes "waiting for ...".
+    pub what: String,
+    /// Whether it lasts until someone acts.
+    pub is_open_ended: bool,
+}
+
+impl Delay {
+    fn until(what: impl Into<String>) -> Option<Self> {
+        Some(Self { what: what.into(), is_open_ended: false })
+    }
+}
+
+/// Takes the steps that it can. It waits for the transactions that have the table open, but only until they are `old`.
+/// `census` is taken when it is first needed.
+pub fn advance(index: &Owned, old: Duration, census: &mut Option<Census>) -> Outcome<Progress> {
+    let Some(_locks) = SessionLock::against_changes(index.table).zip(SessionLock::against_changes(index.oid)) else {
+        return Ok(Progress::Blocked);
+    };
+    let Some(index) = transaction::run(|| owned::find(index.oid)).filter(|it| !it.is_relied_on) else {
+        return Ok(Progress::Spared);
+    };
+    if index.is_valid {
+        transaction::run(|| index::invalidate(index.table, index.oid, !standbys::sender_ages().is_empty()));
+    }
+    process::limit_lock_waits(old);
+    let began = transaction::run(|| spi::single::<String>("SELECT clock_timestamp()::text", &[])).unwrap_or_default();
+    if index.is_live {
+        if let Some(delay) = transaction::run(|| scanners(&index, old)) {
+            return Ok(Progress::OutOfUse(delay));
+        }
+        transaction::run(|| locks::await_users_of(index.table));
+        transaction::run(|| index::set_dead(index.table, index.oid));
+        *census = None;
+    }
+    let delay = match on_this_server(&index, old, &began) {
+        None => on_standbys(
+            index.oid,
+            match census {
+                Some(census) => census,
+                None => census.insert(standbys::census()?),
+            },
+        ),
+        delay => delay,
+    };
+    if let Some(delay) = delay {
+        return Ok(Progress::OutOfUse(delay));
+    }
+    transaction::run_alone(&format!("DROP INDEX CONCURRENTLY {}", index.name)).map(|()| Progress::Gone)
+}
+
+/// Those that may still be reading it, and would miss rows once it is no longer kept up.
+fn scanners(index: &Owned, old: Duration) -> Option<Delay> {
+    let feedback =
+        "SELECT FROM pg_index i, pg_stat_replication r LEFT JOIN pg_replication_slots s ON s.active_pid = r.pid
+                    WHERE i.indexrelid = $1::oid AND age(coalesce(r.backend_xmin, s.xmin)) >= age(i.xmin)
+                      AND s.slot_type IS DISTINCT FROM 'logical'";
+    if obstacles::is_held_by_old_transaction(index.table, old) {
+        Delay::until("an old transaction to end")
+    } else if !spi::map(feedback, &[&index.oid.to_u32().to_string()], |_| ()).is_empty() {
+        Delay::until("a query on a standby to end")
+    } else {
+        None
+    }
+}
+
+fn on_this_server(index: &Owned, old: Duration, began: &str) -> Option<Delay> {
+    let sql = format!("SELECT {} FROM pg_index i WHERE indexrelid = $2::oid", index::IS_EXPECTED);
+    let deadline = Instant::now() + BRIEF_WAIT;
+    while transaction::run(|| spi::single(&sql, &[began, &index.oid.to_u32().to_string()])).unwrap_or(false) {
+        if Instant::now() > deadline {
+            return Delay::until("a dump or another old snapshot to end");
+        }
+        process::wait(BRIEF_WAIT / 50);
+    }
+    let is_held = transaction::run(|| obstacles::is_held_by_old_transaction(index.table, old));
+    if is_held { Delay::until("an old transaction to end") } else { None }
+}
+
+fn on_standbys(index: Oid, census: &Census) -> Option<Delay> {
+    let holder = census.heard.iter().find(|(_, news)| !news.released.contains(&index.to_u32())).map(|it| &it.0);
+    if let Some(name) = holder.or(census.silent.as_ref().map(|it| &it.0)) {
+        Delay::until(transaction::run(|| format!("standby {} to let go", text::quote_identifier(name))))
+    } else if census.has_unnamed {
+        // Feedback tells of snapshots, but not of a transaction that idles between statements with its locks.
+        Some(Delay { what: "every standby to be named with stis_add_standby()".into(), is_open_ended: true })
+    } else {
+        None
+    }
+}
