@@ -2,8 +2,12 @@
 # CUDA=1 builds the trainer for NVIDIA GPUs and CUDA=0 without; by default it does where the machine has their driver.
 # make demo, make test, make lint and make bench first install what they need.
 # make check-18 lints for that version and runs the SQL suite on it; make test-all runs every test on 15 to 18.
+# make test-server runs PostgreSQL's own suites and ours on a server with assertions, and make test-upgrade opens the last release's data.
 
 PG_CONFIG ?= $(firstword $(wildcard /usr/lib/postgresql/15/bin/pg_config) pg_config)
+# The server whose headers the library is built with.
+BUILD_PG_CONFIG ?= $(PG_CONFIG)
+RELEASED := 40fdc31
 CARGO ?= cargo
 export CARGO_TARGET_DIR := target
 
@@ -18,13 +22,13 @@ REGRESS := $(sort $(basename $(notdir $(wildcard pg_regress/sql/*.sql))))
 PYTHON := target/venv/bin/python
 
 # pgrx reads the server's headers through the first.
-WITH_SERVER = PGRX_PG_CONFIG_PATH="$$(command -v $(PG_CONFIG))" C_INCLUDE_PATH='$(CURDIR)/scripts/include'
+WITH_SERVER = PGRX_PG_CONFIG_PATH="$$(command -v $(BUILD_PG_CONFIG))" C_INCLUDE_PATH='$(CURDIR)/scripts/include'
 CRATES = --release --locked --workspace --no-default-features --features stis/pg$(MAJOR)
-BUILT_FOR = { $(PG_CONFIG); echo CUDA=$(CUDA); }
+BUILT_FOR = { $(BUILD_PG_CONFIG); echo CUDA=$(CUDA); }
 LIBRARY_DIR = $(DESTDIR)$(shell $(PG_CONFIG) --pkglibdir)
 EXTENSION_DIR = $(DESTDIR)$(shell $(PG_CONFIG) --sharedir)/extension
 
-.PHONY: all install uninstall installcheck package clean setup demo test test-all lint bench run-demo run-test run-check run-lint run-bench
+.PHONY: all install uninstall installcheck package clean setup demo test test-all test-server test-upgrade lint bench run-demo run-test run-test-server run-test-upgrade run-check run-lint run-bench
 
 all: $(LIBRARY)
 
@@ -67,7 +71,7 @@ setup:
 	@scripts/setup.sh '$(PG_CONFIG)'
 
 # A second make, because the first may have looked for pg_config before it was installed.
-demo test lint bench: setup
+demo test test-server test-upgrade lint bench: setup
 	@$(MAKE) --no-print-directory run-$@
 
 test-all: test
@@ -87,6 +91,17 @@ run-demo: $(LIBRARY)
 run-test: $(LIBRARY)
 	$(CARGO) test --release --locked --workspace --exclude stis
 	PG_CONFIG='$(PG_CONFIG)' $(PYTHON) -m pytest
+
+# Every cluster of our own suite also loads auto_explain and pg_stat_statements.
+run-test-server: $(LIBRARY)
+	server=$$(scripts/postgresql-source.sh '$(PG_CONFIG)') && export PG_CONFIG="$$server" BUILD_PG_CONFIG='$(PG_CONFIG)' && \
+		$(PYTHON) -m pytest tests/long/test_server_suites.py && STIS_OBSERVED=1 $(PYTHON) -m pytest
+
+run-test-upgrade: $(LIBRARY) target/released/Makefile
+	PG_CONFIG='$(PG_CONFIG)' $(PYTHON) -m pytest tests/long/test_released_data.py
+
+target/released/Makefile:
+	mkdir -p $(@D) && git archive $(RELEASED) | tar --extract --directory $(@D)
 
 run-lint:
 	$(CARGO) fmt --all --check

@@ -4,8 +4,8 @@ set -eu
 major=set-by-package.sh
 pg_config=${1:-pg_config}
 here=$(dirname "$0")
-if ! "$pg_config" --version | grep -v '^PostgreSQL 15\.0' | grep -q "^PostgreSQL ${major}[^0-9]"; then
-  echo "stis: this build is for PostgreSQL $major, and not for 15.0: pass the path of that server's pg_config" >&2
+if ! "$pg_config" --version | grep -q "^PostgreSQL ${major}[^0-9]"; then
+  echo "stis: this build is for PostgreSQL $major: pass the path of that server's pg_config" >&2
   exit 1
 fi
 install -D -m 755 -t "${DESTDIR:-}$("$pg_config" --pkglibdir)" "$here"/lib/*

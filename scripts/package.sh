@@ -19,8 +19,6 @@ sed "s/^major=.*/major=$major/" scripts/install.sh | install -m 755 /dev/stdin "
 tar --create --gzip --owner=0 --group=0 --file "$output/$name.tar.gz" --directory "$stage" "$name"
 
 package=postgresql-$major-stis
-# 15.0 lacks InitMaterializedSRF.
-least=$major.$((major == 15))
 architecture=$(dpkg --print-architecture)
 root=$stage/debian/$package
 install -D -m 755 -t "$root/usr/lib/postgresql/$major/lib" "$files"/lib/*
@@ -37,7 +35,7 @@ Version: $version
 Architecture: $architecture
 Maintainer: The stis developers
 Installed-Size: $(du -sk "$root" | cut -f1)
-Depends: postgresql-$major (>= $least), ${libraries#shlibs:Depends=}
+Depends: postgresql-$major (>= $major.0), ${libraries#shlibs:Depends=}
 Section: database
 Priority: optional
 Description: keeps PostgreSQL's indexes right for its traffic

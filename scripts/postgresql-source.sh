@@ -30,6 +30,8 @@ build() {
   ./configure --prefix="$prefix" --enable-cassert --with-icu --without-readline CFLAGS=-O1
   make -j"$(nproc)" world-bin
   make install-world-bin
+  make -C src/test/regress
+  make -C src/test/isolation
   # Assertions change no structure that these use, so apt's builds load.
   ln -s "$("$packaged" --pkglibdir)"/{postgis,hypopg}*.so "$("$prefix/bin/pg_config" --pkglibdir)"
   ln -s "$("$packaged" --sharedir)"/extension/{postgis,hypopg}* "$("$prefix/bin/pg_config" --sharedir)/extension"
@@ -38,8 +40,10 @@ build() {
 
 if [ ! -e "$prefix/for-stis-tests" ]; then
   echo "stis: building PostgreSQL 15 with assertions, in $prefix" >&2
+  sudo=$([ "$(id -u)" = 0 ] || echo sudo)
+  $sudo apt-get install --yes --quiet=2 --no-install-recommends dpkg-dev bison flex libicu-dev pkg-config zlib1g-dev >&2
   mkdir -p target
-  # Not this project's make flags.
+  # The server's makefiles must not take this project's variables.
   (unset MAKEFLAGS MAKELEVEL PG_CONFIG && build) >target/postgresql-source.log 2>&1
 fi
 echo "$prefix/bin/pg_config"

@@ -115,7 +115,7 @@ CREATE FUNCTION stis_internal.make_dump_table() RETURNS void LANGUAGE c AS 'MODU
 SELECT stis_internal.make_dump_table();
 DROP FUNCTION stis_internal.make_dump_table;
 
-ALTER TABLE stis_internal.stis_dump ADD version int, ADD store text, ADD content text;
+ALTER TABLE stis_internal.stis_dump ADD version int, ADD store text COLLATE "C", ADD content text COLLATE "C";
 COMMENT ON TABLE stis_internal.stis_dump IS 'Carries the rows of stis''s materialized views through a dump. It stays empty.';
 CREATE TRIGGER restore BEFORE INSERT ON stis_internal.stis_dump
 FOR EACH ROW EXECUTE FUNCTION stis_internal.stis_restore_row();

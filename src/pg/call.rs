@@ -42,7 +42,7 @@ impl Call {
         // SAFETY: the caller's.
         unsafe {
             if (*(*info).flinfo).fn_retset {
-                pg_sys::InitMaterializedSRF(info, pg_sys::MAT_SRF_USE_EXPECTED_DESC);
+                super::version::start_returning_a_set(info);
             }
         }
         Self(info)

@@ -107,6 +107,18 @@ pub fn owns(relation: Oid, role: Oid) -> bool {
     }
 }
 
+/// # Safety
+/// `info` is that of the running call.
+pub unsafe fn start_returning_a_set(info: pg_sys::FunctionCallInfo) {
+    // SAFETY: the caller's. 15.0 has only the first name.
+    unsafe {
+        cfg_select! {
+            feature = "pg15" => pg_sys::SetSingleFuncCall(info, pg_sys::MAT_SRF_USE_EXPECTED_DESC),
+            _ => pg_sys::InitMaterializedSRF(info, pg_sys::MAT_SRF_USE_EXPECTED_DESC),
+        }
+    }
+}
+
 /// Good until a setting is added.
 pub fn all_settings() -> Vec<Ptr<pg_sys::config_generic>> {
     // SAFETY: the array has that many entries. From 16 it is the caller's.
