@@ -22,7 +22,7 @@ PG_CONFIG = os.environ.get("PG_CONFIG", "pg_config")
 # The server refuses to run as root.
 SERVER_USER = "nobody" if os.geteuid() == 0 else None
 
-# With STIS_OBSERVED=1 every cluster also loads two extensions that look at each plan. The plans are made and not logged.
+# With STIS_OBSERVED=1 every cluster also loads two extensions that look at each plan, though none is logged.
 IS_OBSERVED = os.environ.get("STIS_OBSERVED") == "1"
 OBSERVERS: dict[str, object] = {
     "auto_explain.log_min_duration": 0,

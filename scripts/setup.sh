@@ -28,7 +28,7 @@ install_packages() {
 }
 
 if ! command -v cargo >/dev/null; then
-  echo 'stis: needs Rust 1.95 or later, from https://rustup.rs' >&2
+  echo 'stis: needs Rust 1.100 or later, from https://rustup.rs' >&2
   exit 1
 fi
 

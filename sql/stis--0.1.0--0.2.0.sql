@@ -74,6 +74,8 @@ FOR EACH ROW EXECUTE FUNCTION stis_internal.stis_change_row();
 CREATE TRIGGER store INSTEAD OF INSERT OR UPDATE OR DELETE ON stis_internal.stis_approx_specs
 FOR EACH ROW EXECUTE FUNCTION stis_internal.stis_change_row();
 
+-- The replica role would skip those triggers. The server puts the setting back after this script.
+SET LOCAL session_replication_role = origin;
 INSERT INTO stis_internal.stis_ledger TABLE stis_internal.old_ledger;
 INSERT INTO stis_internal.stis_log TABLE stis_internal.old_log;
 INSERT INTO stis_internal.stis_models TABLE stis_internal.old_models;
@@ -156,7 +158,17 @@ REVOKE ALL ON FUNCTION stis_internal.stis_make_way FROM PUBLIC;
 
 -- Event triggers fire in the order of their names. This one comes last, so another can refuse before it takes a lock.
 CREATE EVENT TRIGGER "~stis" ON ddl_command_start
-WHEN TAG IN ('ALTER TABLE', 'ALTER FOREIGN TABLE', 'ALTER TYPE', 'CREATE INDEX')
+WHEN TAG IN ('ALTER TABLE', 'ALTER FOREIGN TABLE', 'ALTER MATERIALIZED VIEW', 'ALTER TYPE', 'CREATE INDEX')
 EXECUTE FUNCTION stis_internal.stis_make_way();
 ALTER EVENT TRIGGER "~stis" ENABLE ALWAYS;
 COMMENT ON EVENT TRIGGER "~stis" IS 'Keeps automatic indexes out of the way of migrations.';
+
+CREATE FUNCTION stis_internal.stis_after_grant() RETURNS event_trigger
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_after_grant';
+COMMENT ON FUNCTION stis_internal.stis_after_grant IS 'Makes the owner the grantor of every right on a channel.';
+REVOKE ALL ON FUNCTION stis_internal.stis_after_grant FROM PUBLIC;
+
+CREATE EVENT TRIGGER "~stis_grants" ON ddl_command_end WHEN TAG IN ('GRANT', 'REVOKE')
+EXECUTE FUNCTION stis_internal.stis_after_grant();
+ALTER EVENT TRIGGER "~stis_grants" ENABLE ALWAYS;
+COMMENT ON EVENT TRIGGER "~stis_grants" IS 'Keeps the rights on channels in a form that the database''s owner can restore.';

@@ -30,7 +30,8 @@ CLASSES = """
     LEFT JOIN pg_depend d ON (d.classid, d.objid, d.deptype) = (c.tableoid, c.oid, 'e')
     LEFT JOIN pg_extension e ON e.oid = d.refobjid ORDER BY 1, 2, 3"""
 OPERATORS = """
-    SELECT format('OPERATOR(%%s.%%s)', oprnamespace::regnamespace, oprname), format_type(oprright, -1), amoppurpose = 'o'
+    SELECT format('OPERATOR(%%s.%%s)', oprnamespace::regnamespace, oprname), format_type(oprright, -1),
+           amoppurpose = 'o'
     FROM pg_amop JOIN pg_operator o ON o.oid = amopopr
     WHERE amopfamily = %s AND format_type(amoplefttype, -1) IN (%s, %s, 'anyarray', 'anyrange', 'anymultirange')"""
 STANDS_FOR = {
@@ -110,7 +111,8 @@ def questions(db, opclass, kind):
     ).fetchall():
         other = other_side(wanted)
         (distances if is_distance else tests).extend(f"v {operator} {it}::{other}" for it in probes(other, operator))
-    # Without an index PostGIS finds points inside an empty shape, and polygons near their antipodes. So its odd shapes are only there to hide others.
+    # Without an index PostGIS finds points inside an empty shape, and polygons near their antipodes.
+    # So its odd shapes are only there to hide others.
     compared = "FROM tried WHERE id > " + ("1000" if opclass.extension == "postgis" else "0")
     if opclass.extension == "postgis":
         tests = [it for it in tests if "EMPTY" not in it]
@@ -137,7 +139,8 @@ def harms(db, opclass, kind, collation="", leading_key=""):
     )
     schema = "pg_catalog" if opclass.extension == "core" else "public"
     db.execute(f"""DROP TABLE IF EXISTS tried;
-        CREATE TABLE tried (id int, v {kind} {collation}, spot geometry DEFAULT ST_Point(random(), random())) WITH (fillfactor = 30)""")
+        CREATE TABLE tried (id int, v {kind} {collation}, spot geometry DEFAULT ST_Point(random(), random()))
+        WITH (fillfactor = 30)""")
     if fails(
         db,
         f"CREATE INDEX stis_tried ON tried USING {opclass.method} ({leading_key} v {schema}.{opclass.name}) {options}",

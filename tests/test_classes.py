@@ -26,7 +26,8 @@ WORDS_FOR = {
 }
 LOOSE = "CREATE COLLATION loose (provider = icu, locale = 'und-u-ks-level1', deterministic = false)"
 FUNCTIONS = """
-    SELECT proname, provariadic <> 0 AS is_variadic, ARRAY(SELECT format_type(t, -1) FROM unnest(proargtypes) t) AS types
+    SELECT proname, provariadic <> 0 AS is_variadic,
+           ARRAY(SELECT format_type(t, -1) FROM unnest(proargtypes) t) AS types
     FROM pg_proc WHERE oid = ANY (%s::oid[])"""
 
 
@@ -117,7 +118,8 @@ def test_only_a_hash_index_slows_down_with_duplicates(lab, method):
         return plan[0]["Plan"]["Shared Hit Blocks"]
 
     lab.execute(f"""DROP TABLE IF EXISTS tried; CREATE TABLE tried (id int, v varchar(20));
-        CREATE INDEX stis_tried ON tried USING {method} (v); INSERT INTO tried SELECT 1, 'same' FROM generate_series(1, 2000)""")
+        CREATE INDEX stis_tried ON tried USING {method} (v);
+        INSERT INTO tried SELECT 1, 'same' FROM generate_series(1, 2000)""")
     early = pages_for_one_more()
     lab.execute("INSERT INTO tried SELECT 1, 'same' FROM generate_series(1, 40000)")
     assert (pages_for_one_more() > 3 * early) == ("same key" in named_risks(lab)) == (method == "hash")

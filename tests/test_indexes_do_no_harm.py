@@ -23,7 +23,8 @@ LONG_TEXT = "SELECT string_agg(md5(n::text), '') FROM generate_series(1, 500) n"
 NAMES = "SELECT md5(n::text)::varchar(40) s FROM generate_series(1, 60000) n"
 BY_NAME = "SELECT * FROM t ORDER BY s LIMIT 5"
 HITS = """CREATE EXTENSION postgis; CREATE EXTENSION btree_gist; CREATE TABLE hit AS
-    SELECT ST_Point(random(), random())::geometry(Point) spot, ('2001:db8::' || to_hex((random() * 65535)::int))::inet ip
+    SELECT ST_Point(random(), random())::geometry(Point) spot,
+           ('2001:db8::' || to_hex((random() * 65535)::int))::inet ip
     FROM generate_series(1, 60000)"""
 NEAR_HITS = "SELECT count(*) FROM hit WHERE spot && ST_MakeEnvelope(0.1, 0.1, 0.4, 0.4) AND ip > '2001:db8::f000'"
 VISITS = """CREATE TABLE visit AS SELECT CASE WHEN n % 10 < 7 THEN 'anonymous' ELSE 'user' || n END who
@@ -85,7 +86,8 @@ def test_a_column_of_documents_gets_no_radix_tree(db):
 
 def test_widening_a_column_keeps_an_index_that_still_fits(db):
     db.execute(
-        "CREATE TABLE member AS SELECT n, ('u' || n || '@example.com')::varchar(254) email FROM generate_series(1, 60000) n"
+        "CREATE TABLE member AS SELECT n, ('u' || n || '@example.com')::varchar(254) email"
+        " FROM generate_series(1, 60000) n"
     )
     assert tune(db, "SELECT count(*) FROM member WHERE upper(email) = upper('u5@example.com')")
     db.execute("ALTER TABLE member ALTER email TYPE varchar(320)")
@@ -106,7 +108,8 @@ LATER = {
     ),
     "infinite date beside a shape": (
         """CREATE EXTENSION postgis; CREATE EXTENSION btree_gist; CREATE TABLE t AS
-        SELECT ST_Point(random(), random()) spot, current_date - (random() * 999)::int AS day FROM generate_series(1, 60000)""",
+        SELECT ST_Point(random(), random()) spot, current_date - (random() * 999)::int AS day
+        FROM generate_series(1, 60000)""",
         "SELECT * FROM t WHERE spot && ST_MakeEnvelope(0.1, 0.1, 0.3, 0.3) AND day > current_date - 30",
         True,
         "INSERT INTO t SELECT spot, 'infinity' FROM t LIMIT 2000",
@@ -171,6 +174,41 @@ def test_a_copy_keeps_the_applications_indexes(db):
     assert names == ["twin_owner_no_idx", "twin_pkey", "twin_price_idx"]
 
 
+def test_a_copy_keeps_its_constraints_under_a_fixed_snapshot(cluster, database, db):
+    db.execute("ALTER TABLE items ADD EXCLUDE (code WITH =)")
+    with cluster.connect(database) as copier:
+        copier.execute("SET default_transaction_isolation = 'repeatable read'")
+        db.execute("CREATE INDEX stis_mine ON items (code)")
+        with copier.transaction():
+            copier.execute("SELECT 1")
+            db.execute(f"CREATE INDEX stis_later ON items (price); COMMENT ON INDEX stis_later IS '{OWN_COMMENT}'")
+            db.execute(f"COMMENT ON INDEX stis_mine IS '{OWN_COMMENT}'")
+            copier.execute("CREATE TABLE twin (LIKE items INCLUDING ALL)")
+    names = value(db, "SELECT array_agg(indexname::text ORDER BY indexname) FROM pg_indexes WHERE tablename = 'twin'")
+    assert names == ["twin_code_excl", "twin_pkey"]
+
+
+def test_a_dead_index_does_not_stay_in_the_old_schema(cluster, database, db):
+    configure(db, mode="off")
+    db.execute("CREATE SCHEMA old; CREATE TABLE old.t (n int); CREATE INDEX stis_dead ON old.t (n)")
+    db.execute(f"COMMENT ON INDEX old.stis_dead IS '{OWN_COMMENT}'")
+    db.execute(
+        """UPDATE pg_index SET (indisvalid, indisready, indislive) = (false, false, false)
+        WHERE indexrelid = 'old.stis_dead'::regclass"""
+    )
+    cluster.psql(database, "ALTER TABLE old.t SET SCHEMA public; DROP SCHEMA old")
+    assert not index_flags(db)
+
+
+def test_a_revoke_waits_for_no_table(cluster, database, db):
+    db.execute(PLACES)
+    assert tune(db, NEAR_PLACES)
+    with cluster.connect(database) as reader, reader.transaction():
+        reader.execute("SELECT FROM t LIMIT 1")
+        db.execute(f"SET lock_timeout = '2s'; {REVOKE}")
+    wait_for(lambda: not index_flags(db))
+
+
 @pytest.mark.parametrize(
     "claim", ["SELECT stis_keep('{}')", "COMMENT ON INDEX {} IS 'mine'", "ALTER INDEX {} RENAME TO mine"]
 )
@@ -194,6 +232,10 @@ def test_a_tablespace_can_be_emptied_and_dropped(cluster, database, db):
     db.execute(f"CREATE TABLESPACE {database} LOCATION ''")
     db.execute(f"CREATE TABLE t TABLESPACE {database} AS {NAMES}")
     assert tune(db, BY_NAME)
+    db.execute("CREATE TABLE kept (n int)")
+    db.execute(f"CREATE INDEX stis_kept ON kept (n) TABLESPACE {database}")
+    db.execute(f"CLUSTER kept USING stis_kept; COMMENT ON INDEX stis_kept IS '{OWN_COMMENT}'")
+    db.execute("ALTER TABLE kept SET TABLESPACE pg_default; DROP INDEX stis_kept")
     db.execute("ALTER TABLE t SET TABLESPACE pg_default")
     db.execute(f"DROP TABLESPACE {database}")
     assert len(os.listdir(cluster.data / "pg_tblspc")) == 0

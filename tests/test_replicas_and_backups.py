@@ -174,12 +174,14 @@ def test_an_owner_dumps_restores_and_drops_what_others_have_made(cluster, databa
     db.execute(f"ALTER DATABASE {database} OWNER TO landlord; ALTER TABLE items OWNER TO landlord")
     owner.execute("GRANT CREATE ON SCHEMA stis_channel TO app")
     send_item(app, b"first", channel="other")
+    app.execute("GRANT INSERT, SELECT (id) ON stis_channel.other TO pg_monitor")
     fill(db)
     cluster.client("pg_dump", "-U", "landlord", "-Fc", "--no-comments", "-f", tmp_path / "dump", database)
     with cluster.database(options="OWNER landlord") as name, cluster.connect(name, "landlord") as restored:
         cluster.psql(name, "CREATE EXTENSION stis")
         cluster.client("pg_restore", "-U", "landlord", "-d", name, "--exit-on-error", jobs, tmp_path / "dump")
         assert stored(restored) == stored(db)
+        assert value(restored, "SELECT has_table_privilege('pg_monitor', 'stis_channel.other', 'INSERT')")
         with cluster.connect(name, "app") as sender:
             assert send_item(sender, b"", channel="other") == 4 and send_item(sender, b"", channel="new")
         restored.execute("SELECT stis_drop_channel('other'); DROP TABLE stis_channel.uplink")
@@ -212,3 +214,39 @@ def test_a_role_under_a_row_policy_cannot_use_the_channel(db, log_in):
     db.execute("GRANT ALL ON stis_channel.uplink TO van; ALTER TABLE stis_channel.uplink ENABLE ROW LEVEL SECURITY")
     with pytest.raises(errors.InsufficientPrivilege):
         take(van)
+
+
+@pytest.mark.parametrize("target", ["stis_channel.uplink", "ALL TABLES IN SCHEMA stis_channel"])
+def test_a_channels_maker_takes_back_what_it_has_granted_and_no_more(db, log_in, target):
+    maker, guest = log_in("maker"), log_in("guest")
+    db.execute("GRANT CREATE ON SCHEMA stis_channel TO maker")
+    send_item(maker, b"")
+    maker.execute(f"GRANT SELECT, INSERT, DELETE ON {target} TO guest")
+    guest.execute(f"REVOKE ALL ON {target} FROM maker")
+    maker.execute(f"REVOKE INSERT ON {target} FROM guest; REVOKE ALL ON {target} FROM pg_database_owner, CURRENT_USER")
+    rights = """SELECT grantee::regrole::text, count(*), bool_and(grantor = relowner) FROM pg_class, aclexplode(relacl)
+        WHERE relname = 'uplink' AND privilege_type IN ('SELECT', 'INSERT', 'DELETE') GROUP BY 1 ORDER BY 1"""
+    assert rows(db, rights) == [("guest", 2, True), ("maker", 3, True), ("pg_database_owner", 3, True)]
+
+
+def test_nothing_is_lost_in_the_replica_role(db):
+    db.execute("SET session_replication_role = replica")
+    db.execute("SELECT stis_train(queries => %s)", [[BY_PRICE]])
+    with db.cursor().copy("COPY stis_internal.stis_log (action) FROM STDIN") as copy:
+        copy.write_row(["create"])
+    assert status(db).device and history(db, "create")
+    assert value(db, "SHOW session_replication_role") == "replica"
+
+
+def test_a_channel_in_a_materialized_view_survives_scripts_and_partial_dumps(cluster, database, db, log_in):
+    db.execute("CREATE PUBLICATION everything FOR ALL TABLES")
+    send_item(db, b"tracks")
+    guest = log_in("guest")
+    for (name,) in rows(guest, "SELECT format('%I.%I', schemaname, matviewname) FROM pg_matviews"):
+        guest.execute(f"REFRESH MATERIALIZED VIEW CONCURRENTLY {name}")
+        db.execute(f"REFRESH MATERIALIZED VIEW {name} WITH NO DATA")
+    with pytest.raises(errors.FeatureNotSupported):
+        db.execute("ALTER TABLE stis_channel.uplink RENAME TO other")
+    with cluster.database() as copy:
+        cluster.psql(copy, cluster.client("pg_dump", "--exclude-table=stis_channel.*", database))
+    assert len(take(db)) == 1

@@ -90,8 +90,10 @@ def test_an_event_trigger_refuses_before_any_lock_is_awaited(cluster, database, 
 def test_a_silent_shard_does_not_hang_the_status(db):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         db.execute(f"""CREATE EXTENSION postgres_fdw; CREATE TABLE t (a int) PARTITION BY LIST (a);
-            CREATE SERVER shard FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host '127.0.0.1', port '{silent.getsockname()[1]}');
-            CREATE USER MAPPING FOR postgres SERVER shard; CREATE FOREIGN TABLE t1 PARTITION OF t FOR VALUES IN (1) SERVER shard""")
+            CREATE SERVER shard FOREIGN DATA WRAPPER postgres_fdw
+                OPTIONS (host '127.0.0.1', port '{silent.getsockname()[1]}');
+            CREATE USER MAPPING FOR postgres SERVER shard;
+            CREATE FOREIGN TABLE t1 PARTITION OF t FOR VALUES IN (1) SERVER shard""")
         with ThreadPoolExecutor() as pool:
             error = pool.submit(value, db, "SELECT error FROM stis_nodes WHERE node = 'shard'")
             with silent:
@@ -158,7 +160,8 @@ WRITES = [
 
 def test_writes_inside_begin_atomic_are_captured_as_they_were_written(db, log_in):
     clerk = log_in("clerk")
-    db.execute(f"""CREATE TABLE sale (id int GENERATED ALWAYS AS IDENTITY, amount int, twice int GENERATED ALWAYS AS (2 * amount) STORED, note text);
+    db.execute(f"""CREATE TABLE sale (id int GENERATED ALWAYS AS IDENTITY, amount int,
+        twice int GENERATED ALWAYS AS (2 * amount) STORED, note text);
         INSERT INTO sale (amount) SELECT generate_series(1, 30000); ANALYZE sale;
         CREATE VIEW big_sale AS SELECT note, amount, id FROM sale WHERE amount > 5;
         GRANT ALL ON big_sale, items TO clerk; GRANT INSERT ON sale TO clerk;

@@ -52,4 +52,10 @@ sql_function!(stis_hand_over_channels, pg_finfo_stis_hand_over_channels, upgrade
 sql_function!(stis_stored_rows, pg_finfo_stis_stored_rows, |info| call::records(info, store::return_rows));
 sql_function!(stis_change_row, pg_finfo_stis_change_row, |info| call::trigger(info, store::change_row));
 sql_function!(stis_restore_row, pg_finfo_stis_restore_row, |info| call::trigger(info, store::restore_row));
-sql_function!(stis_make_way, pg_finfo_stis_make_way, |info| call::event_trigger(info, crate::worker::make_way_for));
+sql_function!(stis_make_way, pg_finfo_stis_make_way, |info| call::event_trigger(info, |statement| {
+    store::refuse_new_name(statement);
+    crate::worker::make_way_for(statement);
+}));
+sql_function!(stis_after_grant, pg_finfo_stis_after_grant, |info| {
+    pgrx::pgrx_extern_c_guard(|| call::event_trigger(info, crate::queue::grants::after))
+});

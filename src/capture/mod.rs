@@ -169,6 +169,14 @@ unsafe extern "C-unwind" fn utility(
             execute();
             return pgrx::pgrx_extern_c_guard(|| aftermath.settle());
         }
+        if let Some(statement) = Ptr::new((*plan).utilityStmt) {
+            if pg::store::is_needless_refresh(statement) {
+                return;
+            }
+            if pg::store::is_load_of_view(statement) {
+                return pg::sandbox::with_triggers_firing(execute);
+            }
+        }
         let load = |plan: Ptr<pg_sys::PlannedStmt>| {
             let copy = plan.at(|it| it.utilityStmt)?.cast::<pg_sys::CopyStmt>().filter(|copy| copy.is_from)?;
             Some((plan, copy.at(|it| it.relation)?, Ptr::new(completion)?))

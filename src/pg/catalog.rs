@@ -59,7 +59,7 @@ fn cached_row<T: Copy>(cache: SysCacheIdentifier::Type, key: Oid) -> Option<T> {
     // SAFETY: the callers below pair each cache with its row type, and the row is copied before its release.
     unsafe {
         let tuple = Ptr::new(pg_sys::SearchSysCache1(cache as i32, key.into()))?;
-        let row = pg_sys::GETSTRUCT(tuple.raw()).cast::<T>().read();
+        let row = super::node::fixed_part::<T>(tuple).read();
         pg_sys::ReleaseSysCache(tuple.raw());
         Some(row)
     }
@@ -122,6 +122,14 @@ pub fn relation_named(schema: &std::ffi::CStr, name: &std::ffi::CStr) -> Option<
     (oid != Oid::INVALID).then_some(oid)
 }
 
+/// Returns the invalid OID if there is none. It takes no lock, and raises, unguarded, only where the statement that
+/// has this name would.
+pub fn find_relation(name: Ptr<pg_sys::RangeVar>) -> Oid {
+    let (lock, flags) = (pg_sys::NoLock as _, pg_sys::RVROption::RVR_MISSING_OK);
+    // SAFETY: a catalog look-up.
+    unsafe { ffi::unguarded::RangeVarGetRelidExtended(name.raw(), lock, flags, None, null_mut()) }
+}
+
 /// Of the current role. None is held on a table that is gone.
 pub fn has_privilege(table: Oid, privilege: u32) -> bool {
     // SAFETY: a catalog look-up.
@@ -129,6 +137,15 @@ pub fn has_privilege(table: Oid, privilege: u32) -> bool {
         pg_sys::pg_class_aclcheck_ext(table, super::current_role(), privilege as _, &mut false)
             == pg_sys::AclResult::ACLCHECK_OK
     }
+}
+
+/// Returns the invalid OID for PUBLIC.
+pub fn role_of(name: Ptr<pg_sys::RoleSpec>) -> Oid {
+    if name.roletype == pg_sys::RoleSpecType::ROLESPEC_PUBLIC {
+        return Oid::INVALID;
+    }
+    // SAFETY: a catalog look-up.
+    unsafe { pg_sys::get_rolespec_oid(name.raw(), false) }
 }
 
 pub fn role_exists(role: Oid) -> bool {
@@ -180,7 +197,7 @@ fn column_row<T>(table: Oid, column: i16, read: fn(&pg_sys::FormData_pg_attribut
     // SAFETY: the row is copied before its release.
     unsafe {
         let tuple = Ptr::new(pg_sys::SearchSysCacheAttNum(table, column))?;
-        let row = pg_sys::GETSTRUCT(tuple.raw()).cast::<pg_sys::FormData_pg_attribute>();
+        let row = super::node::fixed_part::<pg_sys::FormData_pg_attribute>(tuple);
         let found = read(&*row);
         pg_sys::ReleaseSysCache(tuple.raw());
         Some(found)

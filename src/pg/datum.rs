@@ -57,7 +57,7 @@ impl Value {
         // SAFETY: the promise made to `new`.
         unsafe {
             let size = match self.layout.length {
-                -1 => pgrx::varsize_any(self.datum.cast_mut_ptr()),
+                -1 => pg_sys::VARSIZE_ANY!(self.datum.cast_mut_ptr::<pg_sys::varlena>()).get() as usize,
                 length => ffi::datumGetSize(self.datum, false, length.into()),
             };
             std::slice::from_raw_parts(self.datum.cast_mut_ptr(), size)
@@ -72,7 +72,7 @@ impl Value {
 
     fn is_external(&self) -> bool {
         // SAFETY: the promise made to `new`.
-        self.layout.length == -1 && unsafe { pgrx::varatt_is_1b_e(self.datum.cast_mut_ptr()) }
+        self.layout.length == -1 && unsafe { pg_sys::VARATT_IS_1B_E!(self.datum.cast_mut_ptr::<pg_sys::varlena>()) }
     }
 
     /// The bytes that it takes inside a tuple.
@@ -83,7 +83,9 @@ impl Value {
             -1 if self.is_external() => 4 + unsafe { pg_sys::toast_datum_size(self.datum) },
             -1 => {
                 // SAFETY: the promise made to `new`.
-                let short = 1 + unsafe { pgrx::varsize_any_exhdr(self.datum.cast_mut_ptr()) };
+                let short = 1 + unsafe {
+                    pg_sys::VARSIZE_ANY_EXHDR!(self.datum.cast_mut_ptr::<pg_sys::varlena>()).get() as usize
+                };
                 if short <= LONGEST_SHORT { short } else { self.bytes().len() }
             }
             length if length > 0 => length as usize,
@@ -214,7 +216,7 @@ impl Blob {
     /// Reads none of it.
     pub fn size(self) -> u32 {
         // SAFETY: it starts with its length.
-        (unsafe { pg_sys::toast_raw_datum_size(self.0) } - pg_sys::VARHDRSZ) as u32
+        (unsafe { pg_sys::toast_raw_datum_size(self.0) } - pg_sys::VARHDRSZ as usize) as u32
     }
 
     /// The part is in memory and not compressed, and lives only for the call.

@@ -3,7 +3,7 @@
 
 use std::ptr::null_mut;
 
-use pgrx::itemptr::{item_pointer_get_both, item_pointer_set_all};
+use pgrx::itemptr::{item_pointer_get_both, u64_to_item_pointer};
 use pgrx::pg_sys::ScanDirection::ForwardScanDirection;
 use pgrx::pg_sys::{self, ItemPointerData, Oid};
 
@@ -23,7 +23,7 @@ pub struct Heap {
 
 fn pointer((page, item): Place) -> ItemPointerData {
     let mut pointer = ItemPointerData::default();
-    item_pointer_set_all(&mut pointer, page, item);
+    u64_to_item_pointer(u64::from(page) << 32 | u64::from(item), &mut pointer);
     pointer
 }
 

@@ -3,6 +3,8 @@
 
 use pgrx::pg_sys::{self, Oid};
 
+use super::{sandbox, spi};
+
 /// Past 2,048 unread messages a backend is told to read them, and every 256 more tell another. Past 4,096 its caches
 /// are thrown away.
 const MESSAGES_THAT_WAKE: usize = 3_500;
@@ -37,6 +39,17 @@ pub fn drop_now(index: Oid) {
         pg_sys::performDeletion(&address, pg_sys::DropBehavior::DROP_RESTRICT, pg_sys::PERFORM_DELETION_INTERNAL as _);
         pg_sys::CommandCounterIncrement();
     }
+}
+
+/// Returns what follows the table's name in its DDL, by the newest catalog, unless it enforces a constraint.
+pub fn plain_definition(index: Oid) -> Option<String> {
+    let sql = "SELECT substring(pg_get_indexdef(indexrelid) FROM ' USING [a-z]+ \\(.*') FROM pg_index
+               WHERE indexrelid = $1::oid AND NOT indisunique AND NOT indisexclusion";
+    let read = || {
+        sandbox::see_latest_commits();
+        Ok(spi::single(sql, &[&index.to_u32().to_string()]))
+    };
+    sandbox::neutral(super::current_role(), read).ok()?
 }
 
 /// Of an index with its row `i` in pg_index: whether some transaction here has it locked, or has a snapshot from before

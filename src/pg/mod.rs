@@ -31,6 +31,10 @@ pub mod text;
 pub mod transaction;
 pub mod version;
 
+use std::cell::Cell;
+use std::thread::LocalKey;
+
+pub use pgrx::check_for_interrupts;
 use pgrx::pg_sys;
 
 pub fn is_preloading() -> bool {
@@ -71,10 +75,6 @@ pub fn current_role() -> pg_sys::Oid {
     unsafe { pg_sys::GetUserId() }
 }
 
-pub fn check_for_interrupts() {
-    pgrx::check_for_interrupts!();
-}
-
 pub fn require_writable(function: &str) -> sandbox::Outcome<()> {
     // SAFETY: reads a variable.
     if unsafe { pg_sys::XactReadOnly } {
@@ -85,4 +85,16 @@ pub fn require_writable(function: &str) -> sandbox::Outcome<()> {
         ));
     }
     Ok(())
+}
+
+/// Gives a variable this value during `work`, however that ends.
+pub fn with_value<V: Copy, T>(variable: &'static LocalKey<Cell<V>>, value: V, work: impl FnOnce() -> T) -> T {
+    struct Restore<V: Copy + 'static>(&'static LocalKey<Cell<V>>, V);
+    impl<V: Copy> Drop for Restore<V> {
+        fn drop(&mut self) {
+            self.0.set(self.1);
+        }
+    }
+    let _restore = Restore(variable, variable.replace(value));
+    work()
 }

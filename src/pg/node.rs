@@ -207,7 +207,12 @@ tagged! {
     TableLikeClause: T_TableLikeClause,
     CommentStmt: T_CommentStmt,
     RenameStmt: T_RenameStmt,
+    AlterObjectSchemaStmt: T_AlterObjectSchemaStmt,
+    RefreshMatViewStmt: T_RefreshMatViewStmt,
     GrantStmt: T_GrantStmt,
+    AccessPriv: T_AccessPriv,
+    RoleSpec: T_RoleSpec,
+    RangeVar: T_RangeVar,
     EventTriggerData: T_EventTriggerData,
     TriggerData: T_TriggerData,
     ReturnSetInfo: T_ReturnSetInfo,
@@ -303,4 +308,10 @@ pub(super) fn in_context<T>(context: pg_sys::MemoryContext, make: impl FnOnce() 
 pub fn current_memory() -> pg_sys::MemoryContext {
     // SAFETY: only this thread writes it.
     unsafe { pg_sys::CurrentMemoryContext }
+}
+
+/// Points to the columns of a catalog row, which are laid out as `T`.
+pub(super) fn fixed_part<T>(tuple: Ptr<pg_sys::HeapTupleData>) -> *const T {
+    let header = tuple.at(|it| it.t_data).expect("a tuple has a header");
+    header.raw().wrapping_byte_add(header.t_hoff.into()).cast()
 }

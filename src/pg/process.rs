@@ -197,7 +197,7 @@ pub fn databases() -> Vec<Oid> {
         let catalog = pg_sys::table_open(pg_sys::DatabaseRelationId, lock);
         let scan = pg_sys::table_beginscan_catalog(catalog, 0, null_mut());
         while let Some(tuple) = Ptr::new(pg_sys::heap_getnext(scan, pg_sys::ScanDirection::ForwardScanDirection)) {
-            let row = pg_sys::GETSTRUCT(tuple.raw()).cast::<pg_sys::FormData_pg_database>();
+            let row = super::node::fixed_part::<pg_sys::FormData_pg_database>(tuple);
             found.extend(((*row).datallowconn && (*row).datconnlimit != HALF_DROPPED).then_some((*row).oid));
         }
         pg_sys::heap_endscan(scan);

@@ -98,10 +98,26 @@ pub fn as_owner<T>(owner: Oid, work: impl FnOnce() -> T) -> T {
         for (name, value) in NEUTRAL_SETTINGS {
             change(name, Some(value), GucContext::PGC_USERSET, GucAction::GUC_ACTION_SAVE);
         }
-        let result = work();
+        let result = with_triggers_firing(work);
         pg_sys::AtEOXact_GUC(true, level);
         result
     })
+}
+
+/// Writes to stis's views go through triggers, which a session in the replica role would skip in silence. The server
+/// lets no trigger on a view be enabled always.
+pub fn with_triggers_firing<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: the steps of a function with a SET clause. After an error, the abort undoes them.
+    unsafe {
+        if pg_sys::SessionReplicationRole != pg_sys::SESSION_REPLICATION_ROLE_REPLICA as i32 {
+            return work();
+        }
+        let level = pg_sys::NewGUCNestLevel();
+        change(c"session_replication_role", Some(c"origin"), GucContext::PGC_SUSET, GucAction::GUC_ACTION_SAVE);
+        let result = work();
+        pg_sys::AtEOXact_GUC(true, level);
+        result
+    }
 }
 
 /// As `as_owner`, for work that reads no name and runs no function of a user's.

@@ -1,14 +1,14 @@
 //! Rows kept in materialized views, which are logged and yet never published. The server lets no statement change one,
 //! so triggers do it here. sql/stis--0.1.0--0.2.0.sql shows how the parts fit.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ptr::null_mut;
 
 use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys::{self, Datum, Oid, TM_Result};
 
 use super::datum::FromSql;
-use super::node::{self, Ptr};
+use super::node::{self, Node, Ptr};
 use super::report::Message;
 use super::sandbox::Outcome;
 use super::{catalog, table, text, version};
@@ -19,6 +19,7 @@ const DUMP_VERSION: i32 = 1;
 thread_local! {
     static WAITS: Cell<bool> = const { Cell::new(true) };
     static HAS_MISSED: Cell<bool> = const { Cell::new(false) };
+    static LAST_LEFT_OUT: RefCell<String> = const { RefCell::new(String::new()) };
 }
 
 /// After an error the abort closes it.
@@ -38,15 +39,7 @@ pub fn until_none_is_missed<T>(mut change: impl FnMut() -> T) -> T {
 
 /// Also passes over the rows that another transaction is changing.
 pub fn skipping_locked_rows<T>(change: impl FnOnce() -> T) -> T {
-    struct Restore;
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            WAITS.set(true);
-        }
-    }
-    let _restore = Restore;
-    WAITS.set(false);
-    change()
+    super::with_value(&WAITS, false, change)
 }
 
 /// The trigger on a view that has its store's columns and then `ctid`. Returns the row, unless it was passed over.
@@ -94,7 +87,14 @@ pub fn restore_row(trigger: Ptr<pg_sys::TriggerData>) -> Outcome<pg_sys::HeapTup
         return Err(fault.hint("Install the release that wrote the dump, or a later one."));
     }
     // SAFETY: as above.
-    let store = Store::open(&unsafe { String::from_sql(values[1]) }, pg_sys::RowExclusiveLock)?;
+    let name = unsafe { String::from_sql(values[1]) };
+    if catalog::find_relation(parse_name(&name)) == Oid::INVALID {
+        if LAST_LEFT_OUT.replace(name.clone()) != name {
+            Message::plain(format!("skipping the rows of {name}, which the restore has left out")).notice();
+        }
+        return Ok(null_mut());
+    }
+    let store = Store::open(&name, pg_sys::RowExclusiveLock)?;
     store.require(pg_sys::ACL_INSERT)?;
     // SAFETY: the function returns a row of the store's type, or raises.
     unsafe {
@@ -102,7 +102,7 @@ pub fn restore_row(trigger: Ptr<pg_sys::TriggerData>) -> Outcome<pg_sys::HeapTup
         let t_data = pg_sys::OidInputFunctionCall(pg_sys::F_RECORD_IN.into(), content, row_type, -1)
             .cast_mut_ptr::<pg_sys::HeapTupleHeaderData>();
         store.insert(&mut pg_sys::HeapTupleData {
-            t_len: pgrx::varsize(t_data.cast()) as u32,
+            t_len: pg_sys::VARSIZE_4B!(t_data.cast::<pg_sys::varlena>()).get(),
             t_data,
             ..Default::default()
         });
@@ -182,14 +182,59 @@ pub fn finish_restore() {
     }
 }
 
+/// Whether it refreshes a store that has its rows. That would change nothing, or with NO DATA lose them all, and a
+/// script that refreshes every materialized view must not fail for want of owning these.
+pub fn is_needless_refresh(statement: Node) -> bool {
+    let target = statement.cast::<pg_sys::RefreshMatViewStmt>().and_then(|it| it.at(|it| it.relation));
+    target.and_then(|name| own_relation(name, pg_sys::RELKIND_MATVIEW)).is_some_and(|row| row.relispopulated)
+}
+
+/// Whether it is a COPY into the view over a store, as in a dump of 0.1.0.
+pub fn is_load_of_view(statement: Node) -> bool {
+    let target = statement.cast::<pg_sys::CopyStmt>().filter(|it| it.is_from).and_then(|it| it.at(|it| it.relation));
+    target.and_then(|name| own_relation(name, pg_sys::RELKIND_VIEW)).is_some()
+}
+
+/// A store's definition has its name, by which a restore fills it.
+pub fn refuse_new_name(statement: Node) {
+    let renamed = statement.cast::<pg_sys::RenameStmt>().and_then(|it| it.at(|it| it.relation));
+    let moved = statement.cast::<pg_sys::AlterObjectSchemaStmt>().and_then(|it| it.at(|it| it.relation));
+    if let Some(row) = renamed.or(moved).and_then(|name| own_relation(name, pg_sys::RELKIND_MATVIEW)) {
+        let refuse = || {
+            Message::unsupported(format!("cannot rename \"{}\"", catalog::name_of(&row.relname)))
+                .detail("stis keeps rows in this materialized view, and a restore finds it by its name.")
+                .hint("Send to a channel with the new name, and drop this one once it is empty.")
+                .raise()
+        };
+        // SAFETY: the guard lets the message unwind.
+        unsafe { pgrx::pgrx_extern_c_guard::<_, ()>(refuse) }
+    }
+}
+
+/// This is called outside any guard.
+fn own_relation(name: Ptr<pg_sys::RangeVar>, kind: u8) -> Option<pg_sys::FormData_pg_class> {
+    let oid = catalog::find_relation(name);
+    let find =
+        || catalog::relation(oid).filter(|it| it.relkind as u8 == kind && catalog::is_own_schema(it.relnamespace));
+    // SAFETY: the guard turns a panic back into the server's error.
+    unsafe { pgrx::pgrx_extern_c_guard(find) }
+}
+
+/// `name` is quoted.
+fn parse_name(name: &str) -> Ptr<pg_sys::RangeVar> {
+    // SAFETY: returns a new node, or raises.
+    let parsed = unsafe {
+        let parts = pg_sys::textToQualifiedNameList(pg_sys::cstring_to_text(text::encode(name).as_ptr()));
+        Ptr::new(pg_sys::makeRangeVarFromNameList(parts))
+    };
+    parsed.expect("it raises rather than return null")
+}
+
 impl Store {
     /// `name` is quoted, with its schema.
     fn open(name: &str, lock: u32) -> Outcome<Self> {
         // SAFETY: finds and opens the relation, or raises. It is closed when this is dropped.
-        let store = unsafe {
-            let parts = pg_sys::textToQualifiedNameList(pg_sys::cstring_to_text(text::encode(name).as_ptr()));
-            Ptr::new(pg_sys::relation_openrv(pg_sys::makeRangeVarFromNameList(parts), lock as _))
-        };
+        let store = unsafe { Ptr::new(pg_sys::relation_openrv(parse_name(name).raw(), lock as _)) };
         let store = Self(store.expect("it raises rather than return null"));
         let row = store.0.at(|it| it.rd_rel).expect("a catalog row");
         let is_store = (row.relkind as u8, row.relam) == (pg_sys::RELKIND_MATVIEW, pg_sys::HEAP_TABLE_AM_OID)

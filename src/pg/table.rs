@@ -93,7 +93,8 @@ impl Table {
     pub fn open(oid: Oid, schema: &'static Schema, access: Access) -> Option<Self> {
         // SAFETY: it is opened under a lock, and closed when this is dropped.
         let relation = unsafe { Ptr::new(pg_sys::try_relation_open(oid, access.lock())) }?;
-        let is_heap = relation.at(|it| it.rd_rel)?.relam == pg_sys::HEAP_TABLE_AM_OID;
+        // From 17 a partitioned table can name an access method too.
+        let is_heap = relation.at(|it| it.rd_rel)?.relam == pg_sys::HEAP_TABLE_AM_OID && !relation.rd_tableam.is_null();
         let descriptor = relation.at(|it| it.rd_att)?;
         let count = descriptor.natts as usize;
         let types = (0..count).map(|place| version::attribute(descriptor, place).atttypid);

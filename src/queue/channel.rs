@@ -9,6 +9,7 @@ use std::ops::Deref;
 use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys::{self, Oid};
 
+use super::grants;
 use super::row::SCHEMA;
 use crate::capture::Pause;
 use crate::pg::report::Message;
@@ -16,7 +17,7 @@ use crate::pg::sandbox::{self, Outcome};
 use crate::pg::table::{Access, Table};
 use crate::pg::{self, catalog, locks, spi, text};
 
-const CHANNELS: &CStr = c"stis_channel";
+pub const CHANNELS: &CStr = c"stis_channel";
 const TEMPLATE: &str = "stis_internal.stis_channel_template";
 const LONGEST_NAME: usize = pg_sys::NAMEDATALEN as usize - 1;
 const MOST_CHANNELS: usize = 10_000;
@@ -79,16 +80,15 @@ impl Name {
         }
         let table = format!("stis_channel.{}", text::quote_identifier(&self.0));
         let (caller, prefix) = (catalog::role_name(pg::current_role()), format!("channel_{:016x}", fastrand::u64(..)));
-        let make = || {
+        let create = || {
             // Room on each page lets a lease leave the indexes alone.
             let storage = "USING heap WITH (fillfactor = 90, autovacuum_vacuum_scale_factor = 0.02)";
             // A new table would halt each subscriber that lacks it. The keys get names that no channel will want.
-            let (kind, create) = if spi::change("SELECT FROM pg_publication WHERE puballtables", &[], |_| ()).is_empty()
-            {
-                ("TABLE", format!(
+            let sql = if spi::change("SELECT FROM pg_publication WHERE puballtables", &[], |_| ()).is_empty() {
+                format!(
                     "CREATE TABLE {table} (LIKE {TEMPLATE} INCLUDING STORAGE,
                          CONSTRAINT {prefix}_id PRIMARY KEY (id), CONSTRAINT {prefix}_shelf UNIQUE (shelf, id)) {storage}"
-                ))
+                )
             } else {
                 let columns = format!(
                     "SELECT string_agg(attname || ' ' || atttypid::regtype, ', ' ORDER BY attnum) FROM pg_attribute
@@ -96,21 +96,34 @@ impl Name {
                 );
                 let (name, columns) =
                     (text::quote_literal(&table), spi::single::<String>(&columns, &[]).unwrap_or_default());
-                ("MATERIALIZED VIEW", format!(
-                    "CREATE MATERIALIZED VIEW {table} {storage} AS SELECT * FROM stis_internal.stis_stored_rows({name}) AS ({columns});
-                     ALTER MATERIALIZED VIEW {table} ALTER payload SET STORAGE EXTERNAL;
-                     CREATE UNIQUE INDEX {prefix}_id ON {table} (id); CREATE UNIQUE INDEX {prefix}_shelf ON {table} (shelf, id)"
-                ))
+                format!(
+                    "CREATE MATERIALIZED VIEW {table} {storage} AS SELECT * FROM stis_internal.stis_stored_rows({name}) AS ({columns})"
+                )
             };
-            let sql = format!(
-                "{create}; ALTER {kind} {table} OWNER TO pg_database_owner;
-                 COMMENT ON {kind} {table} IS 'A channel of stis_send(). Its privileges are the rights on the channel.';
-                 GRANT SELECT, INSERT, DELETE, TRUNCATE ON {table} TO {caller} WITH GRANT OPTION"
-            );
             spi::change(&sql, &[], |_| ())
         };
-        catalog::with_own_table("stis_channel_template", make)?;
-        self.require()
+        catalog::with_own_table("stis_channel_template", create)?;
+
+        // The schema's owner could point the name elsewhere meanwhile, so the rest is done with no more than its rights.
+        let (made, owner) = (self.require()?, pg_sys::ROLE_PG_DATABASE_OWNER.into());
+        assert!(
+            catalog::relation(made).is_some_and(|row| catalog::is_own_schema(row.relnamespace)),
+            "the schema was renamed"
+        );
+        sandbox::with_rights_of(pg_sys::BOOTSTRAP_SUPERUSERID.into(), || catalog::change_owner(made, owner));
+        let (kind, privileges) = (kind_of(made), grants::PRIVILEGES.join(", "));
+        let mut sql = format!(
+            "COMMENT ON {kind} {table} IS 'A channel of stis_send(). Its privileges are the rights on the channel.';
+             GRANT {privileges} ON {table} TO {caller} WITH GRANT OPTION;"
+        );
+        if kind != "TABLE" {
+            sql += &format!(
+                "ALTER {kind} {table} ALTER payload SET STORAGE EXTERNAL;
+                 CREATE UNIQUE INDEX {prefix}_id ON {table} (id); CREATE UNIQUE INDEX {prefix}_shelf ON {table} (shelf, id)"
+            );
+        }
+        sandbox::as_owner(owner, || spi::change(&sql, &[], |_| ()));
+        Ok(made)
     }
 
     fn require_right_to_make(&self) -> Outcome<()> {
@@ -179,13 +192,20 @@ impl Channel {
         let table = name.require()?;
         Right::Manage.require(table)?;
         locks::keep_everyone_out_of(table);
-        let Some(full_name) = catalog::relation_name(table) else { return name.require().map(drop) };
-        let is_table = catalog::relation(table).is_some_and(|row| row.relkind as u8 == pg_sys::RELKIND_RELATION);
-        let kind = if is_table { "TABLE" } else { "MATERIALIZED VIEW" };
-        catalog::with_own_table("stis_channel_template", || {
-            drop(spi::change(&format!("DROP {kind} {full_name}"), &[], |_| ()))
-        })
+        let Some((row, full_name)) = catalog::relation(table).zip(catalog::relation_name(table)) else {
+            return name.require().map(drop);
+        };
+        // The schema's owner can drop what is in it, whoever owns that.
+        let owner =
+            if catalog::is_superuser(row.relowner) { pg_sys::ROLE_PG_DATABASE_OWNER.into() } else { row.relowner };
+        sandbox::as_owner(owner, || spi::change(&format!("DROP {} {full_name}", kind_of(table)), &[], |_| ()));
+        Ok(())
     }
+}
+
+fn kind_of(channel: Oid) -> &'static str {
+    let is_table = catalog::relation(channel).is_some_and(|row| row.relkind as u8 == pg_sys::RELKIND_RELATION);
+    if is_table { "TABLE" } else { "MATERIALIZED VIEW" }
 }
 
 impl Deref for Channel {
@@ -213,6 +233,7 @@ pub fn hand_over_channels() {
         // The server's own function takes no name, which the schema's owner could point elsewhere meanwhile.
         if locks::try_to_keep_everyone_out_of(table) && is_due(&table) {
             catalog::change_owner(table, pg_sys::ROLE_PG_DATABASE_OWNER.into());
+            grants::regrant_as_owner(table);
         }
     }
 }

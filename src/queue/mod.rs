@@ -4,6 +4,7 @@ mod alarms;
 mod channel;
 mod counts;
 mod desk;
+pub mod grants;
 mod ids;
 pub mod journal;
 pub mod policy;

@@ -9,6 +9,7 @@ use pgrx::pg_sys::{self, AlterTableType, ObjectType, Oid, RangeVar};
 use super::migration::{self, drop_index, own_indexes};
 use super::owned;
 use crate::capture::Pause;
+use crate::pg::catalog::find_relation as find;
 use crate::pg::ffi::unguarded;
 use crate::pg::node::{Node, Ptr};
 use crate::pg::{self, catalog, sandbox, spi};
@@ -29,6 +30,8 @@ pub enum Aftermath {
     Retyped,
     /// An index that stayed behind would keep its tablespace from being dropped.
     Moved(Option<Ptr<RangeVar>>),
+    /// The server leaves a dead index in the old schema, which could then be dropped from under it.
+    NewSchema(Oid),
     Revoked,
 }
 
@@ -61,6 +64,8 @@ impl Aftermath {
                 (false, true) => Some(Self::Retyped),
                 (false, false) => None,
             }
+        } else if let Some(alter) = statement.cast::<pg_sys::AlterObjectSchemaStmt>() {
+            Some(Self::NewSchema(find(alter.at(|it| it.relation)?)))
         } else if statement.type_ == pg_sys::NodeTag::T_AlterTableMoveAllStmt {
             Some(Self::Moved(None))
         } else {
@@ -88,6 +93,11 @@ impl Aftermath {
             }
             Self::Retyped => owned::loosen_all(),
             Self::Moved(table) => drop_those_left_behind(table.map(find)),
+            Self::NewSchema(table) => {
+                for index in own_indexes(&[table], "NOT i.indislive") {
+                    drop_index(index.oid, "which was no longer in use");
+                }
+            }
             Self::Revoked => drop_forbidden(),
         }
     }
@@ -97,25 +107,14 @@ fn has_prefix(name: &std::ffi::CStr) -> bool {
     name.to_bytes().starts_with(advisor::NAME_PREFIX.as_bytes())
 }
 
-/// Invalid if there is none. It raises only where the statement itself would, over the relation's schema.
-fn find(name: Ptr<RangeVar>) -> Oid {
-    let (lock, flags) = (pg_sys::NoLock as _, pg_sys::RVROption::RVR_MISSING_OK);
-    // SAFETY: a catalog look-up.
-    unsafe { unguarded::RangeVarGetRelidExtended(name.raw(), lock, flags, None, null_mut()) }
-}
-
 /// A copy would be no one's, and would stay when its table's columns change.
 fn drop_copies(table: Oid, sources: Ptr<pg_sys::List>) {
-    let definition = |index: Oid| {
-        let sql = "SELECT substring(pg_get_indexdef($1::oid) FROM ' USING [a-z]+ \\(.*') FROM pg_index WHERE indexrelid = $1::oid AND NOT indisunique";
-        spi::change(sql, &[&index.to_u32().to_string()], |row| row.get::<String>(0)).pop()
-    };
     for original in own_indexes(&sources.oids().collect::<Vec<_>>(), "i.indislive") {
-        let copy = sandbox::as_owner(pg::current_role(), || {
-            let wanted = definition(original.oid);
-            catalog::indexes(table).into_iter().rfind(|&index| definition(index) == wanted)
-        });
-        copy.into_iter().for_each(pg::index::drop_now);
+        let Some(wanted) = pg::index::plain_definition(original.oid) else { continue };
+        let is_copy = |&index: &Oid| pg::index::plain_definition(index).as_ref() == Some(&wanted);
+        if let Some(copy) = catalog::indexes(table).into_iter().rfind(is_copy) {
+            pg::index::drop_now(copy);
+        }
     }
 }
 
@@ -125,7 +124,9 @@ fn drop_those_left_behind(table: Option<Oid>) {
     let locked = || sandbox::as_owner(pg::current_role(), || spi::change(sql, &[], |row| row.get(0)));
     let is_behind = "x.reltablespace NOT IN (0, (SELECT reltablespace FROM pg_class WHERE oid = i.indrelid))";
     for index in own_indexes(&table.map_or_else(locked, |table| vec![table]), is_behind) {
-        drop_index(index.oid, "which is in its table's old tablespace");
+        if !index.is_relied_on {
+            drop_index(index.oid, "which is in its table's old tablespace");
+        }
     }
     owned::loosen_all();
 }
@@ -142,8 +143,12 @@ fn drop_forbidden() {
         )))
     };
     for (index, hazard) in sandbox::neutral(pg::current_role(), find).unwrap_or_default() {
-        if let Hazard::Forbidden(function) = hazard {
+        let Hazard::Forbidden(function) = hazard else { continue };
+        // REVOKE itself locks no table, so one that is in use is left to the worker.
+        if !index.is_relied_on && pg::locks::try_to_keep_everyone_out_of(index.table) {
             drop_index(index.oid, &format!("which would have every writer execute {function}()"));
+        } else {
+            super::visit_at_commit();
         }
     }
 }

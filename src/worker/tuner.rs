@@ -31,8 +31,9 @@ use crate::pg::{self, process, spi, transaction, version};
 use crate::settings::{self, Mode};
 
 /// A database's owner can set these for it, and the tuner is a superuser.
-const PINNED: [(&CStr, &CStr); 7] = [
+const PINNED: [(&CStr, &CStr); 8] = [
     (c"role", c"none"),
+    (c"session_replication_role", c"origin"),
     (c"default_transaction_isolation", c"read committed"),
     (c"synchronous_commit", c"local"),
     (c"max_parallel_maintenance_workers", c"0"),

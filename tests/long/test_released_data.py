@@ -2,7 +2,25 @@
 
 import subprocess
 
-from helpers import BY_OWNER, BY_PRICE, ITEMS, TRANSFERS, approx, backlog, built, configure, created, history, rows, send_item, status, take, tune, value, wait_for
+from helpers import (
+    BY_OWNER,
+    BY_PRICE,
+    ITEMS,
+    TRANSFERS,
+    approx,
+    backlog,
+    built,
+    configure,
+    created,
+    history,
+    rows,
+    send_item,
+    status,
+    take,
+    tune,
+    value,
+    wait_for,
+)
 
 from harness.clients import Clients
 from harness.cluster import PG_CONFIG, ROOT, installed_path, mirror_server, private_cluster

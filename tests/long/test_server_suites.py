@@ -17,15 +17,17 @@ SUITES = {
 }
 # In template0, which the suites make their databases from.
 INSTALL = "CREATE SCHEMA stis; CREATE EXTENSION stis SCHEMA stis"
-# The suite vacuums each table once, right after loading it. Any snapshot that is open then, as the worker's first can be, keeps its
-# pages from being marked all-visible, and index-only scans in create_index lose. So both runs vacuum again until they are.
-VACUUM_AGAIN = "SELECT 'VACUUM tenk1' FROM pg_class, pg_sleep(0.2) WHERE relname = 'tenk1' AND relallvisible = 0 \\gexec\n" * 10
+# The suite vacuums each table once, right after loading it. Any snapshot that is open then, as the worker's first can
+# be, keeps its pages from being marked all-visible, and index-only scans in create_index lose. So both runs try again.
+VACUUM_AGAIN = (
+    "SELECT 'VACUUM tenk1' FROM pg_class, pg_sleep(0.2) WHERE relname = 'tenk1' AND relallvisible = 0 \\gexec\n" * 10
+)
 # The lines that these list from the catalog, and the counts of rows.
 EXPLAINED = {
     # Two of stis's columns are stored uncompressed.
     "type_sanity": r"\+ +\d+ \| (model|payload) +\| +17 \| bytea|-\(0 rows\)|\+\(2 rows\)",
-    # stis has an event trigger.
-    "event_trigger": r"\+ ~stis .*|-\(3 rows\)|\+\(4 rows\)",
+    # stis has two event triggers.
+    "event_trigger": r"\+ ~stis.*|-\(3 rows\)|\+\(5 rows\)",
 }
 
 
@@ -33,7 +35,9 @@ def write_schedule(folder, original):
     for name, text in ("sql/vacuum_again.sql", "\\set ECHO none\n" + VACUUM_AGAIN), ("expected/vacuum_again.out", ""):
         (folder / name).parent.mkdir()
         (folder / name).write_text(text)
-    (folder / "schedule").write_text(original.read_text().replace("test: test_setup\n", "test: test_setup\ntest: vacuum_again\n"))
+    (folder / "schedule").write_text(
+        original.read_text().replace("test: test_setup\n", "test: test_setup\ntest: vacuum_again\n")
+    )
 
 
 def results(suite, has_stis):
@@ -45,7 +49,12 @@ def results(suite, has_stis):
         cluster.psql("postgres", "ALTER DATABASE template0 ALLOW_CONNECTIONS false")
         program, schedule = SUITES[suite]
         write_schedule(cluster.home, SOURCE / suite / schedule)
-        options = ["--schedule=schedule", f"--inputdir={SOURCE / suite}", f"--dlpath={SOURCE / suite}", f"--bindir={cluster.programs}"]
+        options = [
+            "--schedule=schedule",
+            f"--inputdir={SOURCE / suite}",
+            f"--dlpath={SOURCE / suite}",
+            f"--bindir={cluster.programs}",
+        ]
         options += ["--host=127.0.0.1", f"--port={cluster.port}", "--user=postgres"]
         cluster.as_server([SOURCE / suite / program, *options], check=False)
         assert not cluster.has_crashed()

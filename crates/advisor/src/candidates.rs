@@ -105,7 +105,8 @@ fn gist_pairs(conditions: &[&Condition]) -> Vec<Vec<Key>> {
             .collect_vec()
     };
     let (searches, scalars) = (keys(true), keys(false));
-    let pairs = searches.iter().cartesian_product(&scalars).chain(searches.iter().tuple_combinations());
+    let of_two_searches = searches.iter().array_combinations().map(|[a, b]| (a, b));
+    let pairs = searches.iter().cartesian_product(&scalars).chain(of_two_searches);
     pairs.filter(|(a, b)| a.operand != b.operand).map(|(a, b)| vec![a.clone(), b.clone()]).collect()
 }
 

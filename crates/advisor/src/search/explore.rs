@@ -394,9 +394,9 @@ impl<'a> Explorer<'a> {
         let by_table = chosen.iter().chain(others).copied().sorted_by_key(|&id| candidates[id].table);
         let by_table = by_table.chunk_by(|&id| candidates[id].table);
         let pairs =
-            by_table.into_iter().flat_map(|(_, neighbours)| neighbours.collect_vec().into_iter().tuple_combinations());
-        let pairs = pairs.filter(|(a, _)| chosen.binary_search(a).is_ok()).collect_vec();
-        let saving = |(a, b): (CandidateId, CandidateId)| {
+            by_table.into_iter().flat_map(|(_, neighbours)| neighbours.collect_vec().into_iter().array_combinations());
+        let pairs = pairs.filter(|[a, _]| chosen.binary_search(a).is_ok()).collect_vec();
+        let saving = |[a, b]: [CandidateId; 2]| {
             let id = self.admit_merged([a, b])?;
             let [a, b, both] = [a, b, id].map(|id| self.problem.candidates[id].bytes);
             Some((Reverse((a + b).checked_sub(both)?), id))
