@@ -15,6 +15,7 @@ MAJOR := $(shell $(PG_CONFIG) --version 2>/dev/null | grep -o '[0-9][0-9]*' | he
 BUILT := target/pg$(MAJOR)
 LIBRARY := $(BUILT)/stis.so
 CUDA ?= $(if $(wildcard /proc/driver/nvidia/version),1,0)
+FEATURES = $(if $(filter 1,$(CUDA)),stis-trainer/cuda) $(if $(ABLATION),stis/ablation)
 # The oldest toolkit whose functions are looked for. None is needed to build.
 export CUDARC_CUDA_VERSION ?= 12000
 SOURCES := Cargo.toml Cargo.lock $(shell find src crates/*/src crates/*/Cargo.toml -type f)
@@ -24,7 +25,7 @@ PYTHON := target/venv/bin/python
 # pgrx reads the server's headers through the first.
 WITH_SERVER = PGRX_PG_CONFIG_PATH="$$(command -v $(BUILD_PG_CONFIG))" C_INCLUDE_PATH='$(CURDIR)/scripts/include'
 CRATES = --release --locked --workspace --no-default-features --features stis/pg$(MAJOR)
-BUILT_FOR = { $(BUILD_PG_CONFIG); echo CUDA=$(CUDA); }
+BUILT_FOR = { $(BUILD_PG_CONFIG); echo $(FEATURES); }
 LIBRARY_DIR = $(DESTDIR)$(shell $(PG_CONFIG) --pkglibdir)
 EXTENSION_DIR = $(DESTDIR)$(shell $(PG_CONFIG) --sharedir)/extension
 
@@ -34,11 +35,11 @@ all: $(LIBRARY)
 
 # Up to date after make, so that sudo make install needs no cargo.
 $(LIBRARY): $(SOURCES) $(BUILT)/built_for
-	$(WITH_SERVER) $(CARGO) build $(CRATES) $(if $(filter 1,$(CUDA)),--features stis-trainer/cuda)
+	$(WITH_SERVER) $(CARGO) build $(CRATES) --features '$(FEATURES)'
 	@install target/release/stis-trainer $(BUILT)
 	@install target/release/libstis.so $@
 
-# Changes only when PG_CONFIG names another server, or CUDA is switched.
+# Changes only when PG_CONFIG names another server, or a feature is switched.
 $(BUILT)/built_for: FORCE
 	@echo '$(MAJOR)' | grep -q '^1[5-8]$$' || { echo 'stis needs PostgreSQL 15 to 18: set PG_CONFIG to its pg_config' >&2; exit 1; }
 	@mkdir -p $(BUILT)
@@ -106,11 +107,12 @@ target/released/Makefile:
 run-lint:
 	$(CARGO) fmt --all --check
 	$(WITH_SERVER) $(CARGO) check $(CRATES) --features stis-trainer/cuda
-	$(WITH_SERVER) $(CARGO) clippy $(CRATES) --features stis-trainer/cuda --all-targets -- -D warnings
+	$(WITH_SERVER) $(CARGO) clippy $(CRATES) --features stis-trainer/cuda,stis/ablation --all-targets -- -D warnings
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
 	target/venv/bin/shellcheck scripts/*.sh .ci/run
 
+run-bench: export ABLATION = 1
 run-bench: $(LIBRARY)
 	@PG_CONFIG='$(PG_CONFIG)' $(PYTHON) -m bench $(BENCH)

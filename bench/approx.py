@@ -66,7 +66,7 @@ def side_by_side(connection: Connection, data: Data, truths: Truths) -> None:
     table, size = data.table, train(connection, data, data.table)
     own = report(connection, "stis", by_stis, table, truths)
     with connection.transaction(force_rollback=True):
-        connection.execute("SET stis.debug_leave_out = calibration")
+        connection.execute("SET stis.leave_out = calibration")
         report(connection, "uncalibrated", by_stis, table, truths)
     for method in "SYSTEM", "BERNOULLI":
         source = f"{table} TABLESAMPLE {method} ({{}})"

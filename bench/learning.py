@@ -1,6 +1,5 @@
 """The learned parts, over several seeds: the policy, advice on new mixes, predicted latency, and the ablations."""
 
-import re
 import statistics
 import time
 from collections import defaultdict
@@ -15,6 +14,9 @@ from bench.workload import TAXI, Statement, arguments, load_taxi, load_tpcds, re
 from harness.cluster import Cluster, Connection
 
 # A method, and the part of the model that it does without.
+# Only the library that make bench builds has this function and the setting stis.leave_out.
+LAST_SEARCH = """CREATE FUNCTION stis_last_search() RETURNS TABLE (planner_calls bigint, weighted_time_left float8)
+    LANGUAGE c AS 'stis'"""
 ABLATIONS = [
     ("search", "nothing"),
     ("search", "network"),
@@ -60,20 +62,13 @@ class Setup:
 
 
 def advise(connection: Connection, budget: str, given: list[Statement] | None, method: str, without: str) -> Answer:
-    found: list[tuple[str, str]] = []
-
-    def count(notice: object) -> None:
-        found.extend(re.findall(r"(\d+) planner calls, (\S+)", getattr(notice, "message_primary", "")))
-
-    connection.add_notice_handler(count)
     with connection.transaction(force_rollback=True):
-        connection.execute(f"SET client_min_messages = debug1; SET stis.debug_leave_out = {without}")
+        connection.execute(f"SET stis.leave_out = {without}; {LAST_SEARCH}")
         query, start = "SELECT ddl, coalesce(time_saved, 0) FROM stis_recommend(%s, %s, %s, %s)", time.perf_counter()
         steps = connection.execute(query, [budget, *arguments(given), method]).fetchall()
         seconds = time.perf_counter() - start
-    connection.remove_notice_handler(count)
-    ((calls, weighted),) = found
-    return Answer([step[0] for step in steps], 1 - sum(step[1] for step in steps), int(calls), float(weighted), seconds)
+        ((calls, weighted),) = connection.execute("SELECT * FROM stis_last_search()")
+    return Answer([step[0] for step in steps], 1 - sum(step[1] for step in steps), calls, weighted, seconds)
 
 
 def predicted(connection: Connection, script: str, reads: list[Statement]) -> list[tuple[float, float, bool]]:
@@ -124,7 +119,7 @@ def on_unseen_sets(connection: Connection, setup: Setup) -> Figures:
     for script in (path.read_text() for path in setup.peers):
         trial, by_network = setup.tried(script), predicted(connection, script, reads)
         with connection.transaction(force_rollback=True):
-            connection.execute("SET stis.debug_leave_out = network")
+            connection.execute("SET stis.leave_out = network")
             by_effort = predicted(connection, script, reads)
         for statement, (cost, network, is_hit), (_, effort, _) in zip(reads, by_network, by_effort, strict=True):
             if is_hit and statement.name not in base.timed_out:

@@ -19,7 +19,7 @@ class Clients:
         self.mix = mix
         self.errors: list[psycopg.Error] = []
         self._done = Event()
-        self._threads = [Thread(target=self._send, args=(cluster, database, pause, n)) for n in range(count)]
+        self._threads = [Thread(target=self._send, args=(cluster, database, pause, n), daemon=True) for n in range(count)]
 
     def __enter__(self) -> "Clients":
         for thread in self._threads:
@@ -29,7 +29,9 @@ class Clients:
     def __exit__(self, kind: type | None, fault: BaseException | None, trace: TracebackType | None) -> None:
         self._done.set()
         for thread in self._threads:
-            thread.join()
+            thread.join(timeout=120)
+            if thread.is_alive():
+                raise TimeoutError("a client's statement does not end")
 
     def _send(self, cluster: Cluster, database: str, pause: float, seed: int) -> None:
         dice, connection = random.Random(seed), None

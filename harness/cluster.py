@@ -21,6 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PG_CONFIG = os.environ.get("PG_CONFIG", "pg_config")
 # The server refuses to run as root.
 SERVER_USER = "nobody" if os.geteuid() == 0 else None
+SERVER_ENVIRONMENT = {"PATH": os.environ["PATH"], "LC_ALL": "C.UTF-8"}
 
 # With STIS_OBSERVED=1 every cluster also loads two extensions that look at each plan, though none is logged.
 IS_OBSERVED = os.environ.get("STIS_OBSERVED") == "1"
@@ -107,9 +108,8 @@ class Cluster:
             configuration.write("include 'harness.conf'\n")
 
     def as_server(self, command: list[Path | str], text: str = "", check: bool = True) -> str:
-        environment = {"PATH": os.environ["PATH"], "LC_ALL": "C.UTF-8"}
         done = subprocess.run(
-            command, input=text, text=True, capture_output=True, user=SERVER_USER, cwd=self.home, env=environment
+            command, input=text, text=True, capture_output=True, user=SERVER_USER, cwd=self.home, env=SERVER_ENVIRONMENT
         )
         if check and done.returncode:
             log = self.read_log()[-2000:] if self.log.exists() else ""

@@ -27,7 +27,7 @@ build() {
   cd "$prefix"
   fetch_source
   cd source
-  ./configure --prefix="$prefix" --enable-cassert --with-icu --without-readline CFLAGS=-O1
+  ./configure --prefix="$prefix" --enable-cassert --with-icu --with-libxml --without-readline CFLAGS=-O1
   make -j"$(nproc)" world-bin
   make install-world-bin
   make -C src/test/regress
@@ -41,7 +41,7 @@ build() {
 if [ ! -e "$prefix/for-stis-tests" ]; then
   echo "stis: building PostgreSQL 15 with assertions, in $prefix" >&2
   sudo=$([ "$(id -u)" = 0 ] || echo sudo)
-  $sudo apt-get install --yes --quiet=2 --no-install-recommends dpkg-dev bison flex libicu-dev pkg-config zlib1g-dev >&2
+  $sudo apt-get install --yes --quiet=2 --no-install-recommends dpkg-dev bison flex libicu-dev libxml2-dev pkg-config zlib1g-dev >&2
   mkdir -p target
   # The server's makefiles must not take this project's variables.
   (unset MAKEFLAGS MAKELEVEL PG_CONFIG && build) >target/postgresql-source.log 2>&1

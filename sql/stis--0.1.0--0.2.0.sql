@@ -172,3 +172,16 @@ CREATE EVENT TRIGGER "~stis_grants" ON ddl_command_end WHEN TAG IN ('GRANT', 'RE
 EXECUTE FUNCTION stis_internal.stis_after_grant();
 ALTER EVENT TRIGGER "~stis_grants" ENABLE ALWAYS;
 COMMENT ON EVENT TRIGGER "~stis_grants" IS 'Keeps the rights on channels in a form that the database''s owner can restore.';
+
+-- The view is replaced in place, so that the views that users have built on it stay.
+ALTER FUNCTION stis_workload RENAME TO stis_workload_without_queryid;
+CREATE FUNCTION stis_workload()
+RETURNS TABLE (
+    statement_id bigint, role regrole, query text, calls bigint, total_ms float8, mean_ms float8,
+    recent_calls float8, recent_ms float8, rows_written bigint, columns_updated text[], parameters text[],
+    queryid bigint)
+LANGUAGE c AS 'MODULE_PATHNAME', 'stis_workload';
+COMMENT ON FUNCTION stis_workload IS 'The rows of the view stis_workload.';
+CREATE OR REPLACE VIEW stis_workload AS SELECT * FROM stis_workload();
+COMMENT ON COLUMN stis_workload.queryid IS 'Joins to pg_stat_statements and pg_stat_activity. It is that of the latest call.';
+DROP FUNCTION stis_workload_without_queryid;

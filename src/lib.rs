@@ -1,17 +1,30 @@
-//! The extension: the only code that sees PostgreSQL. docs/architecture.md explains how the parts fit.
+//! This is the extension, the only code that sees PostgreSQL. docs/architecture.md explains how the parts fit.
+
+// A module may use only those in the groups above its own. tests/test_architecture.py checks that.
+mod pg;
+
+#[cfg(feature = "ablation")]
+mod ablation;
+mod settings;
+mod trainer;
+
+mod whatif;
+
+mod analyze;
+
+mod capture;
 
 mod advise;
-mod analyze;
-mod api;
 mod approximate;
-mod capture;
 mod fleet;
-mod learn;
-mod pg;
 mod queue;
-mod settings;
-mod whatif;
+
+mod learn;
+
 mod worker;
+
+mod api;
+mod hooks;
 
 use pgrx::pg_guard;
 // `#[pg_guard]` on a block of declarations looks for this at the root.
@@ -21,13 +34,13 @@ pgrx::pg_module_magic!();
 
 #[pg_guard]
 pub extern "C-unwind" fn _PG_init() {
-    let preloading = pg::is_preloading();
-    settings::define(preloading);
-    whatif::install_hooks();
-    queue::install(preloading);
-    if preloading {
-        capture::install();
-
-        worker::install();
+    #[cfg(feature = "ablation")]
+    ablation::define();
+    settings::define();
+    hooks::install();
+    if pg::is_preloading() {
+        queue::reserve_shared_memory();
+        capture::reserve_shared_memory();
+        worker::register();
     }
 }

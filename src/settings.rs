@@ -1,19 +1,19 @@
 //! The `stis.*` settings.
 
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::CStr;
 use std::hash::BuildHasher;
-use std::str::FromStr;
 use std::time::Duration;
 
-use learning::LeftOut;
 use neural::device::Wish;
-use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum, pg_guard, pg_sys};
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
 use tuning::exclusion::Exclusion;
 use tuning::window::Window;
 
-use crate::pg::text;
+use crate::pg::guc::{self, Checked, TextSetting};
+use crate::pg::{self, text};
 
-#[derive(Clone, Copy, PartialEq, Hash, PostgresGucEnum)]
+#[derive(Clone, Copy, PartialEq, Hash, PostgresGucEnum, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Mode {
     #[name = c"auto"]
     Auto,
@@ -21,12 +21,6 @@ pub enum Mode {
     Advise,
     #[name = c"off"]
     Off,
-}
-
-impl Mode {
-    pub fn name(self) -> &'static str {
-        ["auto", "advise", "off"][self as usize]
-    }
 }
 
 #[derive(Clone, Copy, PostgresGucEnum)]
@@ -39,27 +33,8 @@ enum Device {
     Cuda,
 }
 
-#[derive(Clone, Copy, PostgresGucEnum)]
-enum Part {
-    #[name = c"nothing"]
-    Nothing,
-    #[name = c"network"]
-    Network,
-    #[name = c"policy"]
-    Policy,
-    #[name = c"policy_training"]
-    PolicyTraining,
-    #[name = c"plans"]
-    Plans,
-    #[name = c"calibration"]
-    Calibration,
-}
-
-type TextSetting = GucSetting<Option<CString>>;
-
 static MODE: GucSetting<Mode> = GucSetting::<Mode>::new(Mode::Auto);
 static DEVICE: GucSetting<Device> = GucSetting::<Device>::new(Device::Auto);
-static LEFT_OUT: GucSetting<Part> = GucSetting::<Part>::new(Part::Nothing);
 static NAPTIME_MS: GucSetting<i32> = GucSetting::<i32>::new(60_000);
 static WINDOW: TextSetting = TextSetting::new(Some(c""));
 static EXCLUDE: TextSetting = TextSetting::new(Some(c""));
@@ -69,7 +44,7 @@ static MAX_WAIT_MS: GucSetting<i32> = GucSetting::<i32>::new(3_600_000);
 static MAX_TRIES: GucSetting<i32> = GucSetting::<i32>::new(5);
 static MAX_STATEMENTS: GucSetting<i32> = GucSetting::<i32>::new(10_000);
 
-pub fn define(preloading: bool) {
+pub fn define() {
     GucRegistry::define_enum_guc(
         c"stis.mode",
         c"What stis does by itself.",
@@ -86,14 +61,6 @@ pub fn define(preloading: bool) {
         GucContext::Suset,
         GucFlags::default(),
     );
-    GucRegistry::define_enum_guc(
-        c"stis.debug_leave_out",
-        c"The part of a model that is done without.",
-        c"For ablations.",
-        &LEFT_OUT,
-        GucContext::Suset,
-        GucFlags::NO_SHOW_ALL,
-    );
     GucRegistry::define_int_guc(
         c"stis.naptime",
         c"Time between the worker's looks at a database.",
@@ -104,13 +71,12 @@ pub fn define(preloading: bool) {
         GucContext::Suset,
         GucFlags::UNIT_MS,
     );
-    define_text(
+    guc::define_text::<Window>(
         c"stis.window",
         c"Times of the week at which the worker may build. Empty means always.",
         &WINDOW,
-        check_window,
     );
-    define_text(c"stis.exclude", c"Tables and schemas that the worker leaves alone.", &EXCLUDE, check_exclusion);
+    guc::define_text::<Exclusion>(c"stis.exclude", c"Tables and schemas that the worker leaves alone.", &EXCLUDE);
     GucRegistry::define_int_guc(
         c"stis.budget",
         c"Space for the indexes that stis advises, earlier ones included.",
@@ -152,7 +118,7 @@ pub fn define(preloading: bool) {
         GucFlags::default(),
     );
     // The server refuses a setting of this context once it has started.
-    if preloading {
+    if pg::is_preloading() {
         GucRegistry::define_int_guc(
             c"stis.max_statements",
             c"Number of distinct statements that capture keeps.",
@@ -163,64 +129,16 @@ pub fn define(preloading: bool) {
             GucContext::Postmaster,
             GucFlags::default(),
         );
-        // SAFETY: the server copies the name.
-        unsafe { pg_sys::MarkGUCPrefixReserved(c"stis".as_ptr()) };
+        guc::reserve_prefix(c"stis");
     }
 }
 
-type Check = unsafe extern "C-unwind" fn(*mut *mut c_char, *mut *mut c_void, pg_sys::GucSource::Type) -> bool;
-
-fn define_text(name: &'static CStr, description: &'static CStr, setting: &'static TextSetting, check: Check) {
-    let (context, flags) = (GucContext::Suset, GucFlags::default());
-    // SAFETY: the check is guarded.
-    unsafe {
-        GucRegistry::define_string_guc_with_hooks(
-            name,
-            description,
-            c"",
-            setting,
-            context,
-            flags,
-            Some(check),
-            None,
-            None,
-        )
-    }
+impl Checked for Window {
+    const HINT: &'static CStr = c"Write ranges such as '22:00-06:00' or 'Mon-Fri 01:00-05:00, Sat-Sun'.";
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn check_window(
-    value: *mut *mut c_char,
-    _extra: *mut *mut c_void,
-    _source: pg_sys::GucSource::Type,
-) -> bool {
-    // SAFETY: this is the hook.
-    unsafe { accepts::<Window>(value, c"Write ranges such as '22:00-06:00' or 'Mon-Fri 01:00-05:00, Sat-Sun'.") }
-}
-
-#[pg_guard]
-unsafe extern "C-unwind" fn check_exclusion(
-    value: *mut *mut c_char,
-    _extra: *mut *mut c_void,
-    _source: pg_sys::GucSource::Type,
-) -> bool {
-    // SAFETY: this is the hook.
-    unsafe { accepts::<Exclusion>(value, c"Separate names by commas, as in 'public.events, audit.*, staging_*'.") }
-}
-
-/// # Safety
-/// For a setting's check hook, with its argument.
-unsafe fn accepts<T: FromStr<Err = String>>(value: *mut *mut c_char, hint: &CStr) -> bool {
-    // SAFETY: the hook is given a pointer to null or a C string.
-    let text = unsafe { (*value).as_ref().map(|it| CStr::from_ptr(it).to_string_lossy()) }.unwrap_or_default();
-    let Err(cause) = text.parse::<T>() else { return true };
-    let cause = CString::new(cause).unwrap_or_default();
-    // SAFETY: the server reads both before it resets the context for errors.
-    unsafe {
-        pg_sys::GUC_check_errdetail_string = pg_sys::MemoryContextStrdup(pg_sys::ErrorContext, cause.as_ptr());
-        pg_sys::GUC_check_errhint_string = pg_sys::MemoryContextStrdup(pg_sys::ErrorContext, hint.as_ptr());
-    }
-    false
+impl Checked for Exclusion {
+    const HINT: &'static CStr = c"Separate names by commas, as in 'public.events, audit.*, staging_*'.";
 }
 
 pub fn mode() -> Mode {
@@ -229,15 +147,6 @@ pub fn mode() -> Mode {
 
 pub fn device() -> Wish {
     [Wish::Auto, Wish::Cpu, Wish::Cuda][DEVICE.get() as usize]
-}
-
-pub fn left_out() -> LeftOut {
-    [LeftOut::Nothing, LeftOut::Network, LeftOut::Policy, LeftOut::PolicyTraining, LeftOut::Plans, LeftOut::Nothing]
-        [LEFT_OUT.get() as usize]
-}
-
-pub fn leaves_out_calibration() -> bool {
-    matches!(LEFT_OUT.get(), Part::Calibration)
 }
 
 pub fn naptime() -> Duration {

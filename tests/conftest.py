@@ -1,11 +1,25 @@
+import subprocess
+import tempfile
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import psycopg
 import pytest
 from helpers import ICU_STAND_IN, ITEMS, configure, evenly, value
 
 from harness.clients import Clients
-from harness.cluster import private_cluster
+from harness.cluster import SERVER_ENVIRONMENT, private_cluster
+
+
+@pytest.fixture(scope="session", autouse=True)
+def simulated_disk():
+    with tempfile.TemporaryDirectory(prefix="stis-") as folder:
+        library = Path(folder) / "disk.so"
+        source = Path(__file__).with_name("disk.c")
+        subprocess.run(["cc", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-o", library, source], check=True)
+        subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
+        SERVER_ENVIRONMENT["LD_PRELOAD"] = str(library)
+        yield
 
 
 @pytest.fixture(scope="session")

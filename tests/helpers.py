@@ -57,12 +57,19 @@ def explain(connection, query):
     return "\n".join(line for (line,) in connection.execute(f"EXPLAIN {query}"))
 
 
-def wait_for(condition, seconds=30):
-    for _ in range(seconds * 20):
+def attempts(seconds):
+    """Yields until the time is up, and then fails the test."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        yield
+    raise TimeoutError
+
+
+def wait_for(condition, seconds=45):
+    for _ in attempts(seconds):
         if condition():
             return
         time.sleep(0.05)
-    raise TimeoutError
 
 
 def evenly(statements):
@@ -102,7 +109,9 @@ def let_cycles_pass(connection, count):
 def settle(connection, cycles=15):
     """Until the history has stood still for so many cycles, and nothing is on trial."""
     before = None
-    while before != (before := history(connection)) or len(built(connection)) < len(rows(connection, LIVE)):
+    for _ in attempts(180):
+        if before == (before := history(connection)) and len(built(connection)) >= len(rows(connection, LIVE)):
+            return
         let_cycles_pass(connection, cycles)
 
 

@@ -242,7 +242,7 @@ def test_without_preloading(own_cluster):
 def test_without_preloading_pg_stat_statements_stands_in(own_cluster):
     own_cluster.restart({"shared_preload_libraries": "pg_stat_statements"})
     with own_cluster.connect() as db:
-        db.execute("CREATE EXTENSION pg_stat_statements")
+        db.execute("CREATE EXTENSION pg_stat_statements; SELECT pg_stat_statements_reset()")
         db.execute("""
             SELECT 1, 'a', extract(year FROM date '2024-01-01'), * FROM items
             WHERE owner_no = 7 AND now() > timestamp '2024-01-01' - interval '1 day' AND price > 2 * 3 LIMIT 100""")

@@ -18,6 +18,8 @@ LISTED = {
 }
 # PostGIS's classes stay automatic in spite of this: a shape with a NaN coordinate upsets the order of `<<->>`.
 TOLERATED = {("gist_geometry_ops_nd", "misorders")}
+# A server with assertions stops at a NaN in these.
+ASSERTING = {("core", "gist", f"{it}_ops") for it in ("box", "circle", "point", "poly")}
 WORDS_FOR = {
     "loses": ["miss rows"],
     "misorders": ["miss rows"],
@@ -39,6 +41,7 @@ def lab(cluster, request):
         )
         differential.prepare(db, request.param)
         db.collations = ["", 'COLLATE "und-x-icu"'] + ["COLLATE loose"] * (not differential.fails(db, LOOSE))
+        db.has_assertions = value(db, "SHOW debug_assertions") == "on"
         db.notices = []
         db.add_notice_handler(lambda notice: db.notices.append(notice.message_primary))
         yield db
@@ -57,7 +60,7 @@ def test_no_class_does_harm_that_is_not_named(lab, method):
     unnamed, classes = [], [it for it in rows(lab, differential.CLASSES) if it.method == method]
     for opclass in classes:
         assert opclass[:3] in LISTED
-        if opclass.name in differential.CRASHING:
+        if opclass.name in differential.CRASHING or (lab.has_assertions and opclass[:3] in ASSERTING):
             assert LISTED[opclass[:3]] == "loses"
             continue
         for kind in differential.STANDS_FOR.get(opclass.input, [opclass.input]):
@@ -79,7 +82,8 @@ def test_every_listed_class_is_tried(lab):
 def test_the_test_sees_the_harms_that_are_known(lab):
     classes = {it[:3]: it for it in rows(lab, differential.CLASSES)}
     assert "loses" in differential.harms(lab, classes["btree_gist", "gist", "gist_inet_ops"], "inet")
-    assert {"loses", "raises"} <= set(differential.harms(lab, classes["core", "gist", "point_ops"], "point"))
+    if not lab.has_assertions:
+        assert {"loses", "raises"} <= set(differential.harms(lab, classes["core", "gist", "point_ops"], "point"))
     assert set(differential.harms(lab, classes["core", "btree", "text_ops"], "text")) == {"size"}
 
 
@@ -87,7 +91,7 @@ def total_functions():
     """The OIDs of those that stis takes to have a result for every row."""
     header = (installed_path("--includedir-server") / "utils" / "fmgroids.h").read_text()
     oids = dict(re.findall(r"#define (F_\w+) (\d+)", header))
-    return [oids[name] for name in re.findall(r"pg_sys::(F_\w+)", (ROOT / "src/analyze/operand.rs").read_text())]
+    return [oids[name] for name in re.findall(r"pg_sys::(F_\w+)", (ROOT / "src/whatif/operand.rs").read_text())]
 
 
 def test_no_function_that_counts_as_total_raises(lab):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
-from helpers import BY_OWNER, advice, created, explain, rows, value, wait_for, workload
+from helpers import BY_OWNER, advice, created, explain, rows, tune, value, wait_for, workload
 
 from harness.cluster import installed_path
 
@@ -171,3 +171,22 @@ def test_a_column_swapped_during_sampling_is_not_misread(cluster, database, db):
         gate.execute("SELECT pg_advisory_unlock(1)")
         with pytest.raises(psycopg.errors.ObjectInUse):
             asked.result()
+
+
+def test_the_workload_joins_to_pg_stat_statements_which_sees_nothing_of_the_worker(own_cluster):
+    settings = {"shared_preload_libraries": "pg_stat_statements, stis", "pg_stat_statements.track": "all"}
+    own_cluster.restart(settings)
+    with own_cluster.connect() as db:
+        db.execute("CREATE EXTENSION pg_stat_statements; SELECT pg_stat_statements_reset()")
+        db.execute("SET pg_stat_statements.track = top")
+        assert tune(db, BY_OWNER)
+        joined = "SELECT w.query, s.calls FROM stis_workload w JOIN pg_stat_statements s USING (queryid)"
+        assert rows(db, joined) == [(BY_OWNER, 5)]
+        assert not rows(db, "SELECT query FROM pg_stat_statements WHERE NOT toplevel OR query ~ 'CONCURRENTLY'")
+
+
+def test_hypopg_keeps_its_whole_range_of_oids(db):
+    last = "SELECT relname FROM pg_class WHERE oid < 16384 ORDER BY oid DESC LIMIT 1"
+    for _ in range(3):
+        assert not value(db, last).startswith("stis")
+        db.execute("DROP EXTENSION stis; CREATE EXTENSION stis")

@@ -238,3 +238,11 @@ def test_a_busy_consumer_overlooks_no_alarm_that_is_sent_or_comes_back(cluster, 
             during = levels(3)
             db.execute("COMMIT")
             assert during | levels() == {1, 5}
+
+
+def test_a_consumers_own_row_lock_does_not_keep_it_from_acknowledging(db):
+    send_item(db, b"x")
+    with db.transaction():
+        (item,) = take(db)
+        db.execute("SELECT FROM stis_channel.uplink FOR UPDATE")
+        assert ack(db, item)

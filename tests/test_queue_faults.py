@@ -12,7 +12,7 @@ from threading import Event
 
 import psycopg
 import pytest
-from helpers import ack, backlog, send_item, take, value
+from helpers import ack, attempts, backlog, send_item, take, value
 
 LEASE = 0.3
 TAKE = f"SELECT *, statement_timestamp(), clock_timestamp() FROM stis_next('uplink', %s, '{LEASE} s', 3000)"
@@ -64,7 +64,9 @@ def test_nothing_is_lost_undone_or_leased_twice_through_kills_and_crashes(own_cl
 
     own_cluster.wait_until_ready()
     with own_cluster.connect() as connection:
-        while value(connection, "SELECT sum(waiting + leased) FROM stis_queue"):
+        for _ in attempts(120):
+            if not value(connection, "SELECT sum(waiting + leased) FROM stis_queue"):
+                break
             consume(connection, random.Random())
         committed = {item for (item,) in connection.execute("TABLE sent")}
     assert len(committed) > 200 and set(received) == committed
@@ -97,6 +99,7 @@ def test_a_consumer_that_sleeps_until_notified_misses_nothing(cluster, database,
 
 def test_waiting_items_their_progress_and_the_rights_survive_a_dump(cluster, database, db, log_in):
     depot = log_in("depot")
+    db.execute("GRANT CREATE ON SCHEMA stis_channel TO depot")
     sent = [send_item(depot, b"0123456789"), send_item(depot, bytes(50_000), "tracks")]
     ack(depot, take(depot, piece_bytes=4)[0])
     depot.execute("SELECT stis_access('uplink', 'tracks')")

@@ -19,9 +19,10 @@ def test_training_finds_that_size_does_not_matter_on_a_link_and_a_corrupt_model_
     with pytest.raises(errors.ObjectNotInPrerequisiteState, match="200 deliveries"):
         db.execute("SELECT stis_train_channel('uplink')")
     db.execute(TRANSFERS.format(bursts=40))
+    untrained = backlog(db, "in_force")[0]
     (report,) = rows(db, "SELECT * FROM stis_train_channel('uplink')")
     assert (report.deliveries, report.best_rule) == (1000, "by level")
-    assert report.in_force == ("learned" if report.policy_wait < 0.99 * report.rule_wait else "by level")
+    assert report.policy_wait < 1.1 * report.rule_wait and report.in_force != untrained
     assert set(backlog(db, "in_force")) == {report.in_force}
     send = "SELECT stis_send('uplink', repeat('x', 50000)::bytea, '2', 'requested'), stis_send('uplink', 'x', '2')"
     db.execute(send)

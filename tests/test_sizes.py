@@ -37,7 +37,7 @@ CASES = [
     ("gist (geog)", f"ST_DWithin(geog, {HERE}::geography, 50)"),
     ("gist (span)", "span @> 7"),
     ("gist (stay)", "stay @> timestamp '2024-01-01 00:01'"),
-    ("gist (spot)", "spot <@ box '(0,0),(0.01,0.01)'"),
+    ("spgist (spot kd_point_ops)", "spot <@ box '(0,0),(0.01,0.01)'"),
     ("gin (tags)", "tags @> '{290007}'"),
     ("gin (doc jsonb_path_ops)", """doc @> '{"user": 7}'"""),
     ("gin (doc)", "doc ? 'missing'"),

@@ -1,6 +1,5 @@
 """The worker builds only when it may, and stops for anyone."""
 
-import shutil
 from contextlib import ExitStack
 from datetime import datetime, timedelta, timezone
 
@@ -11,7 +10,7 @@ from helpers import (
     ITEMS,
     built,
     configure,
-    history,
+    history, index_flags,
     invalid_indexes,
     let_cycles_pass,
     rows,
@@ -109,8 +108,8 @@ def test_an_old_reader_delays_a_drop_and_nothing_else(cluster, database, tuned, 
         tuned.execute("SELECT stis_revert(index_name::regclass) FROM stis_indexes")
         clients.mix = {**clients.mix, "SELECT count(*) FROM items": 1}
         wait_for(lambda: status(tuned).statements_expected == 2)
-        assert history(tuned, "revert") == []
-    wait_for(lambda: history(tuned, "revert"))
+        assert index_flags(tuned) == [(False, True)] and history(tuned, "revert")
+    wait_for(lambda: not index_flags(tuned))
 
 
 def test_the_extension_can_be_dropped(building):
@@ -194,18 +193,16 @@ def test_it_does_not_queue_for_a_lock(cluster, database, tuned):
     wait_for(lambda: history(tuned, "create"))
 
 
-def test_it_does_not_fill_the_disk(cluster, tuned):
-    free = shutil.disk_usage(cluster.data).free
-    if free > 3 << 40:
-        pytest.skip("no budget is large enough")
-    # So many rows that their index would take over a third of the free space.
-    tuned.execute("CREATE TABLE vast AS SELECT gen_random_uuid() AS key FROM generate_series(1, 700000); ANALYZE vast")
-    tuned.execute("UPDATE pg_class SET reltuples = %s WHERE relname = 'vast'", [free / 70])
-    configure(tuned, budget="2000GB", mode="advise")
-    tuned.execute("SELECT * FROM vast WHERE key = '00000000-0000-0000-0000-000000000000'")
+def test_it_does_not_fill_the_disk(cluster, tuned, request):
+    configure(tuned, mode="advise")
+    tuned.execute(BY_OWNER)
+    (cluster.data / "free_megabytes").write_text("10240")
+    request.addfinalizer(lambda: (cluster.data / "free_megabytes").unlink(missing_ok=True))
     tuned.execute("SELECT stis_apply()")
-    wait_for(lambda: status(tuned).waiting_for == "disk space for a build on public.vast")
+    wait_for(lambda: status(tuned).waiting_for == "disk space for a build on public.items")
     assert history(tuned, "start") == []
+    (cluster.data / "free_megabytes").unlink()
+    wait_for(lambda: history(tuned, "start"))
 
 
 def test_a_build_that_fails_is_cleaned_up_and_tried_less_and_less(database, tuned, send):

@@ -66,16 +66,14 @@ pub fn advise<'a>(
             } else if let Some(hazard) = real.fault() {
                 Some(format!("It is not safe: {hazard}. Ask again once it is gone."))
             } else if let Some(reason) = real.index.as_ref().and_then(|index| covered(index, others)) {
-                Some(reason).filter(|_| !users.get(&real.oid).into_iter().flatten().any(is_missed))
+                if users.get(&real.oid).into_iter().flatten().any(is_missed) { None } else { Some(reason) }
             } else {
                 // One that an earlier drop relies on is about to be used.
                 let is_relied_on = |index: &Index| {
                     drops.iter().any(|drop| drop.index.index.as_ref().is_some_and(|it| index.covers(it)))
                 };
-                unused
-                    .get(&real.oid)
-                    .filter(|_| !users.contains_key(&real.oid) && !real.index.as_ref().is_some_and(is_relied_on))
-                    .cloned()
+                let is_needed = users.contains_key(&real.oid) || real.index.as_ref().is_some_and(is_relied_on);
+                if is_needed { None } else { unused.get(&real.oid).cloned() }
             };
             if let Some(reason) = reason {
                 gone.push(real.oid);
@@ -98,11 +96,11 @@ fn covered<'a>(index: &Index, mut others: impl Iterator<Item = &'a RealIndex>) -
 /// stays: it is needed on the day that a referenced row is deleted.
 fn long_unused() -> Outcome<FxHashMap<Oid, String>> {
     let sql = "
-        SELECT s.indexrelid, pg_relation_filepath(s.indexrelid), justify_hours(make_interval(secs => $1::float8))::text,
+        SELECT s.indexrelid, pg_relation_filepath(s.indexrelid), justify_hours($1)::text,
                EXISTS (SELECT FROM pg_replication_slots) OR EXISTS (SELECT FROM pg_stat_replication)
         FROM pg_stat_user_indexes s JOIN pg_index i USING (indexrelid)
         WHERE s.idx_scan = 0 AND NOT pg_is_in_recovery() AND current_setting('track_counts')::bool
-          AND now() - make_interval(secs => $1::float8) >= greatest(
+          AND now() - $1 >= greatest(
               (SELECT stats_reset FROM pg_stat_database WHERE datname = current_database()),
               (SELECT stats_reset FROM pg_stat_archiver))
           AND NOT EXISTS (SELECT FROM pg_constraint k WHERE k.contype = 'f' AND k.conrelid = i.indrelid AND i.indkey[0] = ANY (k.conkey))";
@@ -114,7 +112,5 @@ fn long_unused() -> Outcome<FxHashMap<Oid, String>> {
         (age >= horizon)
             .then(|| (row.get(0), format!("No query has used it in at least {}.{caveat}", row.get::<String>(2))))
     };
-    sandbox::neutral(pg::current_role(), || {
-        Ok(spi::map(sql, &[&horizon.as_secs().to_string()], unused).into_iter().flatten().collect())
-    })
+    sandbox::neutral(pg::current_role(), || Ok(spi::map(sql, &[&horizon], unused).into_iter().flatten().collect()))
 }

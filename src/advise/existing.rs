@@ -39,8 +39,6 @@ type Hidden = Vec<(Oid, RealIndex)>;
 
 pub struct Inventory {
     pub by_table: FxHashMap<Oid, Vec<RealIndex>>,
-    /// Of earlier advice, on any table.
-    pub advised_bytes: u64,
 }
 
 /// Of an index with its rows `i` in pg_index and `x` in pg_class.
@@ -107,8 +105,7 @@ impl Inventory {
             };
             (row.get::<Oid>(1), row.get::<Oid>(2), real)
         };
-        let rows = sandbox::neutral(pg::current_role(), || Ok(spi::map(&indexes_sql(), &[NAME_PREFIX], read)))?;
-        let advised_bytes = rows.iter().map(|row| &row.2).filter(|it| it.advised && it.valid).map(|it| it.bytes).sum();
+        let rows = sandbox::neutral(pg::current_role(), || Ok(spi::map(&indexes_sql(), &[&NAME_PREFIX], read)))?;
         let mut by_table = FxHashMap::<Oid, Vec<RealIndex>>::default();
         for (table, owner, real) in rows.into_iter().filter(|row| everywhere || members.contains(&row.0)) {
             pg::check_for_interrupts();
@@ -117,7 +114,7 @@ impl Inventory {
             let (index, hazards) = resolved.map_or((None, Vec::new()), |it| (Some(it.index), it.hazards));
             by_table.entry(table).or_default().push(RealIndex { index, hazards, ..real });
         }
-        Ok(Self { by_table, advised_bytes })
+        Ok(Self { by_table })
     }
 
     fn set_aside(&mut self, indexes: &[Oid]) -> Hidden {

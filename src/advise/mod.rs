@@ -1,5 +1,6 @@
 //! From a workload to steps that a DBA can run.
 
+pub mod budget;
 mod drops;
 mod existing;
 mod oracle;
@@ -17,7 +18,6 @@ use learning::Loaded;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, catalog, spi};
-use crate::settings;
 use crate::whatif::Hypothetical;
 
 pub use existing::{IS_RELIED_ON, Inventory, RealIndex};
@@ -29,7 +29,6 @@ pub use steps::{Step, index_name, rounded};
 pub use study::{Method, Study};
 pub use workload::Workload;
 
-const LEAST_DEFAULT_BUDGET: u64 = 64 << 20;
 const MOST_NAMED_SKIPS: usize = 20;
 
 pub struct Order {
@@ -79,33 +78,18 @@ pub fn recommend(order: Order, method: Method, model: Option<Loaded>) -> Outcome
     let (advice, oracle) = study.search(method);
     let (built, failures) = oracle.finish(&advice);
     let Study { workload, policy: inventory, .. } = &study;
-    Message::plain(format!(
-        "stis: {} planner calls, {} of the weighted time left",
-        advice.planner_calls, advice.weighted_time_left
-    ))
-    .debug();
+    #[cfg(feature = "ablation")]
+    crate::ablation::record(&advice);
 
     let skipped = workload.skipped.iter().cloned().chain(failures).unique_by(|(source, _)| *source).collect_vec();
     report_skipped(workload, &skipped);
     report_hazards(inventory);
     sandbox::neutral(pg::current_role(), || {
-        explain_outcome(workload, &advice, budget, inventory.advised_bytes);
+        explain_outcome(workload, &advice, budget, budget::used()?);
         suggest_extensions(workload, &advice);
         Ok(())
     })?;
     steps_of(&study, &advice, &built)
-}
-
-/// `stis.budget`; without it, by the sizes that the last vacuum saw, which takes no locks.
-pub fn default_budget() -> Outcome<u64> {
-    if let Some(bytes) = settings::budget_bytes() {
-        return Ok(bytes);
-    }
-    let sql = "SELECT sum(t.relpages + coalesce(toast.relpages, 0))::int8 * current_setting('block_size')::int8
-               FROM pg_class t LEFT JOIN pg_class toast ON toast.oid = t.reltoastrelid
-               WHERE t.relkind IN ('r', 'm') AND t.oid >= 16384 AND t.relpersistence <> 't'";
-    let tables = sandbox::neutral(pg::current_role(), || Ok(spi::single::<i64>(sql, &[])))?;
-    Ok((tables.unwrap_or(0) as u64 / 2).max(LEAST_DEFAULT_BUDGET))
 }
 
 fn report_skipped(workload: &Workload, skipped: &[(usize, Message)]) {

@@ -9,8 +9,7 @@ use pgrx::pg_sys::Oid;
 
 use super::workload::{Workload, is_past};
 use crate::pg::report::Message;
-use crate::pg::sandbox;
-use crate::queue;
+use crate::pg::{catalog, sandbox};
 use crate::whatif::{Definition, Hypothetical, Purpose, Scenario, Workshop};
 
 /// Which candidates may be built, and where.
@@ -68,7 +67,7 @@ impl<'a> Oracle<'a> {
     /// Through its SQL, so that what is priced is what would be printed.
     fn make(&mut self, index: &Index, role: Oid) -> Option<(Hypothetical, Measurement)> {
         let (table, workshop) = (Oid::from(index.table), &mut *self.workshop);
-        if queue::is_channel(table) {
+        if catalog::relation(table).is_some_and(|row| catalog::is_own_schema(row.relnamespace)) {
             return None;
         }
         let resolve = || {

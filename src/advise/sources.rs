@@ -10,8 +10,8 @@ use traffic::Entry;
 use crate::capture;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, catalog, spi, text};
-use crate::whatif::{Statement, statement};
+use crate::pg::{self, catalog, parser, spi, text};
+use crate::whatif::Statement;
 
 pub struct Source {
     pub text: String,
@@ -75,10 +75,10 @@ pub fn split(script: &str) -> Vec<String> {
 /// Each statement's text, and whether it has a plan.
 fn statements_in(script: &str) -> impl Iterator<Item = (String, bool)> + use<> {
     let script = text::encode(script);
-    statement::parse(&script, pg_sys::RawParseMode::RAW_PARSE_DEFAULT).map(move |raw| {
+    parser::parse(&script, pg_sys::RawParseMode::RAW_PARSE_DEFAULT).map(move |raw| {
         let rest = &script.as_bytes()[raw.stmt_location as usize..];
         let own = if raw.stmt_len > 0 { &rest[..raw.stmt_len as usize] } else { rest };
-        (text::decode(own.trim_ascii()), raw.at(|it| it.stmt).and_then(statement::plannable_part).is_some())
+        (text::decode(own.trim_ascii()), raw.at(|it| it.stmt).and_then(parser::plannable_part).is_some())
     })
 }
 
@@ -128,16 +128,19 @@ fn from_statistics() -> Outcome<Vec<Source>> {
         let sql = format!(
             "SELECT userid, min(query), sum(calls)::float8, sum(total_exec_time) / sum(calls), (sum(rows) / sum(calls))::float8
              FROM {schema}.pg_stat_statements
-             WHERE dbid = $1::oid AND calls > 0 AND queryid IS NOT NULL
+             WHERE dbid = $1 AND calls > 0 AND queryid IS NOT NULL
              GROUP BY userid, queryid ORDER BY sum(total_exec_time) DESC"
         );
         let read = |row: spi::Row| (row.get::<Oid>(0), row.get::<String>(1), row.get(2), row.get(3), row.get(4));
-        Ok(spi::map(&sql, &[&pg::current_database().to_u32().to_string()], read))
+        Ok(spi::map(&sql, &[&pg::current_database()], read))
     });
     let not_loaded = |fault: &Message| fault.code == PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
     let rows = rows.map_err(|fault| if not_loaded(&fault) { capture::not_preloaded() } else { fault })?;
     let source = |(role, text, calls, milliseconds, rows_written): (Oid, String, f64, f64, f64)| {
-        let text = split(&text).pop().filter(|_| catalog::may_see_statements_of(role))?;
+        if !catalog::may_see_statements_of(role) {
+            return None;
+        }
+        let text = split(&text).pop()?;
         let has_plan = sandbox::attempt(|| Ok(statements_in(&text).all(|(_, has_plan)| has_plan))).unwrap_or(true);
         let observed = Some(Observed { milliseconds, cost: None, rows_written });
         has_plan.then(|| Source {

@@ -11,9 +11,18 @@ use super::workload::Workload;
 use crate::pg::{catalog, text};
 use crate::whatif::{Definition, Hypothetical};
 
+#[derive(Clone, Copy, Default, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum StepAction {
+    #[default]
+    Create,
+    Analyze,
+    Drop,
+}
+
 #[derive(Default)]
 pub struct Step {
-    pub action: &'static str,
+    pub action: StepAction,
     pub ddl: String,
     pub table_name: String,
     pub size_bytes: Option<i64>,
@@ -33,7 +42,7 @@ pub fn in_order(workload: &Workload, choices: &[Choice], built: &[Hypothetical],
         if catalog::is_partitioned(it.definition.table) { vec![it.definition.table] } else { members(it) }
     });
     let analyzes = to_analyze.unique().filter_map(catalog::relation_name).map(|table_name| Step {
-        action: "analyze",
+        action: StepAction::Analyze,
         ddl: format!("ANALYZE {table_name};"),
         table_name,
         reason: "The planner knows nothing about a new index's expression until the table is analysed.".into(),
@@ -44,7 +53,7 @@ pub fn in_order(workload: &Workload, choices: &[Choice], built: &[Hypothetical],
 
 fn drop(Drop { index, reason }: Drop) -> Step {
     Step {
-        action: "drop",
+        action: StepAction::Drop,
         ddl: format!("DROP INDEX CONCURRENTLY {};", index.name),
         table_name: index.table_name.clone(),
         size_bytes: Some(index.bytes as i64),
@@ -59,7 +68,7 @@ fn create(workload: &Workload, choice: &Choice, built: &Hypothetical, names: &mu
     let mut step = |table: Oid, concurrently: &str, bytes: u64, reason: String| {
         let (table_name, name) = (catalog::relation_name(table)?, names.choose(table, choice, &definition)?);
         Some(Step {
-            action: "create",
+            action: StepAction::Create,
             ddl: format!("CREATE INDEX {concurrently}{name} ON {table_name} {definition};"),
             table_name,
             size_bytes: Some(bytes as i64),
@@ -122,7 +131,10 @@ struct Names {
 impl Names {
     /// Quoted. `None` if the table is gone, or gets this index from an earlier step.
     fn choose(&mut self, table: Oid, choice: &Choice, definition: &str) -> Option<String> {
-        let row = catalog::relation(table).filter(|_| self.created.insert((table, definition.into())))?;
+        let row = catalog::relation(table)?;
+        if !self.created.insert((table, definition.into())) {
+            return None;
+        }
         let labels = (0..).map(|number| if number == 0 { "idx".into() } else { format!("idx{number}") });
         let mut free = labels.filter_map(|label| index_name(&row, &choice.index, &label));
         free.find(|name| self.taken.insert((row.relnamespace, name.clone()))).map(|name| text::quote_identifier(&name))
@@ -140,7 +152,5 @@ pub fn index_name(table: &pg_sys::FormData_pg_class, index: &advisor::Index, lab
     let start = text::clip(first.as_bytes(), room.div_ceil(2).max(room.saturating_sub(second.count_bytes())));
     let parts = [start, text::clip(second.as_bytes(), room - start.len())].map(text::decode);
     let name = format!("{}_{}_{label}", parts[0], parts[1]);
-    // SAFETY: only reads the string.
-    (unsafe { pg_sys::get_relname_relid(text::encode(&name).as_ptr(), table.relnamespace) } == Oid::INVALID)
-        .then_some(name)
+    (!catalog::is_name_taken(table.relnamespace, &name)).then_some(name)
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use advisor::Index;
 use advisor::search::{self, Advice, Existing, Planner, Request, Strategy};
 
-use super::{Inventory, Oracle, Order, Policy, Workload, default_budget};
+use super::{Inventory, Oracle, Order, Policy, Workload, budget};
 use crate::pg::sandbox::Outcome;
 use crate::whatif::Workshop;
 
@@ -34,8 +34,8 @@ impl Study<Inventory> {
         let mut workshop = Workshop::new()?;
         let mut workload = Workload::load(sources, Vec::new(), &workshop, deadline);
         let (policy, _, existing) = Inventory::under(&mut workload, &mut workshop, is_own_traffic)?;
-        let whole = budget_bytes.map_or_else(default_budget, Ok)?;
-        let budget_bytes = whole.saturating_sub(policy.advised_bytes);
+        let whole = budget_bytes.map_or_else(budget::whole, Ok)?;
+        let budget_bytes = whole.saturating_sub(budget::used()?);
         Ok((Self { workshop, workload, policy, existing, incumbents: Vec::new(), budget_bytes, deadline }, whole))
     }
 }

@@ -11,10 +11,10 @@ use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::sources::Source;
+use crate::analyze;
 use crate::pg::report::Message;
 use crate::pg::{self, sandbox::Outcome};
 use crate::whatif::{Statement, Workshop};
-use crate::{analyze, settings};
 
 pub struct Workload {
     pub sources: Vec<Source>,
@@ -35,14 +35,17 @@ pub struct Origin {
     variant: usize,
     /// The real indexes in its plan.
     pub indexes: Vec<Oid>,
-    /// A change to the indexes of any other leaves its plan as it is.
+    /// A change to the indexes of any other leaves its plan as it is, which spares `stis_what_if()` a planner call.
     pub tables: Vec<Oid>,
 }
 
 impl Workload {
     pub fn load(sources: Vec<Source>, hidden: Vec<Oid>, workshop: &Workshop, deadline: Option<Instant>) -> Self {
         let (mut all, mut skipped) = (Vec::new(), Vec::new());
-        for (number, source) in sources.iter().enumerate().take_while(|_| !is_past(deadline)) {
+        for (number, source) in sources.iter().enumerate() {
+            if is_past(deadline) {
+                break;
+            }
             match describe(number, source, &hidden, workshop) {
                 Ok(described) => all.extend(described),
                 Err(cause) => skipped.push((number, cause)),
@@ -53,7 +56,11 @@ impl Workload {
     }
 
     pub fn consult(&mut self, model: Option<Loaded>) {
-        self.briefing = model.map(|model| Briefing::new(model, &mut self.statements, settings::left_out()));
+        let left_out = cfg_select! {
+            feature = "ablation" => crate::ablation::left_out(),
+            _ => learning::LeftOut::Nothing,
+        };
+        self.briefing = model.map(|model| Briefing::new(model, &mut self.statements, left_out));
     }
 
     /// The price of a plan that uses these new indexes, as the model has it where it knows better than the planner.

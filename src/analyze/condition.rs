@@ -4,11 +4,12 @@ use advisor::{Condition, Method, Test};
 use itertools::Itertools;
 use pgrx::pg_sys::{self, BoolExprType, NullTestType, Oid};
 
-use super::operand;
 use super::relation::Relation;
-use super::ways::{self, Call, Ways};
+use super::ways::{self, Ways};
+use crate::pg::expr::OperatorCall;
 use crate::pg::node::{Node, Ptr};
 use crate::pg::{catalog, version};
+use crate::whatif::operand;
 
 /// Above this, rows near each other in value are worth a check for being near each other on disk.
 const STORAGE_CORRELATION: f64 = 0.9;
@@ -70,11 +71,14 @@ pub fn nearest(relation: &Relation) -> Vec<Condition> {
         .into_iter()
         .flat_map(|class| version::class_members(class, relation.info.relid))
         .filter_map(|member| member.at(|it| it.em_expr));
-    distances.filter_map(|it| Call::of(it.node())).flat_map(|call| by_call(relation, &call, ways::ordering)).collect()
+    distances
+        .filter_map(|it| OperatorCall::of(it.node()))
+        .flat_map(|call| by_call(relation, &call, ways::ordering))
+        .collect()
 }
 
 fn of(relation: &Relation, clause: Node) -> Vec<Condition> {
-    if let Some(call) = Call::of(clause) {
+    if let Some(call) = OperatorCall::of(clause) {
         return by_call(relation, &call, ways::searching);
     }
     let tested = if let Some(test) = clause.cast::<pg_sys::NullTest>() {
@@ -111,7 +115,11 @@ fn by_btree(
 }
 
 /// One condition for each argument that is this table's, where the others are not.
-fn by_call(relation: &Relation, call: &Call, find: fn(&Relation, &Call, usize) -> Option<Ways>) -> Vec<Condition> {
+fn by_call(
+    relation: &Relation,
+    call: &OperatorCall,
+    find: fn(&Relation, &OperatorCall, usize) -> Option<Ways>,
+) -> Vec<Condition> {
     let counts = call.arguments.iter().map(|&argument| relation.count_columns(argument)).collect_vec();
     let condition = |position: usize| {
         let others = || (0..counts.len()).filter(|&other| other != position);

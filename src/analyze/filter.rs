@@ -5,11 +5,12 @@ use advisor::Filter;
 use itertools::Itertools;
 use pgrx::pg_sys::{self, BTEqualStrategyNumber, BoolExprType, NullTestType};
 
-use super::operand;
 use super::relation::Relation;
-use super::ways::{Call, btree_strategy};
+use super::ways::btree_strategy;
+use crate::pg::catalog;
+use crate::pg::expr::OperatorCall;
 use crate::pg::node::{Node, Ptr};
-use crate::pg::{catalog, text};
+use crate::whatif::operand::{self, is_round_number};
 
 const MOST_CATEGORIES: f64 = 20.0;
 /// In a small table every column has few values.
@@ -42,18 +43,6 @@ pub fn tested_boolean(clause: Node) -> Option<Node> {
     inner.unwrap_or(clause).cast::<pg_sys::Var>().map(Ptr::node)
 }
 
-/// Two significant digits at most, as in a limit that somebody chose.
-pub fn is_round_number(node: Node) -> bool {
-    let Some(constant) =
-        node.cast::<pg_sys::Const>().filter(|it| !it.constisnull && catalog::NUMBERS.contains(&it.consttype))
-    else {
-        return false;
-    };
-    // SAFETY: the datum has the constant's type.
-    let digits = unsafe { text::output(constant.consttype, constant.constvalue) }.replace(['-', '.'], "");
-    digits.trim_matches('0').len() <= 2
-}
-
 /// The tested expression, and whether the clause leaves it one value.
 fn classify(relation: &Relation, clause: Node, restrictions: &[Node]) -> Option<(Node, bool)> {
     if let Some(test) = clause.cast::<pg_sys::NullTest>() {
@@ -84,8 +73,8 @@ fn classify(relation: &Relation, clause: Node, restrictions: &[Node]) -> Option<
 }
 
 /// A column against a constant.
-fn comparison(clause: Node) -> Option<(Call, Node, Node)> {
-    let call = Call::of(clause).filter(|call| call.operator != pg_sys::Oid::INVALID)?;
+fn comparison(clause: Node) -> Option<(OperatorCall, Node, Node)> {
+    let call = OperatorCall::of(clause).filter(|call| call.operator != pg_sys::Oid::INVALID)?;
     let [left, right] = call.arguments[..] else { return None };
     let pair = |column: Node, constant: Node| {
         Some((column.bare().cast::<pg_sys::Var>()?.node(), constant.bare().cast::<pg_sys::Const>()?.node()))

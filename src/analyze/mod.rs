@@ -4,10 +4,8 @@
 mod condition;
 mod filter;
 mod mentions;
-pub mod operand;
-pub mod postgis;
 mod relation;
-pub mod ways;
+mod ways;
 
 use std::cell::RefCell;
 
@@ -21,7 +19,7 @@ use crate::pg::classes::Classes;
 use crate::pg::node::Ptr;
 use crate::pg::sandbox::Outcome;
 use crate::pg::{catalog, sandbox, text, version};
-use crate::whatif::{PlannedTable, Scenario, Statement};
+use crate::whatif::{PlannedTable, Scenario, Statement, operand};
 use relation::Relation;
 
 /// A statement under the indexes that exist.

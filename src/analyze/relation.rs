@@ -1,14 +1,13 @@
 //! One table in one query level, with the planner's knowledge of it.
 
-use std::ptr::null_mut;
-
 use advisor::Operand;
-use pgrx::pg_sys::{self, JoinType::JOIN_INNER, Oid};
+use pgrx::pg_sys::{self, Oid};
 
-use super::operand;
 use crate::pg::classes::Classes;
-use crate::pg::node::{Items, Node, Ptr, make_list};
+use crate::pg::node::{Items, Node, Ptr};
+use crate::pg::planner::ColumnStatistics;
 use crate::pg::{catalog, version};
+use crate::whatif::operand;
 
 pub struct Relation<'a> {
     pub root: Ptr<pg_sys::PlannerInfo>,
@@ -20,31 +19,14 @@ pub struct Relation<'a> {
     family_entry: u32,
 }
 
-#[derive(Clone, Copy)]
-pub struct Statistics {
-    /// `None` where the planner only guesses.
-    pub distinct: Option<f64>,
-    pub correlation: f64,
-}
-
 impl<'a> Relation<'a> {
     /// `None` for a table that cannot be indexed, or that the plan does not read after all.
     pub fn new(root: Ptr<pg_sys::PlannerInfo>, info: Ptr<pg_sys::RelOptInfo>, classes: &'a Classes) -> Option<Self> {
-        // SAFETY: the array has a place for every entry.
-        let entry = |number: u32| unsafe { Ptr::new(*root.simple_rte_array.add(number as usize)) };
-        let parent = |number: u32| {
-            let all = root.at(|it| it.append_rel_array)?;
-            // SAFETY: so has this one, where it exists.
-            unsafe { Ptr::new(*all.raw().add(number as usize)) }
-        };
-        let is_table = |&number: &u32| entry(number).is_some_and(|it| it.rtekind == pg_sys::RTEKind::RTE_RELATION);
-        let lineage =
-            std::iter::successors(Some(info.relid), |&child| parent(child).map(|it| it.parent_relid).filter(is_table));
-        let (own, family_entry) = (entry(info.relid)?, lineage.last()?);
-        // SAFETY: only reads the relation.
-        let is_read = !info.pathlist.is_null() && !unsafe { pg_sys::is_dummy_rel(info.raw()) };
-        let family = entry(family_entry)?.relid;
-        (is_read && catalog::is_indexable(own.relid, own.relkind)).then_some(Self {
+        let is_table = |&number: &u32| root.entry(number).is_some_and(|it| it.rtekind == pg_sys::RTEKind::RTE_RELATION);
+        let lineage = std::iter::successors(Some(info.relid), |&child| root.parent_of(child).filter(is_table));
+        let (own, family_entry) = (root.entry(info.relid)?, lineage.last()?);
+        let family = root.entry(family_entry)?.relid;
+        (info.is_read() && catalog::is_indexable(own.relid, own.relkind)).then_some(Self {
             root,
             info,
             table: own.relid,
@@ -98,33 +80,11 @@ impl<'a> Relation<'a> {
 
     /// Of all the clauses together.
     pub fn selectivity(&self, clauses: impl IntoIterator<Item = Node>) -> f64 {
-        // SAFETY: the planner's state outlives the planning.
-        unsafe {
-            pg_sys::clauselist_selectivity(
-                self.root.raw(),
-                make_list(clauses),
-                self.info.relid as _,
-                JOIN_INNER,
-                null_mut(),
-            )
-        }
+        self.root.selectivity(self.info, clauses)
     }
 
-    pub fn statistics(&self, expression: Node) -> Statistics {
-        let (mut data, mut slot, mut guessed) = (Default::default(), pg_sys::AttStatsSlot::default(), false);
-        // SAFETY: as above. The statistics are read before their release.
-        unsafe {
-            pg_sys::examine_variable(self.root.raw(), expression.raw(), self.info.relid as _, &mut data);
-            let distinct = pg_sys::get_variable_numdistinct(&mut data, &mut guessed);
-            let (kind, numbers) = (pg_sys::STATISTIC_KIND_CORRELATION as _, pg_sys::ATTSTATSSLOT_NUMBERS as _);
-            let analysed = !data.statsTuple.is_null();
-            let found = analysed && pg_sys::get_attstatsslot(&mut slot, data.statsTuple, kind, Oid::INVALID, numbers);
-            let correlation = if found && slot.nnumbers > 0 { f64::from(*slot.numbers).abs() } else { 0.0 };
-            if let Some(release) = data.freefunc.filter(|_| analysed) {
-                pg_sys::ffi::pg_guard_ffi_boundary(|| release(data.statsTuple));
-            }
-            Statistics { distinct: (analysed && !guessed).then_some(distinct), correlation }
-        }
+    pub fn statistics(&self, expression: Node) -> ColumnStatistics {
+        self.root.statistics(self.info, expression)
     }
 }
 

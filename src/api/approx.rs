@@ -2,37 +2,34 @@
 
 use approx::Interval;
 use itertools::Itertools;
-
 use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys::Oid;
 
-use super::arguments::{self, Array};
+use super::arguments;
 use crate::approximate::models::{self, Spec};
 use crate::approximate::{self, Question, Source};
-use crate::capture::Pause;
-use crate::pg::call::Call;
-use crate::pg::datum::Json;
+use crate::pg::function::ResultSet;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
+use crate::pg::types::Array;
+use crate::pg::types::{Json, Timestamp};
 use crate::pg::{self, catalog, spi, text};
-use crate::settings;
 
 const MOST_COLUMNS: usize = 64;
 
-pub fn approx(call: &Call) -> Outcome<()> {
-    let _pause = Pause::new();
-    let confidence = call
-        .argument::<f64>(1)
+pub fn approx(query: Option<String>, confidence: Option<f64>, rows: ResultSet) -> Outcome<()> {
+    let confidence = confidence
         .filter(|&it| it > 0.0 && it < 1.0)
         .ok_or_else(|| Message::bad_argument("confidence", "it is not between 0 and 1").hint("For 95%, pass 0.95."))?;
-    let question = question(call.argument(0))?;
+    let question = question(query)?;
     let emit = |key: &str, intervals: Vec<Option<Interval>>, source: Source| {
         for (wanted, it) in question.wanted.iter().zip(intervals) {
             let [estimate, low, high] = it.map_or([None; 3], |it| [it.estimate, it.low, it.high].map(Some));
-            call.emit(&[&Json(key), &wanted.name, &estimate, &low, &high, &source.name()]);
+            rows.push(&[&Json(key), &wanted.name, &estimate, &low, &high, &<&str>::from(source)]);
         }
     };
-    if settings::leaves_out_calibration() {
+    #[cfg(feature = "ablation")]
+    if crate::ablation::leaves_out_calibration() {
         approximate::uncalibrated(&question, confidence)?.into_iter().for_each(|it| emit(&it.0, it.1, Source::Model));
         return Ok(());
     }
@@ -46,17 +43,25 @@ pub fn approx(call: &Call) -> Outcome<()> {
 }
 
 /// What a coordinator asks of a shard. The last row is for the groups that have none.
-pub fn part(call: &Call) -> Outcome<()> {
-    let _pause = Pause::new();
+pub fn part(
+    query: Option<String>,
+    time_zone: Option<String>,
+    date_style: Option<String>,
+    rows: ResultSet,
+) -> Outcome<()> {
     let answer = sandbox::attempt(|| {
         sandbox::use_neutral_settings();
-        for (name, position) in [(c"TimeZone", 1), (c"DateStyle", 2)] {
-            sandbox::require(name, &text::encode(&call.argument::<String>(position).unwrap_or_default()));
+        for (name, value) in [(c"TimeZone", time_zone), (c"DateStyle", date_style)] {
+            sandbox::require(name, &text::encode(&value.unwrap_or_default()));
         }
-        approximate::answer(&question(call.argument(0))?)
+        approximate::answer(&question(query)?)
     })?;
     for (key, estimates) in answer.groups.into_iter().chain([(String::new(), answer.unseen)]) {
-        call.emit(&[&key, &answer.source.name(), &estimates.iter().flat_map(|it| it.to_numbers()).collect_vec()]);
+        rows.push(&[
+            &key,
+            &<&str>::from(answer.source),
+            &estimates.iter().flat_map(|it| it.to_numbers()).collect_vec(),
+        ]);
     }
     Ok(())
 }
@@ -68,15 +73,19 @@ fn question(text: Option<String>) -> Outcome<Question> {
     Question::parse(&sql)
 }
 
-pub fn train(call: &Call) -> Outcome<()> {
-    let _pause = Pause::new();
+pub fn train(
+    table: Option<Oid>,
+    names: Option<Array<String>>,
+    group_by: Option<Array<String>>,
+    rows: ResultSet,
+) -> Outcome<()> {
     pg::require_writable("stis_approx_train()")?;
-    let table = own_table(call.argument(0))?;
-    let columns = match call.argument(1) {
+    let table = own_table(table)?;
+    let columns = match names {
         Some(names) => columns(table, "columns", names)?,
         None => catalog::column_names(table),
     };
-    let spec = Spec::new(table, columns, self::columns(table, "group_by", call.argument(2).unwrap_or_default())?);
+    let spec = Spec::new(table, columns, self::columns(table, "group_by", group_by.unwrap_or_default())?);
     match spec.all_columns().count() {
         0 => {
             return Err(Message::bad_argument("columns", "it names no column")
@@ -86,7 +95,7 @@ pub fn train(call: &Call) -> Outcome<()> {
             .map_err(|it| it.hint("Train a model for each set of columns that are used together."))?,
     }
     for it in approximate::train(&spec)? {
-        call.emit(&[
+        rows.push(&[
             &catalog::relation_name(it.table),
             &it.id,
             &it.device,
@@ -99,16 +108,14 @@ pub fn train(call: &Call) -> Outcome<()> {
     Ok(())
 }
 
-pub fn drop_model(call: &Call) -> Outcome<()> {
-    let _pause = Pause::new();
+pub fn drop_model(table: Option<Oid>, id: Option<i32>) -> Outcome<()> {
     pg::require_writable("stis_approx_drop()")?;
     let fault = Message::new(ERRCODE_UNDEFINED_OBJECT, "the table has no such model")
         .hint("The view stis_approx_models lists them.");
-    models::remove(own_table(call.argument(0))?, call.argument(1))?.then_some(()).ok_or(fault)
+    models::remove(own_table(table)?, id)?.then_some(()).ok_or(fault)
 }
 
-pub fn list(call: &Call) -> Outcome<()> {
-    let _pause = Pause::new();
+pub fn list(rows: ResultSet) -> Outcome<()> {
     let is_visible = |spec: &Spec| {
         catalog::relation(spec.table).is_some() && (catalog::owns(spec.table, pg::current_role()) || spec.may_be_used())
     };
@@ -121,16 +128,16 @@ pub fn list(call: &Call) -> Outcome<()> {
         } else {
             "stale"
         };
-        let (rows, coverage) = ready.map(|it| (it.model.table_rows as i64, it.model.coverage)).unzip();
+        let (table_rows, coverage) = ready.map(|it| (it.model.table_rows as i64, it.model.coverage)).unzip();
         let coverage = coverage.filter(|it| it.is_finite());
-        call.emit(&[
+        rows.push(&[
             &spec.table,
             &spec.id,
             &spec.columns,
             &spec.group_by,
             &state,
-            &entry.trained_at,
-            &rows,
+            &entry.trained_at.map(Timestamp),
+            &table_rows,
             &entry.bytes,
             &coverage,
             &entry.device,

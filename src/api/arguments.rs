@@ -9,10 +9,9 @@ use pgrx::pg_sys::{self, Oid};
 use crate::advise::{self, Source};
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
+use crate::pg::types::Array;
 use crate::pg::{self, catalog, spi, text};
 use crate::whatif::{Definition, Hypothetical, Purpose, Workshop};
-
-pub type Array<T> = Vec<Option<T>>;
 
 const MOST_QUERIES: usize = 100_000;
 const MOST_INDEXES: usize = 10_000;
@@ -91,7 +90,7 @@ pub fn require_at_most(name: &str, count: usize, limit: usize) -> Outcome<()> {
 
 pub fn budget(size: &str) -> Outcome<u64> {
     let hint = "Give a size such as '500MB' or '2 GB'.";
-    let parse = || Ok(spi::single::<i64>("SELECT pg_size_bytes($1)", &[size]).unwrap_or(0));
+    let parse = || Ok(spi::single::<i64>("SELECT pg_size_bytes($1)", &[&size]).unwrap_or(0));
     let bytes = sandbox::neutral(pg::current_role(), parse).map_err(|fault| fault.in_argument("budget").hint(hint))?;
     u64::try_from(bytes).map_err(|_| Message::bad_argument("budget", "it is negative").hint(hint))
 }

@@ -4,14 +4,15 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use pgrx::PgSqlErrorCode::*;
+use pgrx::pg_sys::Interval;
 use schedule::Lane;
 
-use super::arguments::{self, Array};
-use crate::capture::Pause;
-use crate::pg::call::Call;
-use crate::pg::datum::Blob;
+use super::arguments;
+use crate::pg::function::ResultSet;
 use crate::pg::report::Message;
 use crate::pg::sandbox::Outcome;
+use crate::pg::types::Array;
+use crate::pg::types::{Blob, Timestamp};
 use crate::pg::{self, text};
 use crate::queue::{self, Channel, Handed, Name, Right, Wish, policy, receipts, sending, status};
 
@@ -20,89 +21,108 @@ const MOST_IN_A_BATCH: usize = 1_000_000;
 const DEFAULT_LEASE: Duration = Duration::from_secs(60);
 const LONGEST_LEASE: Duration = Duration::from_secs(30 * 86_400);
 
-pub fn send(call: &Call) -> Outcome<Option<i64>> {
-    Ok(send_all(call, vec![call.argument(1)])?.pop())
+pub fn send(
+    channel: Option<String>,
+    payload: Option<Blob>,
+    class: Option<String>,
+    urgency: Option<String>,
+) -> Outcome<Option<i64>> {
+    Ok(send_all(channel, vec![payload], class, urgency)?.pop())
 }
 
-pub fn send_batch(call: &Call) -> Outcome<Vec<i64>> {
-    let payloads: Array<Blob> = call.argument(1).unwrap_or_default();
+pub fn send_batch(
+    channel: Option<String>,
+    payloads: Option<Array<Blob>>,
+    class: Option<String>,
+    urgency: Option<String>,
+) -> Outcome<Vec<i64>> {
+    let payloads: Array<Blob> = payloads.unwrap_or_default();
     arguments::require_at_most("payloads", payloads.len(), MOST_IN_A_BATCH)?;
-    send_all(call, payloads)
+    send_all(channel, payloads, class, urgency)
 }
 
-fn send_all(call: &Call, payloads: Array<Blob>) -> Outcome<Vec<i64>> {
+fn send_all(
+    channel: Option<String>,
+    payloads: Array<Blob>,
+    class: Option<String>,
+    urgency: Option<String>,
+) -> Outcome<Vec<i64>> {
     pg::require_writable("stis_send()")?;
     let missing = || {
         Message::new(ERRCODE_NULL_VALUE_NOT_ALLOWED, "it is NULL").in_argument("payload").hint("An empty one is ''.")
     };
     let payloads: Vec<Blob> = payloads.into_iter().collect::<Option<_>>().ok_or_else(missing)?;
-    sending::send(&Name::new(call.argument(0))?, &payloads, &class(call.argument(2))?, urgency(call.argument(3))?)
+    sending::send(&Name::new(channel)?, &payloads, &class_name(class)?, urgent_lane(urgency)?)
 }
 
-pub fn access(call: &Call) -> Outcome<()> {
+pub fn access(channel: Option<String>, class: Option<String>) -> Outcome<()> {
     pg::require_writable("stis_access()")?;
-    sending::note_access(&Name::new(call.argument(0))?, &class(call.argument(1))?)
+    sending::note_access(&Name::new(channel)?, &class_name(class)?)
 }
 
-pub fn next(call: &Call) -> Outcome<()> {
+pub fn next(
+    channel: Option<String>,
+    batch: Option<i32>,
+    lease: Option<Interval>,
+    piece_bytes: Option<i32>,
+    rows: ResultSet,
+) -> Outcome<()> {
     pg::require_writable("stis_next()")?;
-    let items = positive("batch", call.argument(1))?.unwrap_or(1) as usize;
+    let items = positive("batch", batch)?.unwrap_or(1) as usize;
     arguments::require_at_most("batch", items, MOST_IN_A_BATCH)?;
-    let lease = call.argument(2).map_or(Ok(DEFAULT_LEASE), |it| arguments::duration("lease", it))?;
+    let lease = lease.map_or(Ok(DEFAULT_LEASE), |it| arguments::duration("lease", it))?;
     if lease > LONGEST_LEASE {
         return Err(Message::bad_argument("lease", "it is over 30 days").hint("Take a large item in pieces."));
     }
-    let wish = Wish { items, lease, piece_bytes: positive("piece_bytes", call.argument(3))? };
-    queue::take(&Name::new(call.argument(0))?, wish, |Handed { id, payload, class, level, range, size, tries }| {
+    let wish = Wish { items, lease, piece_bytes: positive("piece_bytes", piece_bytes)? };
+    queue::take(&Name::new(channel)?, wish, |Handed { id, payload, class, level, range, size, tries }| {
         let [level, start, upto, size, tries] =
             [level.number().into(), range.start, range.end, size, tries].map(|it| it as i32);
-        call.emit(&[&id, &payload, &class, &level, &start, &upto, &size, &tries]);
+        rows.push(&[&id, &payload, &class, &level, &start, &upto, &size, &tries]);
     })
 }
 
-pub fn ack(call: &Call) -> Outcome<bool> {
+pub fn ack(id: Option<i64>, upto: Option<i32>, channel: Option<String>) -> Outcome<bool> {
     pg::require_writable("stis_ack()")?;
-    let upto = call.argument::<i32>(1).map(|upto| upto as u32);
-    Ok(receipts::acknowledge(call.argument(0).as_slice(), upto, hinted_channel(call, 2)?.as_ref())? > 0)
+    let upto = upto.map(|upto| upto as u32);
+    Ok(receipts::acknowledge(id.as_slice(), upto, hinted_channel(channel)?.as_ref())? > 0)
 }
 
-pub fn ack_batch(call: &Call) -> Outcome<i32> {
+pub fn ack_batch(ids: Option<Array<i64>>, channel: Option<String>) -> Outcome<i32> {
     pg::require_writable("stis_ack_batch()")?;
-    let ids = call.argument::<Array<i64>>(0).into_iter().flatten().flatten().collect_vec();
+    let ids = ids.into_iter().flatten().flatten().collect_vec();
     arguments::require_at_most("ids", ids.len(), MOST_IN_A_BATCH)?;
-    Ok(receipts::acknowledge(&ids, None, hinted_channel(call, 1)?.as_ref())? as i32)
+    Ok(receipts::acknowledge(&ids, None, hinted_channel(channel)?.as_ref())? as i32)
 }
 
-pub fn retry(call: &Call) -> Outcome<bool> {
+pub fn retry(id: Option<i64>, channel: Option<String>) -> Outcome<bool> {
     pg::require_writable("stis_retry()")?;
-    receipts::retry(call.argument(0).unwrap_or(0), hinted_channel(call, 1)?.as_ref())
+    receipts::retry(id.unwrap_or(0), hinted_channel(channel)?.as_ref())
 }
 
-pub fn drop_channel(call: &Call) -> Outcome<()> {
-    let _pause = Pause::new();
+pub fn drop_channel(channel: Option<String>) -> Outcome<()> {
     pg::require_writable("stis_drop_channel()")?;
-    Channel::drop_named(&Name::new(call.argument(0))?)
+    Channel::drop_named(&Name::new(channel)?)
 }
 
-pub fn train(call: &Call) -> Outcome<()> {
-    let _pause = Pause::new();
+pub fn train(channel: Option<String>, rows: ResultSet) -> Outcome<()> {
     pg::require_writable("stis_train_channel()")?;
-    let table = Name::new(call.argument(0))?.require()?;
+    let table = Name::new(channel)?.require()?;
     Right::Manage.require(table)?;
     let (model, deliveries) = policy::train(table)?;
     let (rule_wait, policy_wait) =
         (Duration::from_secs_f64(model.rule_wait), Duration::from_secs_f64(model.policy_wait));
-    call.emit(&[&model.order.name(), &(deliveries as i32), &model.best_rule.name(), &rule_wait, &policy_wait]);
+    rows.push(&[&model.order.name(), &(deliveries as i32), &model.best_rule.name(), &rule_wait, &policy_wait]);
     Ok(())
 }
 
-pub fn backlog(call: &Call) -> Outcome<()> {
+pub fn backlog(rows: ResultSet) -> Outcome<()> {
     let (now, time) = (pg::clock(), |seconds: f64| Duration::try_from_secs_f64(seconds).ok());
     status::tallies(|channel, level, it, order| {
         let age = it.oldest_sent_at.and_then(|then| time(now.saturating_sub(then).max(0) as f64 / 1e6));
         let [mean, longest] = [it.seconds_waited / it.delivered as f64, it.longest_wait]
             .map(|seconds| time(seconds).filter(|_| it.delivered > 0));
-        call.emit(&[
+        rows.push(&[
             &channel,
             &i32::from(level.number()),
             &it.waiting,
@@ -118,15 +138,15 @@ pub fn backlog(call: &Call) -> Outcome<()> {
     })
 }
 
-pub fn set_aside(call: &Call) -> Outcome<()> {
+pub fn set_aside(rows: ResultSet) -> Outcome<()> {
     status::set_aside(|channel, it, sent_at| {
         let [level, delivered, tries] = [it.level.number().into(), it.range.start, it.tries].map(|it| it as i32);
-        call.emit(&[&channel, &it.id, &it.payload, &it.class, &level, &sent_at, &delivered, &tries]);
+        rows.push(&[&channel, &it.id, &it.payload, &it.class, &level, &Timestamp(sent_at), &delivered, &tries]);
     })
 }
 
-fn hinted_channel(call: &Call, position: usize) -> Outcome<Option<Name>> {
-    call.argument(position).map(|name| Name::new(Some(name))).transpose()
+fn hinted_channel(name: Option<String>) -> Outcome<Option<Name>> {
+    name.map(|name| Name::new(Some(name))).transpose()
 }
 
 fn positive(name: &str, number: Option<i32>) -> Outcome<Option<u32>> {
@@ -134,7 +154,7 @@ fn positive(name: &str, number: Option<i32>) -> Outcome<Option<u32>> {
     number.map(|number| if number > 0 { Ok(number as u32) } else { Err(fault()) }).transpose()
 }
 
-fn class(name: Option<String>) -> Outcome<String> {
+fn class_name(name: Option<String>) -> Outcome<String> {
     let name = name.as_deref().map(str::trim_ascii).filter(|name| !name.is_empty()).unwrap_or("default");
     match text::encode(name).count_bytes() {
         ..=LONGEST_CLASS => Ok(name.into()),
@@ -147,7 +167,7 @@ fn class(name: Option<String>) -> Outcome<String> {
 }
 
 /// The lane, unless it is the class's own.
-fn urgency(name: Option<String>) -> Outcome<Option<Lane>> {
+fn urgent_lane(name: Option<String>) -> Outcome<Option<Lane>> {
     let name = name.unwrap_or_default();
     match name.trim_ascii().to_ascii_lowercase().as_str() {
         "alarm" => Ok(Some(Lane::ALARMS)),

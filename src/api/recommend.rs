@@ -3,31 +3,37 @@
 use std::time::Instant;
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
+use pgrx::pg_sys::Interval;
 
 use super::arguments;
 use crate::advise::{self, Method, Order};
-use crate::capture::Pause;
 use crate::learn::models;
-use crate::pg::call::Call;
+use crate::pg::function::ResultSet;
 use crate::pg::report::Message;
 use crate::pg::sandbox::Outcome;
+use crate::pg::types::Array;
 
-pub fn recommend(call: &Call) -> Outcome<()> {
-    let (_pause, start) = (Pause::new(), Instant::now());
-    let budget_bytes = call.argument::<String>(0).as_deref().map(arguments::budget).transpose()?;
-    let (method, model) = (method(call.argument::<String>(3).as_deref().unwrap_or("auto"))?, models::load()?);
+pub fn recommend(
+    budget: Option<String>,
+    queries: Option<Array<String>>,
+    calls: Option<Array<f64>>,
+    method: Option<String>,
+    time_limit: Option<Interval>,
+    rows: ResultSet,
+) -> Outcome<()> {
+    let start = Instant::now();
+    let budget_bytes = budget.as_deref().map(arguments::budget).transpose()?;
+    let (method, model) = (method_named(method.as_deref().unwrap_or("auto"))?, models::load()?);
     if method == Method::Ddpg && model.is_none() {
         let fault = Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "\"ddpg\" needs a trained policy");
         return Err(fault.in_argument("method").hint("Call stis_train() first."));
     }
-    let deadline = call
-        .argument(4)
+    let deadline = time_limit
         .map(|it| arguments::duration("time_limit", it))
         .transpose()?
         .and_then(|limit| start.checked_add(limit));
-    let queries = call.argument(1);
     let is_own_traffic = queries.is_none();
-    let sources = arguments::sources(queries, call.argument(2))?;
+    let sources = arguments::sources(queries, calls)?;
     if sources.is_empty() && !is_own_traffic {
         Message::plain("no index to create: \"queries\" holds no statement with any calls").notice();
         return Ok(());
@@ -35,9 +41,9 @@ pub fn recommend(call: &Call) -> Outcome<()> {
     for (number, step) in
         (1_i32..).zip(advise::recommend(Order { sources, is_own_traffic, budget_bytes, deadline }, method, model)?)
     {
-        call.emit(&[
+        rows.push(&[
             &number,
-            &step.action,
+            &<&str>::from(step.action),
             &step.ddl,
             &step.table_name,
             &step.size_bytes,
@@ -49,7 +55,7 @@ pub fn recommend(call: &Call) -> Outcome<()> {
     Ok(())
 }
 
-fn method(name: &str) -> Outcome<Method> {
+fn method_named(name: &str) -> Outcome<Method> {
     match name.trim().to_ascii_lowercase().as_str() {
         "auto" => Ok(Method::Auto),
         "search" => Ok(Method::Search),

@@ -3,13 +3,12 @@
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
+use pgrx::pg_sys::Interval;
 use report::{Action, Plans, Report, Statement, Step, Trial};
 
 use super::arguments;
 use crate::advise::{self, Order, Outlook, Source};
-use crate::capture::Pause;
 use crate::learn::models;
-use crate::pg::call::Call;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, catalog, spi, text};
 use crate::settings;
@@ -30,10 +29,10 @@ const TRIALS: &str = "
     SELECT concat_ws(' ', table_name, definition), predicted_speedup, measured_speedup FROM stis_internal.stis_ledger
     WHERE predicted_speedup > 0 AND measured_speedup > 0 ORDER BY started_at DESC";
 
-pub fn report(call: &Call) -> Outcome<String> {
-    let (_pause, start) = (Pause::new(), Instant::now());
-    let budget_bytes = call.argument::<String>(0).as_deref().map(arguments::budget).transpose()?;
-    let limit = call.argument(1).map_or(Ok(DEFAULT_TIME_LIMIT), |it| arguments::duration("time_limit", it))?;
+pub fn report(budget: Option<String>, time_limit: Option<Interval>) -> Outcome<String> {
+    let start = Instant::now();
+    let budget_bytes = budget.as_deref().map(arguments::budget).transpose()?;
+    let limit = time_limit.map_or(Ok(DEFAULT_TIME_LIMIT), |it| arguments::duration("time_limit", it))?;
     let (sources, model, worker) = (advise::observed_sources()?, models::load()?, status::read()?);
     let curves = model.as_ref().map(|it| it.model.curves.clone()).unwrap_or_default();
     let statements = statements(&sources);
@@ -44,7 +43,8 @@ pub fn report(call: &Call) -> Outcome<String> {
         let single = |sql: &str| spi::single::<String>(sql, &[]).unwrap_or_default();
         let [used, budget] = [worker.used_bytes, budget_bytes.unwrap_or(worker.budget_bytes)].map(catalog::size_pretty);
         let saved: f64 = outlook.advice.choices.iter().map(|it| it.time_saved).sum();
-        let doing = worker.waiting_for.as_ref().map_or(worker.activity.into(), |what| format!("waiting for {what}"));
+        let doing =
+            worker.waiting_for.as_ref().map_or(worker.state.name().into(), |what| format!("waiting for {what}"));
         let cut_short = if outlook.advice.timed_out { ", found before time_limit" } else { "" };
         let step = |it: &advise::Step| Step {
             ddl: it.ddl.clone(),
@@ -58,7 +58,7 @@ pub fn report(call: &Call) -> Outcome<String> {
                 "SELECT format('Made by stis at %s, from what %I may see.', date_trunc('second', now()), current_user)",
             ),
             facts: vec![
-                ("Mode", settings::mode().name().into()),
+                ("Mode", <&str>::from(settings::mode()).into()),
                 ("Worker", doing),
                 ("Statements", statements.len().to_string()),
                 ("Budget in use", format!("{used} of {budget}")),

@@ -4,12 +4,11 @@ use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 
 use crate::capture;
-use crate::pg::call::Call;
+use crate::pg::function::ResultSet;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, catalog, text};
-use crate::whatif::parameters;
+use crate::pg::{self, catalog, parameters, text};
 
-pub fn workload(call: &Call) -> Outcome<()> {
+pub fn workload(rows: ResultSet) -> Outcome<()> {
     for entry in capture::visible_entries(capture::store().ok_or_else(capture::not_preloaded)?) {
         pg::check_for_interrupts();
         let Some(newest) = entry.samples.first() else { continue };
@@ -22,7 +21,7 @@ pub fn workload(call: &Call) -> Outcome<()> {
             .unique()
             .collect_vec();
         let (total, recent) = (entry.total, entry.recent);
-        call.emit(&[
+        rows.push(&[
             &(entry.identity.fingerprint as i64),
             &role,
             &text::decode(newest.text.trim_ascii()),
@@ -34,12 +33,13 @@ pub fn workload(call: &Call) -> Outcome<()> {
             &(total.rows_written as i64),
             &updated,
             &values,
+            &entry.query_id.map(|id| id.get().cast_signed()),
         ]);
     }
     Ok(())
 }
 
-pub fn reset(_: &Call) -> Outcome<()> {
+pub fn reset() -> Outcome<()> {
     let database = pg::current_database().to_u32();
     capture::store().ok_or_else(capture::not_preloaded)?.forget(|identity| identity.database == database);
     Ok(())

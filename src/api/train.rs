@@ -4,22 +4,28 @@ use std::time::Instant;
 
 use super::arguments;
 use crate::advise::Order;
-use crate::capture::Pause;
 use crate::learn;
-use crate::pg::call::Call;
+use crate::pg::function::ResultSet;
 use crate::pg::sandbox::Outcome;
+use crate::pg::types::Array;
 
-pub fn train(call: &Call) -> Outcome<()> {
-    let (_pause, start) = (Pause::new(), Instant::now());
+pub fn train(
+    budget: Option<String>,
+    queries: Option<Array<String>>,
+    calls: Option<Array<f64>>,
+    measure: Option<bool>,
+    rows: ResultSet,
+) -> Outcome<()> {
+    let start = Instant::now();
     crate::pg::require_writable("stis_train()")?;
-    let budget_bytes = call.argument::<String>(0).as_deref().map(arguments::budget).transpose()?;
-    let sources = arguments::sources(call.argument(1), call.argument(2))?;
+    let budget_bytes = budget.as_deref().map(arguments::budget).transpose()?;
+    let sources = arguments::sources(queries, calls)?;
     let order = Order { sources, is_own_traffic: false, budget_bytes, deadline: None };
-    let (model, device) = learn::train(order, call.argument(3).unwrap_or(false))?;
+    let (model, device) = learn::train(order, measure.unwrap_or(false))?;
     let (accuracy, proof) = (model.accuracy, model.proof);
     let timed = |figure: f64| (proof.timings > 0).then_some(figure);
     let measured = |figure: f64| (accuracy.samples > 0).then_some(figure);
-    call.emit(&[
+    rows.push(&[
         &device,
         &start.elapsed().as_secs_f64(),
         &(accuracy.samples as i64),

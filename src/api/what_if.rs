@@ -2,24 +2,28 @@
 
 use advisor::workload::Clock;
 use itertools::Itertools;
+use pgrx::pg_sys::Oid;
 
 use super::arguments;
 use crate::advise::Workload;
-use crate::capture::Pause;
 use crate::learn::models;
-use crate::pg::call::Call;
+use crate::pg::function::ResultSet;
 use crate::pg::sandbox::Outcome;
+use crate::pg::types::Array;
 use crate::pg::{self, catalog, text};
 use crate::whatif::{Planned, Scenario, Statement, Workshop};
 
-pub fn what_if(call: &Call) -> Outcome<()> {
-    let _pause = Pause::new();
+pub fn what_if(
+    indexes: Option<Array<String>>,
+    queries: Option<Array<String>>,
+    hide: Option<Array<Oid>>,
+    rows: ResultSet,
+) -> Outcome<()> {
     let mut workshop = Workshop::new()?;
-    let (indexes, hidden) =
-        (arguments::indexes(call.argument(0), &mut workshop)?, arguments::hidden(call.argument(2))?);
+    let (indexes, hidden) = (arguments::indexes(indexes, &mut workshop)?, arguments::hidden(hide)?);
     let indexes = indexes.iter().collect_vec();
     let scenario = Scenario::new(&indexes, &hidden);
-    let mut workload = Workload::load(arguments::sources(call.argument(1), None)?, Vec::new(), &workshop, None);
+    let mut workload = Workload::load(arguments::sources(queries, None)?, Vec::new(), &workshop, None);
     // A model's timings are all of adding indexes to those that exist.
     workload.consult(models::load_timed()?.filter(|_| hidden.is_empty()));
     let (clock, changed) = (Clock::calibrated_on(workload.statements.iter()), scenario.tables());
@@ -55,20 +59,23 @@ pub fn what_if(call: &Call) -> Outcome<()> {
             Ok((figures, used)) => (figures.map(Some), Some(used.into_iter().unique().collect_vec()), None),
             Err(cause) => ([None; 4], None, Some(cause.text)),
         };
-        call.emit(&[&source.text, &source.calls, &figures[0], &figures[1], &figures[2], &figures[3], &used, &cause]);
+        rows.push(&[&source.text, &source.calls, &figures[0], &figures[1], &figures[2], &figures[3], &used, &cause]);
     }
     Ok(())
 }
 
-pub fn explain(call: &Call) -> Outcome<()> {
-    let _pause = Pause::new();
-    let sql = arguments::one_statement(call.argument(0))?;
+pub fn explain(
+    query: Option<String>,
+    indexes: Option<Array<String>>,
+    hide: Option<Array<Oid>>,
+    rows: ResultSet,
+) -> Outcome<()> {
+    let sql = arguments::one_statement(query)?;
     let mut workshop = Workshop::new()?;
-    let (indexes, hidden) =
-        (arguments::indexes(call.argument(1), &mut workshop)?, arguments::hidden(call.argument(2))?);
+    let (indexes, hidden) = (arguments::indexes(indexes, &mut workshop)?, arguments::hidden(hide)?);
     let indexes = indexes.iter().collect_vec();
     let scenario = Scenario::new(&indexes, &hidden);
     let plan = Statement::given(&sql).plan(scenario, |planned| Ok(planned.explain()));
-    plan.map_err(|fault| fault.in_argument("query"))?.lines().for_each(|line| call.emit(&[&line]));
+    plan.map_err(|fault| fault.in_argument("query"))?.lines().for_each(|line| rows.push(&[&line]));
     Ok(())
 }

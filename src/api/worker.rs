@@ -2,26 +2,26 @@
 
 use pgrx::pg_sys::Oid;
 
-use crate::capture::{self, Pause};
-use crate::pg::call::Call;
+use crate::capture;
+use crate::pg::function::ResultSet;
 use crate::pg::report::Message;
 use crate::pg::sandbox::Outcome;
+use crate::pg::types::Timestamp;
 use crate::settings;
 use crate::worker::{requests, status};
 
-pub fn status(call: &Call) -> Outcome<()> {
-    let _pause = Pause::new();
+pub fn status(rows: ResultSet) -> Outcome<()> {
     let (store, worker, model) = (capture::store(), status::read()?, crate::learn::models::summary()?);
     let statements = store.map(|store| capture::visible_entries(store).len() as i64);
     let losses = store.map(|store| store.losses());
-    call.emit(&[
-        &settings::mode().name(),
-        &worker.activity,
+    rows.push(&[
+        &<&str>::from(settings::mode()),
+        &worker.state.name(),
         &worker.tuner,
         &worker.waiting_for,
         &worker.drift,
-        &worker.last_look,
-        &worker.last_review,
+        &worker.last_look.map(Timestamp),
+        &worker.last_review.map(Timestamp),
         &(worker.budget_bytes as i64),
         &(worker.used_bytes as i64),
         &(store.is_some() && settings::mode() != settings::Mode::Off),
@@ -39,20 +39,18 @@ pub fn status(call: &Call) -> Outcome<()> {
     Ok(())
 }
 
-pub fn apply(_: &Call) -> Outcome<()> {
+pub fn apply() -> Outcome<()> {
     requests::apply()
 }
 
-pub fn revert(call: &Call) -> Outcome<()> {
-    let _pause = Pause::new();
-    requests::revert(index(call)?)
+pub fn revert(index: Option<Oid>) -> Outcome<()> {
+    requests::revert(required(index)?)
 }
 
-pub fn keep(call: &Call) -> Outcome<()> {
-    let _pause = Pause::new();
-    requests::keep(index(call)?)
+pub fn keep(index: Option<Oid>) -> Outcome<()> {
+    requests::keep(required(index)?)
 }
 
-fn index(call: &Call) -> Outcome<Oid> {
-    call.argument(0).ok_or_else(|| Message::bad_argument("index", "it is NULL").hint("Pass a name from stis_indexes."))
+fn required(index: Option<Oid>) -> Outcome<Oid> {
+    index.ok_or_else(|| Message::bad_argument("index", "it is NULL").hint("Pass a name from stis_indexes."))
 }

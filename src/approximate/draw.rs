@@ -10,14 +10,14 @@ use pgrx::pg_sys::{self, Oid};
 
 use super::models::Spec;
 use super::table::Table;
-use crate::analyze::postgis;
-use crate::learn::trainer;
 use crate::pg::evaluator::{Evaluator, Program};
 use crate::pg::heap::{Heap, Place};
+use crate::pg::postgis;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, catalog, executor, text};
 use crate::settings;
+use crate::trainer;
 
 const MOST_ROWS: usize = 400_000;
 /// Fewer rows are drawn where they would have more values than this.

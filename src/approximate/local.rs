@@ -8,11 +8,12 @@ use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 use super::matcher::Matcher;
 use super::models::{self, Ready};
 use super::table::{Change, Pages, Table, page_count};
-use super::{Answer, Intervals, Question, Source};
+use super::{Answer, Question, Source};
 use crate::pg::evaluator::Evaluator;
 use crate::pg::heap::Heap;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
+use crate::pg::types::ToSql;
 use crate::pg::{self, catalog, spi};
 
 /// Of the pages that are newer than a model, and of a whole table.
@@ -36,7 +37,8 @@ pub fn estimate(question: &Question, table: &Table) -> Option<Vec<Answer>> {
 }
 
 /// The paper's interval, for the benchmarks. Empty without a model.
-pub fn uncalibrated(question: &Question, table: &Table, confidence: f64) -> Outcome<Intervals> {
+#[cfg(feature = "ablation")]
+pub fn uncalibrated(question: &Question, table: &Table, confidence: f64) -> Outcome<super::Intervals> {
     sandbox::attempt(|| {
         let (Some((ready, _)), mut matcher) = (best_model(question, table)?, Matcher::new(question)) else {
             return Ok(Vec::new());
@@ -179,7 +181,7 @@ pub fn exact(question: &Question) -> Outcome<Answer> {
     };
     let groups = sandbox::attempt(|| {
         sandbox::set(c"standard_conforming_strings", Some(c"on"));
-        Ok(spi::map(&sql, &question.groups.iter().map(|it| it.0.as_str()).collect_vec(), read))
+        Ok(spi::map(&sql, &question.groups.iter().map(|it| &it.0 as &dyn ToSql).collect_vec(), read))
     })?;
     if groups.len() > MOST_GROUPS {
         let fault = Message::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, format!("it has over {MOST_GROUPS} groups"));

@@ -10,21 +10,22 @@ mod table;
 
 use std::time::Instant;
 
-use approx::{Estimate, Interval, Model};
+use approx::{Estimate, Model};
 use itertools::Itertools;
 use pgrx::PgSqlErrorCode::ERRCODE_WRONG_OBJECT_TYPE;
 use pgrx::pg_sys::Oid;
 
-use crate::learn::trainer;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, catalog, spi, text};
+use crate::pg::{self, catalog, spi};
+use crate::trainer;
 use models::{Entry, Spec};
 pub use question::Question;
 pub use table::Table;
 
 /// An answer in parts is named by the last of these that one of them has.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum Source {
     Exact,
     Model,
@@ -40,7 +41,8 @@ pub struct Answer {
 }
 
 /// For each group, and each aggregate.
-type Intervals = Vec<(String, Vec<Option<Interval>>)>;
+#[cfg(feature = "ablation")]
+type Intervals = Vec<(String, Vec<Option<approx::Interval>>)>;
 
 pub struct Trained {
     pub table: Oid,
@@ -52,23 +54,13 @@ pub struct Trained {
     pub coverage: Option<f64>,
 }
 
-impl Source {
-    pub fn name(self) -> &'static str {
-        ["exact", "model", "sample"][self as usize]
-    }
-
-    fn named(name: &str) -> Self {
-        [Self::Exact, Self::Model].into_iter().find(|it| it.name() == name).unwrap_or(Self::Sample)
-    }
-}
-
 /// The groups are in the order of their JSON.
 pub fn answer(question: &Question) -> Outcome<Answer> {
     let parts = open(question)?.and_then(|table| estimate(question, &table));
     let parts = parts.map_or_else(|| local::exact(question).map(|it| vec![it]), Ok)?;
     let groups =
         parts.iter().enumerate().flat_map(|(part, it)| it.groups.iter().map(move |group| (part, group))).collect_vec();
-    let ranks = ranks(&groups.iter().map(|it| it.1.0.clone()).collect_vec())?;
+    let ranks = ranks(groups.iter().map(|it| it.1.0.clone()).collect())?;
     let (may_merge, ranked) =
         (question.has_plain_groups(), ranks.into_iter().zip(groups).sorted_by_key(|it| it.0).collect_vec());
     let merged = ranked.chunk_by(|a, b| may_merge && a.0 == b.0).map(|equals| {
@@ -86,16 +78,17 @@ fn sum<'a>(parts: impl Iterator<Item = &'a Vec<Estimate>>) -> Vec<Estimate> {
 }
 
 /// Equal JSON has the same.
-fn ranks(keys: &[String]) -> Outcome<Vec<i64>> {
+fn ranks(keys: Vec<String>) -> Outcome<Vec<i64>> {
     if keys.iter().all_equal() {
         return Ok(vec![0; keys.len()]);
     }
     let sql =
         "SELECT dense_rank() OVER (ORDER BY key) FROM unnest($1::jsonb[]) WITH ORDINALITY k(key, place) ORDER BY place";
-    sandbox::neutral(pg::current_role(), || Ok(spi::map(sql, &[&text::array(keys)], |row| row.get(0))))
+    sandbox::neutral(pg::current_role(), || Ok(spi::map(sql, &[&keys], |row| row.get(0))))
 }
 
 /// The paper's, for the benchmarks.
+#[cfg(feature = "ablation")]
 pub fn uncalibrated(question: &Question, confidence: f64) -> Outcome<Intervals> {
     open(question)?.map_or(Ok(Vec::new()), |table| local::uncalibrated(question, &table, confidence))
 }

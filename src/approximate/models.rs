@@ -9,9 +9,10 @@ use itertools::Itertools;
 use neural::job::Checkpoint;
 use pgrx::pg_sys::{Datum, Oid};
 
-use crate::pg::datum::{Bytes, Held, Layout};
+use crate::pg::datum::{Held, Layout};
 use crate::pg::sandbox::Outcome;
-use crate::pg::{self, catalog, spi, text};
+use crate::pg::types::{Array, Bytes, Timestamp, ToSql};
+use crate::pg::{self, catalog, spi};
 
 const SPECS: &str = "stis_internal.stis_approx_specs";
 const DATA: &str = "stis_internal.stis_approx_data";
@@ -81,15 +82,12 @@ impl Spec {
     pub fn store(&self, trained: &Checkpoint) -> Outcome<()> {
         remove(self.table, Some(self.id))?;
         tidy()?;
-        let (rel, id) = (self.table.to_u32(), self.id);
         let sql = format!(
-            "WITH spec AS (INSERT INTO {SPECS} (table_name, id, columns, group_by) VALUES ({rel}::regclass, {id}, $1::text[], $2::text[]))
-             INSERT INTO {DATA} (rel, id, device, model) VALUES ({rel}, {id}, $3, $4::bytea)"
+            "WITH spec AS (INSERT INTO {SPECS} (table_name, id, columns, group_by) VALUES ($1::regclass, $2, $3, $4))
+             INSERT INTO {DATA} (rel, id, device, model) VALUES ($1, $2, $5, $6)"
         );
-        let [columns, group_by] = [&self.columns, &self.group_by].map(|names| text::array(names));
-        with_tables(|| {
-            drop(spi::change(&sql, &[&columns, &group_by, &trained.place, &spi::bytea(&trained.state)], |_| ()))
-        })
+        let Self { table, id, columns, group_by } = self;
+        with_tables(|| spi::run(&sql, &[table, id, columns, group_by, &trained.place, &&trained.state[..]]))
     }
 }
 
@@ -100,9 +98,9 @@ impl Entry {
         if let Some(ready) = CACHE.with_borrow(|cache| cache.iter().find(|it| it.0 == key).map(|it| it.1.clone())) {
             return Ok(Some(ready));
         }
-        let (rel, id) = (self.spec.table.to_u32(), self.spec.id);
-        let sql = format!("SELECT model FROM {DATA} WHERE rel = {rel} AND id = {id} ORDER BY trained_at DESC LIMIT 1");
-        let model = with_tables(|| spi::map(&sql, &[], |row| Model::from_bytes(&row.get::<Bytes>(0).0).ok()).pop())?;
+        let sql = format!("SELECT model FROM {DATA} WHERE (rel, id) = ($1, $2) ORDER BY trained_at DESC LIMIT 1");
+        let read = |row: spi::Row| Model::from_bytes(&row.get::<Bytes>(0).0).ok();
+        let model = with_tables(|| spi::map(&sql, &[&self.spec.table, &self.spec.id], read).pop())?;
         let Some(model) =
             model.flatten().filter(|it| it.origin.columns.iter().all(|it| catalog::type_row(it.1.into()).is_some()))
         else {
@@ -142,16 +140,21 @@ pub fn list(table: Option<Oid>) -> Outcome<Vec<Entry>> {
     }
     let sql = format!(
         "SELECT c.oid, id, columns, group_by, trained_at, device, octet_length(model)::int8 FROM {WITH_TABLES}
-         WHERE c.oid = {} ORDER BY trained_at DESC NULLS LAST",
-        table.map_or("c.oid".into(), |table| table.to_u32().to_string())
+         WHERE c.oid = coalesce($1, c.oid) ORDER BY trained_at DESC NULLS LAST"
     );
     let entry = |row: spi::Row| {
-        let [columns, group_by] = [2, 3].map(|at| row.get::<Vec<Option<String>>>(at).into_iter().flatten().collect());
+        let [columns, group_by] = [2, 3].map(|at| row.get::<Array<String>>(at).into_iter().flatten().collect());
         let spec = Spec { table: row.get(0), id: row.get(1), columns, group_by };
-        Entry { spec, trained_at: row.optional(4), device: row.optional(5), bytes: row.optional(6) }
+        Entry {
+            spec,
+            trained_at: row.optional(4).map(|Timestamp(time)| time),
+            device: row.optional(5),
+            bytes: row.optional(6),
+        }
     };
     // Two sessions can store the same model at once.
-    let entries = with_tables(|| spi::map(&sql, &[], entry))?.into_iter().unique_by(|it| (it.spec.table, it.spec.id));
+    let entries =
+        with_tables(|| spi::map(&sql, &[&table], entry))?.into_iter().unique_by(|it| (it.spec.table, it.spec.id));
     Ok(entries.collect_vec().into_iter().rev().collect())
 }
 
@@ -161,8 +164,7 @@ pub fn are_any() -> Outcome<bool> {
 
 /// One model of the table, or all. Returns whether there was one.
 pub fn remove(table: Oid, id: Option<i32>) -> Outcome<bool> {
-    let id = id.map_or("id".into(), |id| id.to_string());
-    delete_where(&format!("c.oid = {} AND id = {id}", table.to_u32()))
+    delete_where("(c.oid, id) = ($1, coalesce($2, id))", &[&table, &id])
 }
 
 /// Removes the models of dropped tables, and follows those that were renamed.
@@ -170,14 +172,14 @@ pub fn tidy() -> Outcome<()> {
     let sql = format!(
         "UPDATE {SPECS} s SET table_name = rel::regclass FROM {DATA} d WHERE d.id = s.id AND table_name <> rel::regclass::text"
     );
-    delete_where("c.oid IS NULL")?;
-    with_tables(|| drop(spi::change(&sql, &[], |_| ())))
+    delete_where("c.oid IS NULL", &[])?;
+    with_tables(|| spi::run(&sql, &[]))
 }
 
-fn delete_where(condition: &str) -> Outcome<bool> {
+fn delete_where(condition: &str, arguments: &[&dyn ToSql]) -> Outcome<bool> {
     let sql = format!(
         "WITH gone AS (SELECT id FROM {WITH_TABLES} WHERE {condition}), data AS (DELETE FROM {DATA} WHERE id IN (TABLE gone))
          DELETE FROM {SPECS} WHERE id IN (TABLE gone) RETURNING id"
     );
-    with_tables(|| !spi::change(&sql, &[], |_| ()).is_empty())
+    with_tables(|| spi::finds_any(&sql, arguments))
 }

@@ -134,7 +134,7 @@ impl Question {
             let groups =
                 self.groups.iter().map(|(name, node)| format!("{} AS {}", print(*node), text::quote_identifier(name)));
             let results = self.wanted.iter().map(|it| call(["count", "sum", "avg"][it.aggregate as usize], it));
-            let counts = self.wanted.iter().filter(|_| with_counts).map(|it| call("count", it));
+            let counts = if with_counts { &self.wanted[..] } else { &[] }.iter().map(|it| call("count", it));
             Ok(format!(
                 "SELECT {} FROM {table_name} t WHERE {}{}{}",
                 groups.chain(results).chain(counts).join(", "),

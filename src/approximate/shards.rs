@@ -5,9 +5,9 @@ use pgrx::pg_sys::{self, Oid};
 
 use super::models::Spec;
 use super::{Answer, Question, Source, Trained};
-use crate::analyze::postgis;
 use crate::pg::foreign::{Remote, Row};
 use crate::pg::node::Node;
+use crate::pg::postgis;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{catalog, text};
 
@@ -41,7 +41,7 @@ pub fn ask(shard: Remote, question: &Question) -> Outcome<Answer> {
     );
     let mut source = Source::Exact;
     let read = |row: Row| {
-        source = source.max(Source::named(&row.get::<String>(1).unwrap_or_default()));
+        source = source.max(row.get::<String>(1).and_then(|name| name.parse().ok()).unwrap_or(Source::Sample));
         let numbers: Vec<f64> = row.get::<Vec<Option<f64>>>(2).into_iter().flatten().flatten().collect();
         assert_eq!(numbers.len(), Estimate::NUMBERS * question.wanted.len(), "the shard has another release of stis");
         (row.get(0).unwrap_or_default(), numbers.as_chunks().0.iter().copied().map(Estimate::from_numbers).collect())

@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use approx::Model;
 use approx::model::{Leaf, Origin};
-use itertools::Itertools;
 use pgrx::pg_sys::{self, Oid};
 use traffic::Microseconds;
 
 use crate::pg::foreign::Remote;
 use crate::pg::heap::Heap;
 use crate::pg::sandbox::{self, Outcome};
+use crate::pg::types::Timestamp;
 use crate::pg::{self, catalog, spi};
 
 /// A model whose table has gained this share of its pages is not used. Up to it, the new pages are sampled.
@@ -28,8 +28,8 @@ const LEAVES: &str = "
            pg_stat_get_tuples_updated(c.oid) + pg_stat_get_xact_tuples_updated(c.oid)
                + pg_stat_get_tuples_deleted(c.oid) + pg_stat_get_xact_tuples_deleted(c.oid),
            CASE WHEN current_setting('track_counts')::bool AND NOT pg_is_in_recovery()
-               THEN greatest(pg_stat_get_db_stat_reset_time($2::oid), pg_stat_get_bgwriter_stat_reset_time()) END
-    FROM pg_class c WHERE c.oid = ANY ($1::oid[]) ORDER BY 1";
+               THEN greatest(pg_stat_get_db_stat_reset_time($2), pg_stat_get_bgwriter_stat_reset_time()) END
+    FROM pg_class c WHERE c.oid = ANY ($1) ORDER BY 1";
 
 pub struct Table {
     pub oid: Oid,
@@ -62,26 +62,24 @@ impl Table {
         catalog::lock(oid);
         for member in if is_only { vec![oid] } else { catalog::with_descendants(oid) } {
             catalog::lock(member);
-            let Some(row) = catalog::relation(member).filter(|_| !catalog::is_temporary(member)) else {
-                return Ok(None);
-            };
+            let Some(row) = catalog::relation(member) else { return Ok(None) };
             match row.relkind as u8 {
+                _ if catalog::is_temporary(member) => return Ok(None),
                 pg_sys::RELKIND_PARTITIONED_TABLE => {}
-                _ if row.relam == pg_sys::HEAP_TABLE_AM_OID && row.relispopulated => local.push(member.to_u32()),
+                _ if row.relam == pg_sys::HEAP_TABLE_AM_OID && row.relispopulated => local.push(member),
                 pg_sys::RELKIND_FOREIGN_TABLE if let Some(shard) = Remote::of(member) => shards.push(shard),
                 _ => return Ok(None),
             }
         }
-        let (list, database) = (format!("{{{}}}", local.iter().join(",")), pg::current_database().to_u32().to_string());
         let mut counters_since = None;
         let leaf = |row: spi::Row| {
-            counters_since = row.optional(5);
+            counters_since = row.optional(5).map(|Timestamp(time)| time);
             let [table, file] = [0, 1].map(|column| row.get::<Oid>(column).to_u32());
             Leaf { table, file, pages: row.get::<i64>(2) as u32, inserted: row.get(3), updated_or_deleted: row.get(4) }
         };
         let leaves = sandbox::neutral(pg::current_role(), || {
             sandbox::set(c"stats_fetch_consistency", Some(c"none"));
-            Ok(spi::map(LEAVES, &[&list, &database], leaf))
+            Ok(spi::map(LEAVES, &[&local, &pg::current_database()], leaf))
         })?;
         Ok(Some(Self { oid, leaves, shards, counters_since }))
     }

@@ -2,14 +2,12 @@
 //!
 //! Each node hashes to a value of its own, so a cast of a constant, or an array of them, can hash as a constant does.
 
-use std::ffi::c_void;
-
 use pgrx::pg_sys::{self, NodeTag, Oid};
 
 use crate::pg::catalog;
-use crate::pg::ffi::unguarded;
 use crate::pg::node::{Node, Ptr};
-use crate::pg::version::{self, expression_tree_walker, query_tree_walker};
+use crate::pg::version;
+use crate::pg::walker::Visitor;
 
 /// Looking at the worker's views is not traffic.
 const OWN_TABLES: [&std::ffi::CStr; 2] = [c"stis_log", c"stis_ledger"];
@@ -35,9 +33,7 @@ pub fn of(query: Ptr<pg_sys::Query>, on_parameter: &mut dyn FnMut(Ptr<pg_sys::Pa
 
 /// Of a COPY FROM that is about to run. This raises only where the COPY itself would, over the table's schema.
 pub fn of_load(table: Ptr<pg_sys::RangeVar>) -> Option<u64> {
-    let (lock, flags) = (pg_sys::NoLock as _, pg_sys::RVROption::RVR_MISSING_OK);
-    // SAFETY: a catalog look-up.
-    let oid = unsafe { pg_sys::RangeVarGetRelidExtended(table.raw(), lock, flags, None, std::ptr::null_mut()) };
+    let oid = catalog::find_relation(table);
     let is_traffic = catalog::is_indexable(oid, catalog::relation(oid)?.relkind) && !catalog::is_temporary(oid);
     is_traffic.then(|| mix(NodeTag::T_CopyStmt as u64, oid.to_u32()))
 }
@@ -50,13 +46,11 @@ fn mix_bytes(hash: u64, bytes: impl Iterator<Item = u8>) -> u64 {
     bytes.take_while(|&byte| byte != 0).fold(hash, mix)
 }
 
-unsafe extern "C-unwind" fn visit(node: *mut pg_sys::Node, walk: *mut c_void) -> bool {
-    // SAFETY: the walkers pass null or a node, and the context that they were given.
-    if let (Some(node), walk) = unsafe { (Ptr::new(node), &mut *walk.cast::<Walk>()) } {
-        let hash = walk.hash;
-        walk.hash = mix(hash, walk.node(node));
+impl Visitor for Walk<'_> {
+    fn visit(&mut self, node: Node) {
+        let hash = self.hash;
+        self.hash = mix(hash, self.node(node));
     }
-    false
 }
 
 impl Walk<'_> {
@@ -145,8 +139,7 @@ impl Walk<'_> {
 
     fn children(&mut self, node: Node, seed: u64) -> u64 {
         self.hash = seed;
-        // SAFETY: `visit` expects this context.
-        unsafe { expression_tree_walker(node.raw(), visit, (&raw mut *self).cast()) };
+        self.visit_children(node);
         self.hash
     }
 
@@ -179,9 +172,7 @@ impl Walk<'_> {
             hash = mix(hash, self.node(entry));
         }
         self.hash = hash;
-        let flags = pg_sys::QTW_IGNORE_RANGE_TABLE | pg_sys::QTW_EXAMINE_SORTGROUP;
-        // SAFETY: `visit` expects this context.
-        unsafe { query_tree_walker(query.raw(), visit, (&raw mut *self).cast(), flags as i32) };
+        self.visit_clauses(query);
         self.hash
     }
 
@@ -208,25 +199,15 @@ impl Walk<'_> {
 
 /// A temporary table goes by its name, or each session's copy would fill the store with a new statement.
 fn table_identity(entry: Ptr<pg_sys::RangeTblEntry>) -> u64 {
-    let (mut schema, mut toast_schema) = (Oid::INVALID, Oid::INVALID);
-    // SAFETY: the table is locked, so the look-up finds it.
-    let temporary = unsafe {
-        unguarded::GetTempNamespaceState(&mut schema, &mut toast_schema);
-        schema != Oid::INVALID && unguarded::get_rel_persistence(entry.relid) as u8 == pg_sys::RELPERSISTENCE_TEMP
-    };
-    let alias = entry.at(|it| it.eref).filter(|_| temporary);
-    let name = alias.as_ref().and_then(|alias| alias.string(|it| it.aliasname));
-    name.map_or(entry.relid.to_u32().into(), |name| mix_bytes(0, name.to_bytes().iter().copied()))
+    if catalog::is_temporary_in_this_session(entry.relid)
+        && let Some(alias) = entry.at(|it| it.eref)
+        && let Some(name) = alias.string(|it| it.aliasname)
+    {
+        return mix_bytes(0, name.to_bytes().iter().copied());
+    }
+    entry.relid.to_u32().into()
 }
 
 fn operator_name(operator: Oid) -> u64 {
-    // SAFETY: the row is read before its release.
-    unsafe {
-        let tuple = unguarded::SearchSysCache1(pg_sys::SysCacheIdentifier::OPEROID as i32, operator.to_u32() as usize);
-        let Some(header) = tuple.as_ref().map(|tuple| tuple.t_data) else { return 0 };
-        let row = header.byte_add((*header).t_hoff.into()).cast::<pg_sys::FormData_pg_operator>();
-        let hash = mix_bytes(0, (*row).oprname.data.iter().map(|&byte| byte as u8));
-        unguarded::ReleaseSysCache(tuple);
-        hash
-    }
+    catalog::with_operator_name(operator, |name| mix_bytes(0, name.data.iter().map(|&byte| byte as u8))).unwrap_or(0)
 }

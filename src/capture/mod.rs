@@ -11,46 +11,24 @@ mod tag;
 mod textless;
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_char, c_int};
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use pgrx::pg_sys;
 use traffic::{Entry, Execution, Identity, Store, Ticket};
 
-use crate::pg::ffi::unguarded;
+use crate::pg::hooks::UtilityCall;
 use crate::pg::node::Ptr;
 use crate::pg::report::Message;
-use crate::{pg, settings, whatif, worker};
-pub use sample::LONGEST_TEXT;
-pub use shared::store;
-
-struct PreviousHooks {
-    analyze: pg_sys::post_parse_analyze_hook_type,
-    planner: pg_sys::planner_hook_type,
-    run: pg_sys::ExecutorRun_hook_type,
-    utility: pg_sys::ProcessUtility_hook_type,
-}
-
-static PREVIOUS: OnceLock<PreviousHooks> = OnceLock::new();
+use crate::pg::text::QueryText;
+use crate::{pg, settings};
+pub use fingerprint::of_load as fingerprint_of_load;
+pub use shared::{reserve_shared_memory, store};
+pub use tag::Tag;
 
 thread_local! {
     /// All the time that this backend has counted. What it grows by during a statement belongs to nested ones.
     static COUNTED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
     static PAUSED: Cell<bool> = const { Cell::new(false) };
-}
-
-pub fn install() {
-    shared::install();
-    // SAFETY: the postmaster is loading libraries, so nothing else uses the hooks.
-    PREVIOUS.get_or_init(|| unsafe {
-        PreviousHooks {
-            analyze: (&raw mut pg_sys::post_parse_analyze_hook).replace(Some(after_analysis)),
-            planner: (&raw mut pg_sys::planner_hook).replace(Some(plan)),
-            run: (&raw mut pg_sys::ExecutorRun_hook).replace(Some(run)),
-            utility: (&raw mut pg_sys::ProcessUtility_hook).replace(Some(utility)),
-        }
-    });
 }
 
 /// Keeps stis's own queries out of the traffic while it lives.
@@ -72,7 +50,7 @@ impl Drop for Pause {
 pub fn visible_entries(store: Store) -> Vec<Entry> {
     let database = pg::current_database().to_u32();
     let visible = |it: Identity| it.database == database && pg::catalog::may_see_statements_of(it.role.into());
-    let mut entries = store.entries(now(), settings::half_life(), visible);
+    let mut entries = store.entries(pg::statement_start(), settings::half_life(), visible);
     if !pg::catalog::may_see_all_statements() {
         entries.iter_mut().for_each(|entry| entry.samples.retain(|sample| !sample.in_trigger));
         entries.retain(|entry| !entry.samples.is_empty());
@@ -81,114 +59,29 @@ pub fn visible_entries(store: Store) -> Vec<Entry> {
     entries
 }
 
-fn now() -> traffic::Microseconds {
-    // SAFETY: reads a variable.
-    unsafe { unguarded::GetCurrentStatementStartTimestamp() }
-}
-
-/// The query inside DECLARE, EXPLAIN or CREATE TABLE AS is not told where it stands in a string of statements.
-unsafe extern "C-unwind" fn after_analysis(
-    state: *mut pg_sys::ParseState,
-    query: *mut pg_sys::Query,
-    jumble: *mut pg_sys::JumbleState,
-) {
-    // SAFETY: the server passes a query that it has just made.
-    unsafe {
-        if !(*query).utilityStmt.is_null()
-            && let Some(inner) = unguarded::UtilityContainsQuery((*query).utilityStmt).as_mut()
-        {
-            (inner.stmt_location, inner.stmt_len) = ((*query).stmt_location, (*query).stmt_len);
-        }
-        if let Some(previous) = PREVIOUS.get().and_then(|hooks| hooks.analyze) {
-            previous(state, query, jumble);
-        }
-    }
-}
-
-unsafe extern "C-unwind" fn plan(
-    query: *mut pg_sys::Query,
-    text: *const c_char,
-    options: c_int,
-    values: pg_sys::ParamListInfo,
-) -> *mut pg_sys::PlannedStmt {
-    let planner = PREVIOUS.get().and_then(|hooks| hooks.planner).unwrap_or(unguarded::standard_planner);
-    // SAFETY: the server's own arguments. The tag is made first, because planning rewrites the query in place.
-    unsafe {
-        let wanted = Ptr::new(query).filter(|query| query.canSetTag && !whatif::is_own_planning(values));
-        let tag = wanted.and_then(|query| tag::for_query(query, text));
-        let plan = planner(query, text, options, values);
-        if let Some(tag) = tag {
-            (*plan).invalItems = unguarded::list_concat((*plan).invalItems, tag.raw());
-        }
-        plan
-    }
-}
-
-pg::version::executor_hook!(run, PREVIOUS.get().and_then(|hooks| hooks.run), time_execution);
-
-fn time_execution(
-    described: Option<Ptr<pg_sys::QueryDesc>>,
-    direction: pg_sys::ScanDirection::Type,
-    execute: impl FnOnce(),
-) {
-    let moving = described.filter(|_| direction != pg_sys::ScanDirection::NoMovementScanDirection);
+pub fn time_execution(query: Ptr<pg_sys::QueryDesc>, execute: impl FnOnce()) {
     // The call is counted before it runs: a statement that always times out needs an index most of all.
-    let Some((query, (store, ticket))) = moving.and_then(|query| Some((query, admit(query)?))) else {
-        return execute();
-    };
+    let Some((store, ticket)) = admit(query) else { return execute() };
     let is_first = !query.already_executed;
     let time = own_time(execute);
-    let plan = query.at(|it| it.plannedstmt).and_then(|it| it.at(|it| it.planTree));
-    let written = query.at(|it| it.estate).filter(|_| query.operation != pg_sys::CmdType::CMD_SELECT);
-    let rows_written = written.map_or(0, |state| state.es_processed);
-    store.finish(
-        ticket,
-        Execution { time, rows_written, plan_cost: plan.filter(|_| is_first).map(|plan| plan.total_cost) },
-    );
+    let tree = query.at(|it| it.plannedstmt).and_then(|it| it.at(|it| it.planTree));
+    let plan_cost = if is_first { tree.map(|it| it.total_cost) } else { None };
+    let rows_written = match query.operation {
+        pg_sys::CmdType::CMD_SELECT => 0,
+        _ => query.at(|it| it.estate).map_or(0, |state| state.es_processed),
+    };
+    store.finish(ticket, Execution { time, rows_written, plan_cost });
 }
 
-/// COPY FROM has no plan, but its rows enter every index as those of an INSERT do. The worker sees DDL here too.
-#[allow(clippy::too_many_arguments)]
-unsafe extern "C-unwind" fn utility(
-    plan: *mut pg_sys::PlannedStmt,
-    text: *const c_char,
-    read_only: bool,
-    context: pg_sys::ProcessUtilityContext::Type,
-    values: pg_sys::ParamListInfo,
-    environment: *mut pg_sys::QueryEnvironment,
-    receiver: *mut pg_sys::DestReceiver,
-    completion: *mut pg_sys::QueryCompletion,
-) {
-    /// What the planner makes of inserting a row.
+/// COPY FROM has no plan, but its rows enter every index as those of an INSERT do.
+pub fn time_load(fingerprint: Option<u64>, call: UtilityCall, execute: impl FnOnce()) {
+    /// This is what the planner makes of inserting a row.
     const INSERT_COST: f64 = 0.01;
-    let process = PREVIOUS.get().and_then(|hooks| hooks.utility).unwrap_or(unguarded::standard_ProcessUtility);
-    // SAFETY: the server's own arguments. Unlike a COMMIT, a COPY and this DDL leave them in place.
-    unsafe {
-        let execute = || process(plan, text, read_only, context, values, environment, receiver, completion);
-        if let Some(aftermath) = Ptr::new((*plan).utilityStmt).and_then(worker::Aftermath::of) {
-            execute();
-            return pgrx::pgrx_extern_c_guard(|| aftermath.settle());
-        }
-        if let Some(statement) = Ptr::new((*plan).utilityStmt) {
-            if pg::store::is_needless_refresh(statement) {
-                return;
-            }
-            if pg::store::is_load_of_view(statement) {
-                return pg::sandbox::with_triggers_firing(execute);
-            }
-        }
-        let load = |plan: Ptr<pg_sys::PlannedStmt>| {
-            let copy = plan.at(|it| it.utilityStmt)?.cast::<pg_sys::CopyStmt>().filter(|copy| copy.is_from)?;
-            Some((plan, copy.at(|it| it.relation)?, Ptr::new(completion)?))
-        };
-        let Some((plan, table, _)) = Ptr::new(plan).and_then(load) else { return execute() };
-        let fingerprint = pgrx::pgrx_extern_c_guard(|| fingerprint::of_load(table));
-        let execution =
-            Execution { time: own_time(execute), rows_written: (*completion).nprocessed, plan_cost: Some(INSERT_COST) };
-
-        if let Some((store, ticket)) = fingerprint.and_then(|it| begin(it, plan, || Some(CStr::from_ptr(text)), None)) {
-            store.finish(ticket, execution);
-        }
+    let Some((fingerprint, completion)) = fingerprint.zip(call.completion) else { return execute() };
+    let execution =
+        Execution { time: own_time(execute), rows_written: completion.nprocessed, plan_cost: Some(INSERT_COST) };
+    if let Some((store, ticket)) = begin(fingerprint, call.plan, call.text, None) {
+        store.finish(ticket, execution);
     }
 }
 
@@ -205,30 +98,31 @@ fn admit(query: Ptr<pg_sys::QueryDesc>) -> Option<(Store<'static>, Ticket)> {
     if query.already_executed {
         return store().and_then(|store| Some((store, store.find(identity(fingerprint)?)?)));
     }
-    begin(fingerprint, plan, || query.string(|it| it.sourceText), query.at(|it| it.params))
+    begin(fingerprint, plan, QueryText::of(query), query.at(|it| it.params))
 }
 
-fn begin<'a>(
+fn begin(
     fingerprint: u64,
     plan: Ptr<pg_sys::PlannedStmt>,
-    source: impl FnOnce() -> Option<&'a CStr>,
+    text: QueryText,
     values: Option<Ptr<pg_sys::ParamListInfoData>>,
 ) -> Option<(Store<'static>, Ticket)> {
-    let take = || sample::take(fingerprint, plan, source().unwrap_or_default().to_bytes(), values);
-    // SAFETY: the guard lets the sample's vectors unwind if the server runs out of memory.
-    let (store, sample) = (store()?, || unsafe { pgrx::pgrx_extern_c_guard(take) });
-    Some((store, store.begin(identity(fingerprint)?, now(), settings::half_life(), sample)?))
+    // SAFETY: nothing here has a destructor. The guard lets the sample's vectors unwind after an error.
+    let sample = || unsafe { pgrx::pgrx_extern_c_guard(|| sample::take(fingerprint, plan, text.bytes(), values)) };
+    let store = store()?;
+    let ticket = store.begin(identity(fingerprint)?, pg::statement_start(), settings::half_life(), sample)?;
+    if let Some(query_id) = pg::version::query_id(plan) {
+        store.set_query_id(ticket, query_id);
+    }
+    Some((store, ticket))
 }
 
-/// `None` while what runs is not traffic.
+/// Returns `None` while what runs is not traffic.
 fn identity(fingerprint: u64) -> Option<Identity> {
-    // SAFETY: reads variables.
-    let (role, installing) = unsafe { (unguarded::GetUserId().to_u32(), pg_sys::creating_extension) };
-    (!PAUSED.get() && !installing && settings::mode() != settings::Mode::Off).then(|| Identity {
-        fingerprint,
-        database: pg::current_database().to_u32(),
-        role,
-    })
+    if PAUSED.get() || pg::is_creating_extension() || settings::mode() == settings::Mode::Off {
+        return None;
+    }
+    Some(Identity { fingerprint, database: pg::current_database().to_u32(), role: pg::current_role().to_u32() })
 }
 
 pub fn not_preloaded() -> Message {

@@ -1,14 +1,10 @@
 //! Puts the store in shared memory, and carries it over a clean restart. After a crash it starts empty.
 
 use std::cell::Cell;
-use std::ffi::c_int;
 use std::fs;
 use std::io::{ErrorKind, Write};
-
 use std::sync::atomic::AtomicU64;
 
-use pgrx::pg_guard;
-use pgrx::pg_sys;
 use traffic::Store;
 
 use crate::pg::report::Message;
@@ -25,7 +21,7 @@ thread_local! {
     static STORE: Cell<Option<Store<'static>>> = const { Cell::new(None) };
 }
 
-pub fn install() {
+pub fn reserve_shared_memory() {
     shared::reserve(Segment { name: c"stis traffic", words: Store::words_for(settings::max_statements()), on_start });
 }
 
@@ -35,8 +31,7 @@ pub fn store() -> Option<Store<'static>> {
 }
 
 fn on_start(memory: &'static [AtomicU64]) {
-    // SAFETY: only stores the function.
-    unsafe { pg_sys::on_shmem_exit(Some(stop), pg_sys::Datum::null()) };
+    shared::on_clean_stop(stop);
     let store = Store::over(memory);
     STORE.set(Some(store));
     if let Err(cause) = load(store) {
@@ -47,10 +42,9 @@ fn on_start(memory: &'static [AtomicU64]) {
     }
 }
 
-#[pg_guard]
-unsafe extern "C-unwind" fn stop(exit_code: c_int, _argument: pg_sys::Datum) {
+fn stop() {
     // A killed backend may have died holding the lock, and the postmaster exits with 0 after an immediate shutdown.
-    if let Some(store) = STORE.take().filter(|store| exit_code == 0 && !store.is_locked())
+    if let Some(store) = STORE.take().filter(|store| !store.is_locked())
         && let Err(cause) = save(store)
     {
         Message::plain(format!("stis could not save its traffic to \"{FILE}\": {cause}")).log();
@@ -60,7 +54,7 @@ unsafe extern "C-unwind" fn stop(exit_code: c_int, _argument: pg_sys::Datum) {
 fn load(store: Store) -> Result<(), Box<dyn std::error::Error>> {
     match fs::read(FILE) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
-        bytes => store.restore(traffic::file::TRAFFIC.decode(&bytes?)?, settings::half_life()),
+        bytes => store.restore(traffic::FORMAT.decode(&bytes?)?, settings::half_life()),
     }
     // Otherwise a base backup would carry it to another server.
     Ok(fs::remove_file(FILE)?)
@@ -69,7 +63,7 @@ fn load(store: Store) -> Result<(), Box<dyn std::error::Error>> {
 fn save(store: Store) -> std::io::Result<()> {
     let entries = store.entries(pg::clock(), settings::half_life(), |_| true);
     let mut file = fs::File::create(UNFINISHED_FILE)?;
-    file.write_all(&traffic::file::TRAFFIC.encode(&entries))?;
+    file.write_all(&traffic::FORMAT.encode(&entries))?;
     file.sync_all()?;
     fs::rename(UNFINISHED_FILE, FILE)
 }

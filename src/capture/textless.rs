@@ -2,13 +2,13 @@
 //! tree does not depend on the search path, so its text is written, and later read, under neutral settings.
 
 use std::cell::RefCell;
-use std::ffi::CStr;
 
 use itertools::Itertools;
 use pgrx::pg_sys::{self, CmdType, Oid};
 use rustc_hash::FxHashMap;
+use traffic::Sample;
 
-use super::{LONGEST_TEXT, fingerprint};
+use super::fingerprint;
 use crate::pg::node::{Node, Ptr};
 use crate::pg::{self, executor, memory, sandbox, spi};
 
@@ -20,18 +20,17 @@ thread_local! {
 
 pub fn remember(fingerprint: u64, query: Ptr<pg_sys::Query>) {
     let key = (fingerprint, pg::current_role());
-    // SAFETY: reads a variable. A parallel query may start no subtransaction.
-    let is_parallel = unsafe { pg_sys::IsInParallelMode() };
-    if TEXTS.with_borrow(|texts| texts.contains_key(&key)) || is_parallel || !memory::has_room(4 * LONGEST_TEXT) {
+    // A parallel query may start no subtransaction.
+    if TEXTS.with_borrow(|texts| texts.contains_key(&key))
+        || pg::is_in_parallel_mode()
+        || !memory::has_room(4 * Sample::LONGEST_TEXT)
+    {
         return;
     }
     let deparse = || {
         // The user's statement must not wait for a table that it does not use itself.
         sandbox::set(c"lock_timeout", Some(c"1ms"));
-        let query = as_written(query).unwrap_or(query).copy();
-        // SAFETY: deparsing scribbles on its input, which is a copy.
-        let text = unsafe { CStr::from_ptr(pg_sys::pg_get_querydef(query.raw(), false)) }.to_bytes();
-        Ok(text[..text.len().min(LONGEST_TEXT + 1)].to_vec())
+        Ok(executor::deparse(as_written(query).unwrap_or(query), Sample::LONGEST_TEXT + 1))
     };
     let text = sandbox::neutral(key.1, deparse).unwrap_or_default();
     TEXTS.with_borrow_mut(|texts| {
@@ -52,11 +51,11 @@ fn as_written(rewritten: Ptr<pg_sys::Query>) -> Option<Ptr<pg_sys::Query>> {
     let (wanted, hash) = (first_target(rewritten)?, |query| fingerprint::of(query, &mut |_| ()));
     let sql = "SELECT p.prosqlbody::text FROM pg_proc p WHERE p.prosqlbody IS NOT NULL AND p.oid IN (
                    SELECT objid FROM pg_depend
-                   WHERE (classid, refclassid, refobjid) = ('pg_proc'::regclass, 'pg_class'::regclass, $1::oid))";
-    let bodies = spi::map(sql, &[&wanted.1.to_u32().to_string()], |row| row.value(0).map(Node::from_catalog));
+                   WHERE (classid, refclassid, refobjid) = ('pg_proc'::regclass, 'pg_class'::regclass, $1))";
+    let bodies = spi::map(sql, &[&wanted.1], |row| row.value(0).map(Node::from_catalog));
     let statements = bodies.into_iter().flatten().flat_map(Node::descendants).filter_map(Node::cast);
     let alike = statements.filter(|&it| first_target(it) == Some(wanted)).collect_vec();
-    alike.into_iter().find(|&it| executor::rewrite(it).any(|it| hash(it) == hash(rewritten)))
+    alike.into_iter().find(|&it| executor::rewrite_stored(it).any(|it| hash(it) == hash(rewritten)))
 }
 
 /// The kind of its first write, and the table or view that this names. The rewriter leaves that in the first entry.

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use pgrx::PgSqlErrorCode::{ERRCODE_CONNECTION_FAILURE, ERRCODE_INSUFFICIENT_PRIVILEGE};
-use pgrx::pg_sys::{self, Oid};
+use pgrx::pg_sys::Oid;
 
-use crate::pg::datum::FromSql;
 use crate::pg::foreign::{self, Remote};
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
+use crate::pg::types::FromSql;
 use crate::pg::{self, alarm, spi};
 
 pub const PATIENCE: Duration = Duration::from_secs(10);
@@ -47,23 +47,22 @@ impl Node {
     /// The rows of a view or a call there, as JSON, which lets its release have other columns. Once it has shown that it
     /// is alive, it may take its time.
     pub fn ask(&self, source: &str) -> Outcome<Vec<String>> {
-        in_time(|| sandbox::attempt(|| self.query::<bool>("SELECT true", pg_sys::BOOLOID)))?;
-        sandbox::attempt(|| {
-            self.query(&format!("SELECT pg_catalog.to_jsonb(answer) FROM {source} answer"), pg_sys::TEXTOID)
-        })
+        in_time(|| sandbox::attempt(|| self.query::<bool>("SELECT true")))?;
+        sandbox::attempt(|| self.query(&format!("SELECT pg_catalog.to_jsonb(answer) FROM {source} answer")))
     }
 
     /// With USAGE on the server, the caller could have made a foreign table for the same.
-    pub fn query<T: FromSql + Default>(&self, sql: &str, type_oid: Oid) -> Outcome<Vec<T>> {
-        let fault = || {
-            Message::new(
-                ERRCODE_INSUFFICIENT_PRIVILEGE,
-                format!("permission denied for foreign server {}", self.server),
-            )
-        };
-        let remote = Remote::through(self.table).filter(|_| self.may_be_used).ok_or_else(fault)?;
-        let query = || remote.query(sql, &[type_oid], |row| row.get(0).unwrap_or_default());
+    pub fn query<T: FromSql + Default>(&self, sql: &str) -> Outcome<Vec<T>> {
+        let Some(remote) = Remote::through(self.table) else { return Err(self.refusal()) };
+        if !self.may_be_used {
+            return Err(self.refusal());
+        }
+        let query = || remote.query(sql, &T::TYPES[..1], |row| row.get(0).unwrap_or_default());
         Ok(if self.is_standby { foreign::at_most_repeatable_read(query) } else { query() })
+    }
+
+    fn refusal(&self) -> Message {
+        Message::new(ERRCODE_INSUFFICIENT_PRIVILEGE, format!("permission denied for foreign server {}", self.server))
     }
 }
 

@@ -7,11 +7,11 @@ use traffic::Microseconds;
 use tuning::standbys::{FORMAT, News, Origin, Streams};
 
 use super::nodes::{self, Node, PATIENCE};
-use crate::pg::datum::Bytes;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
+use crate::pg::types::{Bytes, Timestamp};
 use crate::pg::{self, catalog, index, spi, text, transaction};
-use crate::{capture, settings, worker};
+use crate::{capture, settings};
 
 /// What the named standbys say, and what that leaves unknown.
 pub struct Census {
@@ -29,18 +29,17 @@ pub fn add(server: &str) -> Outcome<()> {
     let lacks = "SELECT true FROM pg_foreign_server s WHERE srvname = $1::name AND NOT EXISTS (
                      SELECT FROM pg_options_to_table(s.srvoptions) WHERE option_name = $2)";
     sandbox::as_owner(pg::current_role(), || {
-        spi::change(&format!("CREATE FOREIGN TABLE IF NOT EXISTS stis_standby.{name} () SERVER {name}"), &[], |_| ());
-        spi::change(
+        spi::run(&format!("CREATE FOREIGN TABLE IF NOT EXISTS stis_standby.{name} () SERVER {name}"), &[]);
+        spi::run(
             &format!("COMMENT ON FOREIGN TABLE stis_standby.{name} IS 'Marks the server as a standby for stis.'"),
             &[],
-            |_| (),
         );
         // Some of libpq's waits for a host that is down cannot be cancelled.
         for (option, value) in
             [("connect_timeout", PATIENCE.as_secs().into()), ("tcp_user_timeout", PATIENCE.as_millis())]
         {
-            if !spi::change(lacks, &[server, option], |_| ()).is_empty() {
-                spi::change(&format!("ALTER SERVER {name} OPTIONS (ADD {option} '{value}')"), &[], |_| ());
+            if spi::finds_any(lacks, &[&server, &option]) {
+                spi::run(&format!("ALTER SERVER {name} OPTIONS (ADD {option} '{value}')"), &[]);
             }
         }
     });
@@ -52,23 +51,19 @@ pub fn add(server: &str) -> Outcome<()> {
     let node = listed?.into_iter().find(|it| it.server == server).ok_or_else(fault)?;
     let fault = || refusal("it is this very server");
     sandbox::as_owner(pg_sys::BOOTSTRAP_SUPERUSERID.into(), || news_of(&node))?.ok_or_else(fault)?;
-    worker::visit_at_commit();
     Ok(())
 }
 
 pub fn remove(server: &str) -> Outcome<()> {
     let name = require_superuser(server)?;
-    sandbox::as_owner(pg::current_role(), || {
-        spi::change(&format!("DROP FOREIGN TABLE stis_standby.{name}"), &[], |_| ())
-    });
-    worker::visit_at_commit();
+    sandbox::as_owner(pg::current_role(), || spi::run(&format!("DROP FOREIGN TABLE stis_standby.{name}"), &[]));
     Ok(())
 }
 
 /// Returns the name, quoted.
 fn require_superuser(server: &str) -> Outcome<String> {
     let fault = Message::new(ERRCODE_INSUFFICIENT_PRIVILEGE, "must be superuser to change the list of standbys");
-    catalog::is_superuser(pg::current_role()).then(|| text::quote_identifier(server)).ok_or(fault)
+    if catalog::is_superuser(pg::current_role()) { Ok(text::quote_identifier(server)) } else { Err(fault) }
 }
 
 fn all() -> Outcome<Vec<Node>> {
@@ -105,8 +100,7 @@ fn news_of(node: &Node) -> Outcome<Option<News>> {
     if !catalog::is_superuser(node.owner) {
         return Err(refusal("its foreign server does not belong to a superuser"));
     }
-    let bytes =
-        node.query::<Bytes>("SELECT stis_internal.stis_standby_news()", pg_sys::BYTEAOID)?.pop().unwrap_or_default();
+    let bytes = node.query::<Bytes>("SELECT stis_internal.stis_standby_news()")?.pop().unwrap_or_default();
     let news: News = FORMAT.decode(&bytes.0).map_err(|cause| refusal(&format!("of its answer, {cause}")))?;
     let (own, other) = (origin(), news.origin);
     if (own.system, own.database) != (other.system, other.database) {
@@ -125,8 +119,7 @@ fn refusal(cause: &str) -> Message {
 }
 
 fn origin() -> Origin {
-    // SAFETY: both are set when the server starts.
-    let (system, started_at) = unsafe { (pg_sys::GetSystemIdentifier(), pg_sys::PgStartTime) };
+    let (system, started_at) = (pg::system_identifier(), pg::server_start());
     Origin { system, database: pg::current_database().to_u32(), started_at, is_standby: pg::is_standby() }
 }
 
@@ -149,7 +142,7 @@ pub fn own_news() -> Outcome<Vec<u8>> {
         let indexes =
             spi::map("SELECT indexrelid FROM pg_index WHERE indisvalid", &[], |row| row.get::<pg_sys::Oid>(0).to_u32());
         let released = format!("SELECT indexrelid FROM pg_index i WHERE NOT indislive AND NOT {}", index::IS_EXPECTED);
-        let released = spi::map(&released, &["infinity"], |row| row.get::<pg_sys::Oid>(0).to_u32());
+        let released = spi::map(&released, &[&Timestamp(i64::MAX)], |row| row.get::<pg_sys::Oid>(0).to_u32());
         let receiver_age =
             spi::single(&format!("SELECT {AGE} FROM pg_stat_wal_receiver JOIN pg_stat_activity a USING (pid)"), &[]);
         let (origin, sender_ages) = (origin(), sender_ages());

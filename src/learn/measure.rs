@@ -150,7 +150,7 @@ fn build(indexes: &[&advisor::Index]) -> Vec<Oid> {
     sandbox::as_owner(pg::current_role(), || {
         let all = || spi::change("SELECT indexrelid FROM pg_index", &[], |row| row.get::<Oid>(0));
         let before = FxHashSet::from_iter(all());
-        creates.chain(analyzes).for_each(|sql| drop(spi::change(&sql, &[], |_| ())));
+        creates.chain(analyzes).for_each(|sql| spi::run(&sql, &[]));
         all().into_iter().filter(|index| !before.contains(index)).collect()
     })
 }

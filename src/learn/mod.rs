@@ -2,7 +2,6 @@
 
 mod measure;
 pub mod models;
-pub mod trainer;
 
 use advisor::search::{self, CandidateId, Lessons};
 use learning::experience::{Experience, Outline, Signature};
@@ -15,14 +14,14 @@ use crate::advise::{Oracle, Order, Policy, Study};
 use crate::pg;
 use crate::pg::report::Message;
 use crate::pg::sandbox::Outcome;
-use crate::settings;
+use crate::{settings, trainer};
 use measure::Stopwatch;
 
 /// Trains from the last weights, and stores the result. Also returns the device.
 pub fn train(order: Order, is_to_measure: bool) -> Outcome<(Model, String)> {
     let (mut study, _) = Study::of(order)?;
     let ((mut model, seed), budget_bytes) = (start_on(&study)?, study.budget_bytes);
-    let stopwatch = is_to_measure.then(|| Stopwatch::start(&study.workload, &mut model.experience)).transpose()?;
+    let stopwatch = if is_to_measure { Some(Stopwatch::start(&study.workload, &mut model.experience)?) } else { None };
     let job = prepare(&mut study, model, seed, |oracle, lessons, experience| {
         Message::plain(format!("drew {} what-if samples", lessons.samples.len())).notice();
         stopwatch.iter().try_for_each(|it| it.time_sets(oracle, lessons, budget_bytes, seed, experience))

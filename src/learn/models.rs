@@ -2,9 +2,9 @@
 
 use learning::{Loaded, Model};
 
-use crate::pg::datum::Bytes;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
+use crate::pg::types::{Bytes, Timestamp};
 use crate::pg::{self, catalog, spi};
 
 const MODELS: &str = "stis_internal.stis_models";
@@ -12,7 +12,7 @@ const MODELS: &str = "stis_internal.stis_models";
 #[derive(Default)]
 pub struct Summary {
     pub device: Option<String>,
-    pub trained_at: Option<i64>,
+    pub trained_at: Option<Timestamp>,
     pub timings: Option<i64>,
     pub corrects: Option<bool>,
 }
@@ -60,11 +60,13 @@ pub fn summary() -> Outcome<Summary> {
 pub fn store(model: &Model, device: &str) -> Outcome<()> {
     let is_unreadable =
         select("model", "true", |row| Loaded::from_bytes(&row.get::<Bytes>(0).0).is_err())? == Some(true);
-    let (timings, corrects) = (model.experience.timings(), model.proof.holds());
-    let sql = format!( "WITH replaced AS (DELETE FROM {MODELS} WHERE kind = CASE WHEN {is_unreadable} THEN 'unreadable index' ELSE 'index' END),
-              set_aside AS (UPDATE {MODELS} SET kind = 'unreadable index' WHERE kind = 'index' AND {is_unreadable})
-         INSERT INTO {MODELS} (kind, device, timings, corrects, model) VALUES ('index', $1, {timings}, {corrects}, $2::bytea)"
+    let sql = format!(
+        "WITH replaced AS (DELETE FROM {MODELS} WHERE kind = CASE WHEN $1 THEN 'unreadable index' ELSE 'index' END),
+              set_aside AS (UPDATE {MODELS} SET kind = 'unreadable index' WHERE kind = 'index' AND $1)
+         INSERT INTO {MODELS} (kind, device, timings, corrects, model) VALUES ('index', $2, $3, $4, $5)"
     );
-    catalog::with_own_table("stis_models", || spi::change(&sql, &[device, &spi::bytea(&model.to_bytes())], |_| ()))?;
-    Ok(())
+    let (timings, corrects, bytes) = (model.experience.timings() as i64, model.proof.holds(), model.to_bytes());
+    catalog::with_own_table("stis_models", || {
+        spi::run(&sql, &[&is_unreadable, &device, &timings, &corrects, &&bytes[..]])
+    })
 }

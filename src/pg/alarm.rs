@@ -40,7 +40,7 @@ pub fn within<T>(limit: Duration, work: impl FnOnce() -> T) -> Option<T> {
         is_ours
     };
     match outcome {
-        Ok(result) => Some(result).filter(|_| !is_ours),
+        Ok(result) => (!is_ours).then_some(result),
         Err(caught) if is_ours && Message::from(&*caught).is_cancel() => None,
         Err(caught) => caught.rethrow(),
     }

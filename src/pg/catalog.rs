@@ -43,6 +43,7 @@ look_ups! {
     is_binary_coercible = IsBinaryCoercible(from: Oid, to: Oid) -> bool;
     base_type = getBaseType(type_oid: Oid) -> Oid;
     element_type = get_element_type(type_oid: Oid) -> Oid;
+    multirange_range = get_multirange_range(type_oid: Oid) -> Oid;
     range_subtype = get_range_subtype(type_oid: Oid) -> Oid;
     type_collation = get_typcollation(type_oid: Oid) -> Oid;
     declared_size = type_maximum_size(type_oid: Oid, modifier: i32) -> i32;
@@ -122,12 +123,62 @@ pub fn relation_named(schema: &std::ffi::CStr, name: &std::ffi::CStr) -> Option<
     (oid != Oid::INVALID).then_some(oid)
 }
 
-/// Returns the invalid OID if there is none. It takes no lock, and raises, unguarded, only where the statement that
-/// has this name would.
+/// Returns the invalid OID if there is none. It takes no lock, and raises only where the statement with this name would.
 pub fn find_relation(name: Ptr<pg_sys::RangeVar>) -> Oid {
     let (lock, flags) = (pg_sys::NoLock as _, pg_sys::RVROption::RVR_MISSING_OK);
-    // SAFETY: a catalog look-up.
-    unsafe { ffi::unguarded::RangeVarGetRelidExtended(name.raw(), lock, flags, None, null_mut()) }
+    // SAFETY: this is a catalog look-up.
+    unsafe { pg_sys::RangeVarGetRelidExtended(name.raw(), lock, flags, None, null_mut()) }
+}
+
+/// Finds and locks it, or raises.
+pub fn lock_named(name: Ptr<pg_sys::RangeVar>) -> Oid {
+    // SAFETY: this is a catalog look-up.
+    unsafe { pg_sys::RangeVarGetRelidExtended(name.raw(), pg_sys::AccessShareLock as _, 0, None, null_mut()) }
+}
+
+pub fn is_name_taken(schema: Oid, name: &str) -> bool {
+    // SAFETY: this only reads the string.
+    Oid::INVALID != unsafe { pg_sys::get_relname_relid(text::encode(name).as_ptr(), schema) }
+}
+
+/// It goes by the newest catalog, whatever the transaction's snapshot.
+pub fn comment(relation: Oid) -> Option<String> {
+    // SAFETY: this returns null or a new string.
+    unsafe { text::read(pg_sys::GetComment(relation, pg_sys::RelationRelationId, 0)) }
+}
+
+pub fn set_comment(relation: Oid, comment: &str) {
+    // SAFETY: the server copies the string.
+    unsafe { pg_sys::CreateComments(relation, pg_sys::RelationRelationId, 0, text::encode(comment).as_ptr()) }
+}
+
+/// This does what NO DEPENDS ON EXTENSION does, for every extension.
+pub fn detach_from_extensions(relation: Oid) {
+    let (catalog, kind) = (pg_sys::ExtensionRelationId, pg_sys::DependencyType::DEPENDENCY_AUTO_EXTENSION);
+    // SAFETY: this only deletes rows of pg_depend.
+    unsafe { pg_sys::deleteDependencyRecordsForClass(pg_sys::RelationRelationId, relation, catalog, kind as _) };
+}
+
+/// Hands `read` the operator's name. This is unguarded, for the path of every statement.
+pub fn with_operator_name<T>(operator: Oid, read: impl FnOnce(&pg_sys::NameData) -> T) -> Option<T> {
+    // SAFETY: the cache holds rows of that type, and this one is read before its release.
+    unsafe {
+        let tuple =
+            Ptr::new(ffi::unguarded::SearchSysCache1(SysCacheIdentifier::OPEROID as i32, operator.to_u32() as usize))?;
+        let result = read(&(*super::node::fixed_part::<pg_sys::FormData_pg_operator>(tuple)).oprname);
+        ffi::unguarded::ReleaseSysCache(tuple.raw());
+        Some(result)
+    }
+}
+
+/// The table must be locked. This is unguarded, and looks nothing up in a session without temporary tables.
+pub fn is_temporary_in_this_session(table: Oid) -> bool {
+    let (mut schema, mut toast_schema) = (Oid::INVALID, Oid::INVALID);
+    // SAFETY: the first call reads two variables, and the second is a catalog look-up.
+    unsafe {
+        ffi::unguarded::GetTempNamespaceState(&mut schema, &mut toast_schema);
+        schema != Oid::INVALID && ffi::unguarded::get_rel_persistence(table) as u8 == pg_sys::RELPERSISTENCE_TEMP
+    }
 }
 
 /// Of the current role. None is held on a table that is gone.
@@ -322,7 +373,7 @@ pub fn change_owner(table: Oid, owner: Oid) {
 }
 
 pub fn size_pretty(bytes: u64) -> String {
-    spi::single("SELECT pg_catalog.pg_size_pretty($1::pg_catalog.int8)", &[&bytes.to_string()]).unwrap_or_default()
+    spi::single("SELECT pg_catalog.pg_size_pretty($1)", &[&(bytes as i64)]).unwrap_or_default()
 }
 
 /// Its length on disk. Locks it until the sandbox ends.
@@ -383,7 +434,7 @@ pub fn own_table(name: &str) -> Option<OwnTable> {
     let sql = "SELECT t.relowner, t.oid FROM pg_class t
                JOIN pg_depend d ON (d.classid, d.objid, d.deptype) = (t.tableoid, t.oid, 'e')
                JOIN pg_extension e ON e.oid = d.refobjid WHERE e.extname = 'stis' AND t.relname = $1::name";
-    spi::map(sql, &[name], |row| OwnTable { owner: row.get(0), oid: row.get(1) }).pop()
+    spi::map(sql, &[&name], |row| OwnTable { owner: row.get(0), oid: row.get(1) }).pop()
 }
 
 /// Runs SQL on one of them for a caller who has no rights on it.

@@ -57,12 +57,33 @@ pub fn analyze(sql: &str) -> Ptr<pg_sys::Query> {
     }
 }
 
-/// What rules, views and defaults make of a stored query, which stays as it is. Its tables stay locked.
-pub fn rewrite(stored: Ptr<pg_sys::Query>) -> impl Iterator<Item = Ptr<pg_sys::Query>> {
-    let query = stored.copy().raw();
-    // SAFETY: the steps that the server takes with a function's body.
-    unsafe {
-        pg_sys::AcquireRewriteLocks(query, true, false);
-        super::node::Items::from_raw(pg_sys::QueryRewrite(query)).of_type()
-    }
+/// Returns what rules, views and defaults make of a query that is fresh from the parser.
+pub fn rewrite(query: Ptr<pg_sys::Query>) -> impl Iterator<Item = Ptr<pg_sys::Query>> + Clone {
+    // SAFETY: the rewriter takes an analysed query, and returns a list of them.
+    unsafe { super::node::Items::from_raw(pg_sys::QueryRewrite(query.raw())) }.of_type()
+}
+
+/// This is `rewrite` for a query from the catalog, which stays as it is. Its tables stay locked.
+pub fn rewrite_stored(stored: Ptr<pg_sys::Query>) -> impl Iterator<Item = Ptr<pg_sys::Query>> {
+    let query = stored.copy();
+    // SAFETY: the server takes this step with a function's body.
+    unsafe { pg_sys::AcquireRewriteLocks(query.raw(), true, false) };
+    rewrite(query)
+}
+
+pub fn plan(
+    rewritten: Ptr<pg_sys::Query>,
+    text: &CStr,
+    options: u32,
+    values: pg_sys::ParamListInfo,
+) -> Ptr<pg_sys::PlannedStmt> {
+    // SAFETY: the planner takes a rewritten query.
+    unsafe { Ptr::new(pg_sys::planner(rewritten.raw(), text.as_ptr(), options as i32, values)) }.expect("a plan")
+}
+
+/// Returns the first `limit` bytes of the query's SQL, in the database's encoding.
+pub fn deparse(query: Ptr<pg_sys::Query>, limit: usize) -> Vec<u8> {
+    // SAFETY: deparsing scribbles on its input, which is a copy.
+    let text = unsafe { CStr::from_ptr(pg_sys::pg_get_querydef(query.copy().raw(), false)) }.to_bytes();
+    text[..text.len().min(limit)].to_vec()
 }

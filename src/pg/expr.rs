@@ -5,9 +5,9 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Oid};
 
-use super::datum::ToSql;
-use super::node::{Node, Ptr, make_list};
-use super::text;
+use super::node::{Items, Node, Ptr, make_list};
+use super::types::ToSql;
+use super::{catalog, text};
 
 impl Node {
     /// From the text of a `pg_node_tree`, which only the server writes.
@@ -15,6 +15,27 @@ impl Node {
         // SAFETY: the value is a text, and the result a new tree.
         let node = unsafe { Ptr::new(pg_sys::stringToNode(pg_sys::text_to_cstring(tree.datum.cast_mut_ptr())).cast()) };
         node.expect("a stored tree is not empty")
+    }
+
+    /// Returns a column of the table, over range table entry 1.
+    pub fn column(table: Oid, number: i16) -> Self {
+        let (mut type_oid, mut modifier, mut collation) = (Oid::INVALID, -1, Oid::INVALID);
+        // SAFETY: the look-up raises unless the column exists, and the result is a new node.
+        unsafe {
+            pg_sys::get_atttypetypmodcoll(table, number, &mut type_oid, &mut modifier, &mut collation);
+            Ptr::new(pg_sys::makeVar(1, number, type_oid, modifier, collation, 0)).expect("a node").node()
+        }
+    }
+
+    pub fn target_entry(self, place: i16) -> Ptr<pg_sys::TargetEntry> {
+        // SAFETY: this returns a new node.
+        unsafe { Ptr::new(pg_sys::makeTargetEntry(self.raw().cast(), place, null_mut(), false)) }.expect("a node")
+    }
+
+    /// Returns the clauses that all hold, in the form that the server gives an index's predicate.
+    pub fn conjuncts(self) -> Items {
+        // SAFETY: these are the steps that the server takes with a stored predicate.
+        unsafe { Items::from_raw(pg_sys::make_ands_implicit(pg_sys::canonicalize_qual(self.raw().cast(), false))) }
     }
 
     pub fn type_oid(self) -> Oid {
@@ -186,5 +207,51 @@ impl Node {
         // SAFETY: the planner's state is optional here.
         unsafe { pg_sys::cost_qual_eval_node(&mut cost, self.raw(), null_mut()) };
         cost.per_tuple
+    }
+}
+
+/// An operator or a function, applied.
+pub struct OperatorCall {
+    pub node: Node,
+    /// Invalid for a function.
+    pub operator: Oid,
+    pub function: Oid,
+    pub collation: Oid,
+    pub arguments: Vec<Node>,
+    /// `= ANY (array)`, which is what IN becomes.
+    pub over_array: bool,
+}
+
+impl OperatorCall {
+    pub fn of(node: Node) -> Option<Self> {
+        let call = |operator, function, collation, arguments: Items, over_array| {
+            Some(Self { node, operator, function, collation, arguments: arguments.collect(), over_array })
+        };
+        if let Some(it) = node.cast::<pg_sys::OpExpr>() {
+            call(it.opno, catalog::operator_function(it.opno), it.inputcollid, it.list(|it| it.args), false)
+        } else if let Some(it) = node.cast::<pg_sys::ScalarArrayOpExpr>().filter(|it| it.useOr) {
+            call(it.opno, Oid::INVALID, it.inputcollid, it.list(|it| it.args), true)
+        } else {
+            node.cast::<pg_sys::FuncExpr>()
+                .and_then(|it| call(Oid::INVALID, it.funcid, it.inputcollid, it.list(|it| it.args), false))
+        }
+    }
+
+    pub fn indexable_arguments(&self) -> usize {
+        if self.over_array { 1 } else { self.arguments.len() }
+    }
+
+    /// The operator, with that argument on its left.
+    pub fn operator_from(&self, position: usize) -> Option<Oid> {
+        let is_binary = self.operator != Oid::INVALID && self.arguments.len() == 2;
+        is_binary.then(|| if position == 0 { self.operator } else { catalog::commutator(self.operator) })
+    }
+}
+
+impl Ptr<pg_sys::Const> {
+    /// Returns the value as its type prints it, or `None` for NULL.
+    pub fn text(self) -> Option<String> {
+        // SAFETY: the datum has the constant's type.
+        if self.constisnull { None } else { Some(unsafe { text::output(self.consttype, self.constvalue) }) }
     }
 }

@@ -20,9 +20,9 @@ unsafe extern "C-unwind" {
     pub fn datumGetSize(value: Datum, by_value: bool, length: c_int) -> Size;
 }
 
-/// For the path of a user's statement. The guard catches an error and raises a copy without its context, position and
-/// constraint name, which applications read. A caller holds nothing with a destructor, so an error may jump over it.
-pub mod unguarded {
+/// These are for the path of every statement, where the guard would cost time. A caller holds nothing with a
+/// destructor, so an error may jump over it.
+pub(super) mod unguarded {
     use std::ffi::{c_char, c_int, c_void};
 
     use pgrx::pg_sys::{self, HeapTuple, List, Node, Oid, ParamListInfo, PlannedStmt, Query};
@@ -47,30 +47,12 @@ pub mod unguarded {
             receiver: *mut pg_sys::DestReceiver,
             completion: *mut pg_sys::QueryCompletion,
         );
-        pub fn AlterTableGetLockLevel(commands: *mut List) -> c_int;
-        pub fn AlterTableLookupRelation(statement: *mut pg_sys::AlterTableStmt, lock: c_int) -> Oid;
-        pub fn find_all_inheritors(parent: Oid, lock: c_int, parent_counts: *mut *mut List) -> *mut List;
-        pub fn RangeVarGetRelidExtended(
-            name: *const pg_sys::RangeVar,
-            lock: c_int,
-            flags: u32,
-            check: pg_sys::RangeVarGetRelidCallback,
-            argument: *mut c_void,
-        ) -> Oid;
-        pub fn RangeVarCallbackOwnsRelation(
-            name: *const pg_sys::RangeVar,
-            table: Oid,
-            earlier: Oid,
-            argument: *mut c_void,
-        );
-        pub fn get_rel_relkind(table: Oid) -> c_char;
         pub fn UtilityContainsQuery(statement: *mut Node) -> *mut Query;
         pub fn SearchSysCache1(cache: c_int, key: usize) -> HeapTuple;
         pub fn ReleaseSysCache(tuple: HeapTuple);
         pub fn RelationIdGetRelation(relation: Oid) -> pg_sys::Relation;
         pub fn RelationClose(relation: pg_sys::Relation);
         pub fn pgstat_assoc_relation(relation: pg_sys::Relation);
-        pub fn lappend_oid(list: *mut List, item: Oid) -> *mut List;
         pub fn GetUserId() -> Oid;
         pub fn GetCurrentStatementStartTimestamp() -> i64;
         pub fn GetTempNamespaceState(schema: *mut Oid, toast_schema: *mut Oid);

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use pgrx::pg_sys::{self, NodeTag, Oid};
 
-use super::datum::FromSql;
 use super::node::{Items, Ptr, make_list};
+use super::types::{self, FromSql};
 use super::{catalog, executor, text, version};
 
 const ROWS_A_FETCH: i32 = 10_000;
@@ -120,10 +120,11 @@ impl Remote {
 }
 
 impl Row {
-    /// `T` goes with the type that was given for the column.
     pub fn get<T: FromSql>(&self, column: usize) -> Option<T> {
         assert!(column < self.0.tts_nvalid as usize);
-        // SAFETY: as above.
+        let columns = self.0.at(|it| it.tts_tupleDescriptor).expect("a descriptor");
+        types::require_among(T::TYPES, version::attribute(columns, column).atttypid);
+        // SAFETY: the column and its type have just been checked.
         unsafe { (!*self.0.tts_isnull.add(column)).then(|| T::from_sql(*self.0.tts_values.add(column))) }
     }
 }
@@ -141,34 +142,25 @@ fn option(options: *mut pg_sys::List, name: &str) -> Option<String> {
 /// Limits libpq's wait for a new connection, where the server's options do not. Until 16 no cancel ends that wait.
 pub fn connecting_within<T>(limit: Duration, work: impl FnOnce() -> T) -> T {
     const VARIABLE: &str = "PGCONNECT_TIMEOUT";
-    struct Unset;
-    impl Drop for Unset {
-        fn drop(&mut self) {
-            // SAFETY: a backend has one thread.
-            unsafe { std::env::remove_var(VARIABLE) };
-        }
-    }
     if std::env::var_os(VARIABLE).is_some() {
         return work();
     }
-    // SAFETY: as above.
-    unsafe { std::env::set_var(VARIABLE, limit.as_secs().to_string()) };
-    let _unset = Unset;
+    // SAFETY: a backend has one thread.
+    let _unset = unsafe {
+        std::env::set_var(VARIABLE, limit.as_secs().to_string());
+        scopeguard::guard((), |()| std::env::remove_var(VARIABLE))
+    };
     work()
 }
 
 /// postgres_fdw passes SERIALIZABLE on to the other server, and a standby refuses that.
 pub fn at_most_repeatable_read<T>(work: impl FnOnce() -> T) -> T {
-    struct Restore(i32);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            // SAFETY: only this thread writes it.
-            unsafe { pg_sys::XactIsoLevel = self.0 };
-        }
-    }
-    // SAFETY: as above. Both levels keep the snapshot that the transaction has, and its predicate locks do not depend on this.
-    let _restore = Restore(unsafe {
-        (&raw mut pg_sys::XactIsoLevel).replace(pg_sys::XactIsoLevel.min(pg_sys::XACT_REPEATABLE_READ as i32))
-    });
+    // SAFETY: only this thread writes it. Both levels keep the snapshot that the transaction has, and its predicate
+    // locks do not depend on this.
+    let _restore = unsafe {
+        let level =
+            (&raw mut pg_sys::XactIsoLevel).replace(pg_sys::XactIsoLevel.min(pg_sys::XACT_REPEATABLE_READ as i32));
+        scopeguard::guard(level, |level| pg_sys::XactIsoLevel = level)
+    };
     work()
 }

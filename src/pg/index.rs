@@ -44,10 +44,10 @@ pub fn drop_now(index: Oid) {
 /// Returns what follows the table's name in its DDL, by the newest catalog, unless it enforces a constraint.
 pub fn plain_definition(index: Oid) -> Option<String> {
     let sql = "SELECT substring(pg_get_indexdef(indexrelid) FROM ' USING [a-z]+ \\(.*') FROM pg_index
-               WHERE indexrelid = $1::oid AND NOT indisunique AND NOT indisexclusion";
+               WHERE indexrelid = $1 AND NOT indisunique AND NOT indisexclusion";
     let read = || {
         sandbox::see_latest_commits();
-        Ok(spi::single(sql, &[&index.to_u32().to_string()]))
+        Ok(spi::single(sql, &[&index]))
     };
     sandbox::neutral(super::current_role(), read).ok()?
 }
@@ -59,4 +59,4 @@ pub const IS_EXPECTED: &str = "
              WHERE l.relation = i.indexrelid AND d.datname = current_database() AND l.pid IS DISTINCT FROM pg_backend_pid())
      OR EXISTS (SELECT FROM pg_stat_activity a
                 WHERE a.datname = current_database() AND a.pid <> pg_backend_pid() AND a.backend_type <> 'autovacuum worker'
-                  AND age(a.backend_xmin) >= age(i.xmin) AND coalesce(a.xact_start < $1::timestamptz, true)))";
+                  AND age(a.backend_xmin) >= age(i.xmin) AND coalesce(a.xact_start < $1, true)))";

@@ -62,6 +62,12 @@ pub fn keep_everyone_out_of(table: Oid) {
     unsafe { pg_sys::LockRelationOid(table, pg_sys::AccessExclusiveLock as _) };
 }
 
+/// Takes the lock that COMMENT does, until the transaction ends.
+pub fn keep_out_changes_to(relation: Oid) {
+    // SAFETY: this takes the lock or raises.
+    unsafe { pg_sys::LockRelationOid(relation, pg_sys::ShareUpdateExclusiveLock as _) };
+}
+
 /// A lock that goes by a table's OID, and that no statement takes. Many can hold it, each until its transaction ends.
 /// It is refused while anyone is in `await_holders`.
 pub fn try_hold(table: Oid) -> bool {

@@ -1,23 +1,31 @@
 //! Wrappers over server internals.
 
 pub mod alarm;
-pub mod call;
 pub mod catalog;
 pub mod classes;
 mod conflict;
 pub mod datum;
+pub mod ddl;
 pub mod evaluator;
 pub mod executor;
 pub mod expr;
-pub mod ffi;
+mod ffi;
+pub mod fmgr;
 pub mod foreign;
+pub mod function;
+pub mod guc;
 pub mod heap;
+pub mod hooks;
 pub mod index;
 pub mod locks;
 pub mod memory;
 pub mod node;
+pub mod parameters;
+pub mod parser;
 mod placeholder;
 pub mod plan;
+pub mod planner;
+pub mod postgis;
 pub mod probes;
 pub mod process;
 pub mod report;
@@ -25,11 +33,15 @@ pub mod sandbox;
 pub mod sequence;
 pub mod shared;
 pub mod spi;
+pub mod statistics;
 pub mod store;
+pub mod support;
 pub mod table;
 pub mod text;
 pub mod transaction;
+pub mod types;
 pub mod version;
+pub mod walker;
 
 use std::cell::Cell;
 use std::thread::LocalKey;
@@ -72,7 +84,54 @@ pub fn current_database() -> pg_sys::Oid {
 
 pub fn current_role() -> pg_sys::Oid {
     // SAFETY: reads a variable.
-    unsafe { pg_sys::GetUserId() }
+    unsafe { ffi::unguarded::GetUserId() }
+}
+
+pub fn statement_start() -> traffic::Microseconds {
+    // SAFETY: this reads a variable.
+    unsafe { ffi::unguarded::GetCurrentStatementStartTimestamp() }
+}
+
+pub fn is_creating_extension() -> bool {
+    // SAFETY: this reads a variable.
+    unsafe { pg_sys::creating_extension }
+}
+
+pub fn is_in_trigger() -> bool {
+    // SAFETY: the function reads a variable, and ignores its argument.
+    unsafe { pg_sys::pg_trigger_depth(std::ptr::null_mut()) }.value() > 0
+}
+
+pub fn is_in_parallel_mode() -> bool {
+    // SAFETY: this reads a variable.
+    unsafe { pg_sys::IsInParallelMode() }
+}
+
+pub fn current_subtransaction() -> pg_sys::SubTransactionId {
+    // SAFETY: this reads a variable.
+    unsafe { pg_sys::GetCurrentSubTransactionId() }
+}
+
+/// Makes what the transaction has written visible to itself.
+pub fn command_counter_increment() {
+    // SAFETY: the server does this between any two statements.
+    unsafe { pg_sys::CommandCounterIncrement() }
+}
+
+/// A primary and its standbys have the same.
+pub fn system_identifier() -> u64 {
+    // SAFETY: it is set when the server starts.
+    unsafe { pg_sys::GetSystemIdentifier() }
+}
+
+pub fn server_start() -> traffic::Microseconds {
+    // SAFETY: it is set when the server starts.
+    unsafe { pg_sys::PgStartTime }
+}
+
+pub fn notify(channel: &str) {
+    // SAFETY: the server copies both strings.
+    unsafe { ffi::Async_Notify(text::encode(channel).as_ptr(), c"".as_ptr()) }
 }
 
 pub fn require_writable(function: &str) -> sandbox::Outcome<()> {
@@ -89,12 +148,6 @@ pub fn require_writable(function: &str) -> sandbox::Outcome<()> {
 
 /// Gives a variable this value during `work`, however that ends.
 pub fn with_value<V: Copy, T>(variable: &'static LocalKey<Cell<V>>, value: V, work: impl FnOnce() -> T) -> T {
-    struct Restore<V: Copy + 'static>(&'static LocalKey<Cell<V>>, V);
-    impl<V: Copy> Drop for Restore<V> {
-        fn drop(&mut self) {
-            self.0.set(self.1);
-        }
-    }
-    let _restore = Restore(variable, variable.replace(value));
+    let _restore = scopeguard::guard(variable.replace(value), |earlier| variable.set(earlier));
     work()
 }

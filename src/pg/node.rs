@@ -78,6 +78,12 @@ pub fn make_list<T>(items: impl IntoIterator<Item = Ptr<T>>) -> *mut pg_sys::Lis
     items.into_iter().fold(null_mut(), |list, item| unsafe { pg_sys::lappend(list, item.raw().cast()) })
 }
 
+/// Returns `None` if there are no OIDs.
+pub fn make_oid_list(oids: impl IntoIterator<Item = pg_sys::Oid>) -> Option<Ptr<pg_sys::List>> {
+    // SAFETY: the list starts empty and only grows by `lappend_oid`.
+    unsafe { Ptr::new(oids.into_iter().fold(null_mut(), |list, oid| pg_sys::lappend_oid(list, oid))) }
+}
+
 /// The non-null nodes of a list.
 #[derive(Clone)]
 pub struct Items(std::slice::Iter<'static, pg_sys::ListCell>);
@@ -312,6 +318,5 @@ pub fn current_memory() -> pg_sys::MemoryContext {
 
 /// Points to the columns of a catalog row, which are laid out as `T`.
 pub(super) fn fixed_part<T>(tuple: Ptr<pg_sys::HeapTupleData>) -> *const T {
-    let header = tuple.at(|it| it.t_data).expect("a tuple has a header");
-    header.raw().wrapping_byte_add(header.t_hoff.into()).cast()
+    tuple.at(|it| it.t_data).map_or(std::ptr::null(), |it| it.raw().wrapping_byte_add(it.t_hoff.into()).cast())
 }

@@ -1,7 +1,8 @@
 //! Walking finished plans.
 
-use pgrx::pg_sys::{self, Oid, Plan, PlannedStmt};
+use pgrx::pg_sys::{self, Oid, Plan, PlanInvalItem, PlannedStmt};
 
+use super::ffi::unguarded;
 use super::node::Ptr;
 
 impl Ptr<PlannedStmt> {
@@ -43,5 +44,26 @@ impl Ptr<Plan> {
         None.or_else(|| Some(self.cast::<pg_sys::IndexScan>()?.indexid))
             .or_else(|| Some(self.cast::<pg_sys::IndexOnlyScan>()?.indexid))
             .or_else(|| Some(self.cast::<pg_sys::BitmapIndexScan>()?.indexid))
+    }
+}
+
+/// These are items for a plan's `invalItems`. They are made unguarded, for the path of every statement.
+#[derive(Clone, Copy, Default)]
+pub struct InvalItems(*mut pg_sys::List);
+
+impl InvalItems {
+    pub fn push(&mut self, cache: i32, value: u32) {
+        // SAFETY: the item is filled before the list gets it.
+        unsafe {
+            let item = unguarded::palloc(size_of::<PlanInvalItem>()).cast::<PlanInvalItem>();
+            item.write(PlanInvalItem { type_: pg_sys::NodeTag::T_PlanInvalItem, cacheId: cache, hashValue: value });
+            self.0 = unguarded::lappend(self.0, item.cast());
+        }
+    }
+
+    /// The plan must be fresh from the planner.
+    pub fn append_to(self, plan: Ptr<PlannedStmt>) {
+        // SAFETY: both are lists of such items, and no one else has the plan yet.
+        unsafe { (*plan.raw()).invalItems = unguarded::list_concat(plan.invalItems, self.0) }
     }
 }

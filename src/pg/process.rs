@@ -115,9 +115,13 @@ pub fn connect(database: Oid) {
 }
 
 /// Before the process lets go of shared memory, however it ends short of a crash. `callback` must not raise.
-pub fn on_exit(callback: unsafe extern "C-unwind" fn(c_int, pg_sys::Datum)) {
-    // SAFETY: only stores the function.
-    unsafe { pg_sys::before_shmem_exit(Some(callback), pg_sys::Datum::null()) }
+pub fn on_exit(callback: fn()) {
+    unsafe extern "C-unwind" fn call(_exit_code: c_int, callback: pg_sys::Datum) {
+        // SAFETY: the argument is the function that was stored below.
+        unsafe { std::mem::transmute::<usize, fn()>(callback.value())() }
+    }
+    // SAFETY: this only stores the two functions.
+    unsafe { pg_sys::before_shmem_exit(Some(call), (callback as usize).into()) }
 }
 
 /// For the life of the process, over whatever was set for the database.

@@ -92,32 +92,37 @@ pub fn neutral<T>(role: Oid, work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
 
 /// Writes to stis's own tables for a caller who has no rights on them. Nothing is rolled back.
 pub fn as_owner<T>(owner: Oid, work: impl FnOnce() -> T) -> T {
-    // SAFETY: the steps of a function with a SET clause. After an error, the abort undoes them.
-    with_rights_of(owner, || unsafe {
-        let level = pg_sys::NewGUCNestLevel();
+    with_rights_of(owner, || {
+        let level = let_triggers_fire();
         for (name, value) in NEUTRAL_SETTINGS {
             change(name, Some(value), GucContext::PGC_USERSET, GucAction::GUC_ACTION_SAVE);
         }
-        let result = with_triggers_firing(work);
-        pg_sys::AtEOXact_GUC(true, level);
+        let result = work();
+        level.end();
         result
     })
 }
 
+/// This is a scope for settings, as a function with a SET clause has. After an error, the abort ends it.
+#[must_use]
+pub struct NestLevel(i32);
+
+impl NestLevel {
+    pub fn end(self) {
+        // SAFETY: the level was begun by this transaction.
+        unsafe { pg_sys::AtEOXact_GUC(true, self.0) }
+    }
+}
+
 /// Writes to stis's views go through triggers, which a session in the replica role would skip in silence. The server
 /// lets no trigger on a view be enabled always.
-pub fn with_triggers_firing<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: the steps of a function with a SET clause. After an error, the abort undoes them.
-    unsafe {
-        if pg_sys::SessionReplicationRole != pg_sys::SESSION_REPLICATION_ROLE_REPLICA as i32 {
-            return work();
-        }
-        let level = pg_sys::NewGUCNestLevel();
+pub fn let_triggers_fire() -> NestLevel {
+    // SAFETY: this raises a counter and reads a variable.
+    let (level, role) = unsafe { (pg_sys::NewGUCNestLevel(), pg_sys::SessionReplicationRole) };
+    if role == pg_sys::SESSION_REPLICATION_ROLE_REPLICA as i32 {
         change(c"session_replication_role", Some(c"origin"), GucContext::PGC_SUSET, GucAction::GUC_ACTION_SAVE);
-        let result = work();
-        pg_sys::AtEOXact_GUC(true, level);
-        result
     }
+    NestLevel(level)
 }
 
 /// As `as_owner`, for work that reads no name and runs no function of a user's.

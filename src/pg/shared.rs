@@ -59,3 +59,16 @@ unsafe extern "C-unwind" fn start() {
         }
     });
 }
+
+/// Has the postmaster call `callback` when it gives up this shared memory, unless that is after a crash.
+pub fn on_clean_stop(callback: fn()) {
+    #[pg_guard]
+    unsafe extern "C-unwind" fn call(exit_code: std::ffi::c_int, callback: pg_sys::Datum) {
+        if exit_code == 0 {
+            // SAFETY: the argument is the function that was stored below.
+            unsafe { std::mem::transmute::<usize, fn()>(callback.value())() }
+        }
+    }
+    // SAFETY: this only stores the two functions.
+    unsafe { pg_sys::on_shmem_exit(Some(call), (callback as usize).into()) }
+}

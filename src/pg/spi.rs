@@ -1,11 +1,13 @@
 //! SQL that stis wrote, for use under neutral settings: inside a sandbox, or in the worker.
 
-use std::ptr::{null, null_mut};
+use std::ffi::c_char;
+use std::ptr::null_mut;
 
 use pgrx::pg_sys;
 
-use super::datum::{FromSql, Layout, ToSql, Value};
+use super::datum::{Layout, Value};
 use super::node::Ptr;
+use super::types::{self, FromSql, ToSql};
 use super::{text, version};
 
 pub struct Rows(Ptr<pg_sys::SPITupleTable>);
@@ -16,20 +18,22 @@ pub struct Row<'a> {
     number: usize,
 }
 
-/// Runs `sql` and hands its rows to `read`. The arguments arrive as text, and `sql` casts them.
-pub fn query<T>(sql: &str, arguments: &[&str], read: impl FnOnce(&Rows) -> T) -> T {
+/// Runs `sql` and hands its rows to `read`.
+pub fn query<T>(sql: &str, arguments: &[&dyn ToSql], read: impl FnOnce(&Rows) -> T) -> T {
     execute(sql, arguments, true, |rows| read(&rows.expect("a query returns rows")))
 }
 
 /// A statement that writes, or must see what the transaction has just written. Returns its rows, if it has any.
-pub fn change<T>(sql: &str, arguments: &[&str], read: impl FnMut(Row) -> T) -> Vec<T> {
+pub fn change<T>(sql: &str, arguments: &[&dyn ToSql], read: impl FnMut(Row) -> T) -> Vec<T> {
     execute(sql, arguments, false, |rows| rows.iter().flat_map(Rows::iter).map(read).collect())
 }
 
-fn execute<T>(sql: &str, arguments: &[&str], read_only: bool, read: impl FnOnce(Option<Rows>) -> T) -> T {
+fn execute<T>(sql: &str, arguments: &[&dyn ToSql], read_only: bool, read: impl FnOnce(Option<Rows>) -> T) -> T {
     let sql = text::encode(sql);
-    let mut types = vec![pg_sys::TEXTOID; arguments.len()];
-    let mut values: Vec<_> = arguments.iter().filter_map(ToSql::to_sql).collect();
+    let mut types: Vec<_> = arguments.iter().map(|it| it.types()[0]).collect();
+    let datum =
+        |it: &&dyn ToSql| it.to_sql().map_or((pg_sys::Datum::null(), b'n' as c_char), |datum| (datum, b' ' as _));
+    let (mut values, nulls): (Vec<_>, Vec<_>) = arguments.iter().map(datum).unzip();
     let (count, memory) = (values.len() as i32, super::node::current_memory());
     // SAFETY: one value for each type. After an error the sandbox's rollback closes the connection.
     let table = unsafe {
@@ -40,7 +44,7 @@ fn execute<T>(sql: &str, arguments: &[&str], read_only: bool, read: impl FnOnce(
             count,
             types.as_mut_ptr(),
             values.as_mut_ptr(),
-            null(),
+            nulls.as_ptr(),
             read_only,
             0,
         );
@@ -53,18 +57,23 @@ fn execute<T>(sql: &str, arguments: &[&str], read_only: bool, read: impl FnOnce(
     result
 }
 
-/// An argument that the statement casts to bytea.
-pub fn bytea(bytes: &[u8]) -> String {
-    format!("\\x{}", hex::encode(bytes))
+/// Runs a statement for its effect alone.
+pub fn run(sql: &str, arguments: &[&dyn ToSql]) {
+    execute(sql, arguments, false, |_| ());
+}
+
+/// Runs a statement as `change` does, and returns whether it gave any row.
+pub fn finds_any(sql: &str, arguments: &[&dyn ToSql]) -> bool {
+    execute(sql, arguments, false, |rows| rows.is_some_and(|it| it.iter().len() > 0))
 }
 
 /// As `query`, row by row.
-pub fn map<T>(sql: &str, arguments: &[&str], read: impl FnMut(Row) -> T) -> Vec<T> {
+pub fn map<T>(sql: &str, arguments: &[&dyn ToSql], read: impl FnMut(Row) -> T) -> Vec<T> {
     query(sql, arguments, |rows| rows.iter().map(read).collect())
 }
 
 /// The first column of the first row.
-pub fn single<T: FromSql>(sql: &str, arguments: &[&str]) -> Option<T> {
+pub fn single<T: FromSql>(sql: &str, arguments: &[&dyn ToSql]) -> Option<T> {
     query(sql, arguments, |rows| rows.iter().next()?.optional(0))
 }
 
@@ -96,12 +105,14 @@ impl Row<'_> {
         }
     }
 
-    /// The query, which stis wrote, casts the column to the type for `T`.
+    #[track_caller]
     pub fn optional<T: FromSql>(self, column: usize) -> Option<T> {
-        // SAFETY: as above.
+        types::require_among(T::TYPES, self.rows.type_oid(column));
+        // SAFETY: the type has just been checked.
         self.value(column).map(|value| unsafe { T::from_sql(value.datum) })
     }
 
+    #[track_caller]
     pub fn get<T: FromSql + Default>(self, column: usize) -> T {
         self.optional(column).unwrap_or_default()
     }

@@ -2,15 +2,16 @@
 //! so triggers do it here. sql/stis--0.1.0--0.2.0.sql shows how the parts fit.
 
 use std::cell::{Cell, RefCell};
+use std::path::Path;
 use std::ptr::null_mut;
 
 use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys::{self, Datum, Oid, TM_Result};
 
-use super::datum::FromSql;
 use super::node::{self, Node, Ptr};
 use super::report::Message;
 use super::sandbox::Outcome;
+use super::types::FromSql;
 use super::{catalog, table, text, version};
 
 /// Of a row of `stis_dump`: its content is the stored row as the server prints it.
@@ -140,11 +141,18 @@ pub fn return_rows(name: &str, result: Ptr<pg_sys::ReturnSetInfo>) -> Outcome<()
     Ok(())
 }
 
-/// Without columns, and with an OID that initdb has left over. The server publishes no table that has one of those.
+/// It has no columns, and an OID from initdb's range, since the server publishes no table that has one of those.
 /// pg_upgrade does not copy its rows either, so it must stay empty.
+///
+/// It takes the lowest such OID. Those belong to the first system view's types in every version, so pg_upgrade finds them
+/// free too. And HypoPG numbers its indexes from the highest one on.
 pub fn make_dump_table() {
-    let mut spare = (pg_sys::FirstUnpinnedObjectId..pg_sys::FirstNormalObjectId).rev().map(Oid::from);
-    let oid = spare.find(|&oid| catalog::relation(oid).is_none()).expect("initdb leaves many");
+    let mut spare = (pg_sys::FirstUnpinnedObjectId..pg_sys::FirstNormalObjectId).map(Oid::from);
+    // SAFETY: this returns a new string.
+    let folder = unsafe { text::read(pg_sys::GetDatabasePath(pg_sys::MyDatabaseId, pg_sys::MyDatabaseTableSpace)) };
+    // A dropped table's file stays until the next checkpoint.
+    let has_file = |oid: Oid| Path::new(folder.as_deref().unwrap_or_default()).join(oid.to_u32().to_string()).exists();
+    let oid = spare.find(|&oid| catalog::relation(oid).is_none() && !has_file(oid)).expect("initdb leaves many");
     // SAFETY: the call that CREATE TABLE makes, which also makes the table part of the extension.
     unsafe {
         pg_sys::heap_create_with_catalog(
@@ -178,7 +186,7 @@ pub fn finish_restore() {
     if catalog::own_table("stis_dump").inspect(|table| table.hold()).is_some() {
         let sql = "WITH left_over AS (DELETE FROM stis_internal.stis_dump RETURNING *)
                    INSERT INTO stis_internal.stis_dump TABLE left_over";
-        super::spi::change(sql, &[], |_| ());
+        super::spi::run(sql, &[]);
     }
 }
 
@@ -189,35 +197,26 @@ pub fn is_needless_refresh(statement: Node) -> bool {
     target.and_then(|name| own_relation(name, pg_sys::RELKIND_MATVIEW)).is_some_and(|row| row.relispopulated)
 }
 
-/// Whether it is a COPY into the view over a store, as in a dump of 0.1.0.
-pub fn is_load_of_view(statement: Node) -> bool {
-    let target = statement.cast::<pg_sys::CopyStmt>().filter(|it| it.is_from).and_then(|it| it.at(|it| it.relation));
-    target.and_then(|name| own_relation(name, pg_sys::RELKIND_VIEW)).is_some()
+/// A dump of 0.1.0 is restored through these views.
+pub fn is_view_of_store(name: Ptr<pg_sys::RangeVar>) -> bool {
+    own_relation(name, pg_sys::RELKIND_VIEW).is_some()
 }
 
 /// A store's definition has its name, by which a restore fills it.
-pub fn refuse_new_name(statement: Node) {
+pub fn refuse_new_name(statement: Node) -> Outcome<()> {
     let renamed = statement.cast::<pg_sys::RenameStmt>().and_then(|it| it.at(|it| it.relation));
     let moved = statement.cast::<pg_sys::AlterObjectSchemaStmt>().and_then(|it| it.at(|it| it.relation));
-    if let Some(row) = renamed.or(moved).and_then(|name| own_relation(name, pg_sys::RELKIND_MATVIEW)) {
-        let refuse = || {
-            Message::unsupported(format!("cannot rename \"{}\"", catalog::name_of(&row.relname)))
-                .detail("stis keeps rows in this materialized view, and a restore finds it by its name.")
-                .hint("Send to a channel with the new name, and drop this one once it is empty.")
-                .raise()
-        };
-        // SAFETY: the guard lets the message unwind.
-        unsafe { pgrx::pgrx_extern_c_guard::<_, ()>(refuse) }
-    }
+    let Some(row) = renamed.or(moved).and_then(|name| own_relation(name, pg_sys::RELKIND_MATVIEW)) else {
+        return Ok(());
+    };
+    Err(Message::unsupported(format!("cannot rename \"{}\"", catalog::name_of(&row.relname)))
+        .detail("stis keeps rows in this materialized view, and a restore finds it by its name.")
+        .hint("Send to a channel with the new name, and drop this one once it is empty."))
 }
 
-/// This is called outside any guard.
 fn own_relation(name: Ptr<pg_sys::RangeVar>, kind: u8) -> Option<pg_sys::FormData_pg_class> {
-    let oid = catalog::find_relation(name);
-    let find =
-        || catalog::relation(oid).filter(|it| it.relkind as u8 == kind && catalog::is_own_schema(it.relnamespace));
-    // SAFETY: the guard turns a panic back into the server's error.
-    unsafe { pgrx::pgrx_extern_c_guard(find) }
+    let row = catalog::relation(catalog::find_relation(name))?;
+    (row.relkind as u8 == kind && catalog::is_own_schema(row.relnamespace)).then_some(row)
 }
 
 /// `name` is quoted.

@@ -8,9 +8,9 @@ use std::sync::LazyLock;
 use pgrx::itemptr::item_pointer_get_both;
 use pgrx::pg_sys::{self, Datum, Oid, ScanDirection, TM_Result};
 
-use super::datum::{FromSql, ToSql};
 use super::node::Ptr;
 use super::report::Message;
+use super::types::{FromSql, ToSql};
 use super::{sandbox, version};
 
 const MOST_COLUMNS: usize = 16;
@@ -118,14 +118,10 @@ impl Table {
                 let has_columns = |index| columns(index).eq(wanted.iter().map(|&column| column as isize));
                 all.iter().copied().find(|&index| description(index).indisvalid && has_columns(index))
             };
-            let scanned = self
-                .schema
-                .indexes
-                .iter()
-                .map(find)
-                .collect::<Option<_>>()
-                .filter(|_| all.iter().copied().all(is_plain));
-            Indexes { scanned: scanned.unwrap_or_else(|| (self.schema.altered)(self.oid()).raise()), all }
+            match self.schema.indexes.iter().map(find).collect() {
+                Some(scanned) if all.iter().copied().all(is_plain) => Indexes { scanned, all },
+                _ => (self.schema.altered)(self.oid()).raise(),
+            }
         })
     }
 
@@ -206,11 +202,15 @@ impl Table {
     pub fn try_update(&self, row: &Row, cells: &[Cell]) -> Option<Place> {
         // Such a server asserts that an update never gives up on a row, so there the row is locked first.
         static HAS_ASSERTIONS: LazyLock<bool> = LazyLock::new(|| sandbox::setting(c"debug_assertions") == "on");
-        (!*HAS_ASSERTIONS || lock_row(self.relation, row.place, false) == TM_Result::TM_Ok).then_some(())?;
+        if *HAS_ASSERTIONS && !self.try_lock(row) {
+            return None;
+        }
         let new = self.form(row.values.with(cells));
-        // SAFETY: a tuple of the table's type, and a row of the table.
+        // SAFETY: the tuple is of the table's type, and the row is one of the table's.
         let is_heap_only = unsafe {
-            version::update_row(self.relation.raw(), row.place, new.0.raw(), *HAS_ASSERTIONS).then_some(())?;
+            if !version::update_row(self.relation.raw(), row.place, new.0.raw(), *HAS_ASSERTIONS) {
+                return None;
+            }
             u32::from((*new.0.t_data).t_infomask2) & pg_sys::HEAP_ONLY_TUPLE != 0
         };
         if !is_heap_only {
@@ -221,13 +221,23 @@ impl Table {
 
     /// As `try_update`, but says only whether it could.
     pub fn try_delete(&self, row: &Row) -> bool {
-        let (mut place, mut failure) = (row.place, Default::default());
-        // SAFETY: the row is one of the table's.
-        unsafe {
-            let command = pg_sys::GetCurrentCommandId(true);
-            pg_sys::heap_delete(self.relation.raw(), &mut place, command, null_mut(), false, &mut failure, false)
-                == TM_Result::TM_Ok
+        let delete = |waits| {
+            let (mut place, mut failure) = (row.place, Default::default());
+            // SAFETY: the row is one of the table's.
+            unsafe {
+                let command = pg_sys::GetCurrentCommandId(true);
+                pg_sys::heap_delete(self.relation.raw(), &mut place, command, null_mut(), waits, &mut failure, false)
+            }
+        };
+        // Unless it may wait, the server gives up even on a lock of this transaction's own.
+        match delete(false) {
+            TM_Result::TM_BeingModified => self.try_lock(row) && delete(true) == TM_Result::TM_Ok,
+            result => result == TM_Result::TM_Ok,
         }
+    }
+
+    fn try_lock(&self, row: &Row) -> bool {
+        lock_row(self.relation, row.place, false) == TM_Result::TM_Ok
     }
 
     fn form(&self, Values { mut data, mut nulls }: Values) -> NewRow {
@@ -301,7 +311,9 @@ impl Drop for Table {
         let lock = if self.access == Access::Read { self.access.lock() } else { pg_sys::NoLock as _ };
         // SAFETY: each was opened or registered above, and no scan outlives the table.
         unsafe {
-            if let Some(&snapshot) = self.snapshot.get().filter(|_| self.access != Access::WriteLatest) {
+            if self.access != Access::WriteLatest
+                && let Some(&snapshot) = self.snapshot.get()
+            {
                 pg_sys::UnregisterSnapshot(snapshot);
             }
             self.indexes

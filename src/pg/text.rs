@@ -6,6 +6,32 @@ use std::ffi::{CStr, CString, c_char};
 use pgrx::pg_sys;
 use pgrx::pg_sys::pg_enc::{PG_SQL_ASCII, PG_UTF8};
 
+/// This is the source of the running statement, which may be long, and is measured only when it is needed.
+#[derive(Clone, Copy)]
+pub struct QueryText(*const c_char);
+
+impl QueryText {
+    /// # Safety
+    /// `text` is null, or a C string that lives for as long as the result is used.
+    pub(super) unsafe fn new(text: *const c_char) -> Self {
+        Self(text)
+    }
+
+    pub fn of(query: super::node::Ptr<pg_sys::QueryDesc>) -> Self {
+        Self(query.sourceText)
+    }
+
+    pub fn is_empty(self) -> bool {
+        // SAFETY: that is the promise made to `new`.
+        unsafe { self.0.as_ref() }.is_none_or(|&first| first == 0)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: that is the promise made to `new`.
+        if self.is_empty() { &[] } else { unsafe { CStr::from_ptr(self.0) }.to_bytes() }
+    }
+}
+
 fn database_is(encoding: pg_sys::pg_enc::Type) -> bool {
     // SAFETY: reads a variable.
     unsafe { pg_sys::GetDatabaseEncoding() == encoding as i32 }
@@ -81,7 +107,7 @@ pub fn quote_literal(text: &str) -> String {
 /// As an array's input takes them.
 pub fn array(texts: &[String]) -> String {
     // SAFETY: an array of texts.
-    super::datum::ToSql::to_sql(&texts.to_vec())
+    super::types::ToSql::to_sql(&texts.to_vec())
         .map(|it| unsafe { output(pg_sys::TEXTARRAYOID, it) })
         .unwrap_or_default()
 }

@@ -3,6 +3,7 @@
 use std::panic::AssertUnwindSafe;
 use std::ptr::{null, null_mut};
 
+use itertools::Itertools;
 use pgrx::PgTryBuilder;
 use pgrx::pg_sys;
 
@@ -71,8 +72,8 @@ fn run_in_portal(sql: &str) {
     without_snapshot(|| unsafe {
         let (source, tag, plans) = memory.hold(|| {
             let source = pg_sys::pstrdup(sql.as_ptr());
-            let mut parsed = Items::from_raw(pg_sys::pg_parse_query(source)).of_type::<pg_sys::RawStmt>();
-            let raw: Ptr<pg_sys::RawStmt> = parsed.next().filter(|_| parsed.next().is_none()).expect("one statement");
+            let parsed = Items::from_raw(pg_sys::pg_parse_query(source)).of_type::<pg_sys::RawStmt>();
+            let raw: Ptr<pg_sys::RawStmt> = parsed.exactly_one().ok().expect("one statement");
             let queries = pg_sys::pg_analyze_and_rewrite_fixedparams(raw.raw(), source, null(), 0, null_mut());
             (source, pg_sys::CreateCommandTag(raw.stmt), pg_sys::pg_plan_queries(queries, source, 0, null_mut()))
         });

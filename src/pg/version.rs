@@ -1,11 +1,13 @@
 //! Whatever differs among PostgreSQL 15 to 18.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::num::NonZeroU64;
 use std::ptr::{null, null_mut};
 
 use pgrx::pg_sys::{self, Oid};
 
 use super::ffi::unguarded::Walker;
+use super::hooks::{self, Hooks};
 use super::node::{Items, Node, Ptr};
 
 /// Of utils/timeout.h, which pgrx does not bind. Any number from the first free one on asks for a free timer.
@@ -25,32 +27,44 @@ unsafe extern "C-unwind" {
     pub fn query_tree_walker(query: *mut pg_sys::Query, walker: Walker, context: *mut c_void, flags: c_int) -> bool;
 }
 
-/// Defines the executor hook `$name`. `$around` gets the query, the direction, and a closure that runs it.
-macro_rules! executor_hook {
-    ($name:ident, $previous:expr, $around:path) => {
-        #[cfg(not(feature = "pg18"))]
-        $crate::pg::version::executor_hook!($name, $previous, $around, once);
-        #[cfg(feature = "pg18")]
-        $crate::pg::version::executor_hook!($name, $previous, $around,);
-    };
-    ($name:ident, $previous:expr, $around:path, $($once:ident)?) => {
-        unsafe extern "C-unwind" fn $name(
+/// This is the executor's hook, whose last argument went in 18.
+pub(super) unsafe extern "C-unwind" fn run_executor<H: Hooks>(
+    query: *mut pg_sys::QueryDesc,
+    direction: pg_sys::ScanDirection::Type,
+    count: u64,
+    #[cfg(not(feature = "pg18"))] once: bool,
+) {
+    unsafe extern "C-unwind" {
+        fn standard_ExecutorRun(
             query: *mut pg_sys::QueryDesc,
             direction: pg_sys::ScanDirection::Type,
             count: u64,
-            $($once: bool)?
-        ) {
-            // Unguarded, like the rest of a user's statement.
-            unsafe extern "C-unwind" {
-                fn standard_ExecutorRun(query: *mut pg_sys::QueryDesc, direction: pg_sys::ScanDirection::Type, count: u64, $($once: bool)?);
+            #[cfg(not(feature = "pg18"))] once: bool,
+        );
+    }
+    let executor = hooks::previous(|it| it.executor).unwrap_or(standard_ExecutorRun);
+    // SAFETY: these are the server's own arguments.
+    unsafe {
+        let run = || {
+            cfg_select! {
+                feature = "pg18" => executor(query, direction, count),
+                _ => executor(query, direction, count, once),
             }
-            let executor = $previous.unwrap_or(standard_ExecutorRun);
-            // SAFETY: the server's own arguments.
-            unsafe { $around(Ptr::new(query), direction, || executor(query, direction, count, $($once)?)) }
+        };
+        match Ptr::new(query) {
+            Some(query) if direction != pg_sys::ScanDirection::NoMovementScanDirection => H::execute(query, run),
+            _ => run(),
         }
-    };
+    }
 }
-pub(crate) use executor_hook;
+
+/// Returns the number that pg_stat_statements knows it by, if the server has computed one.
+pub fn query_id(plan: Ptr<pg_sys::PlannedStmt>) -> Option<NonZeroU64> {
+    NonZeroU64::new(cfg_select! {
+        feature = "pg18" => plan.queryId.cast_unsigned(),
+        _ => plan.queryId,
+    })
+}
 
 pub fn require_table_rights(plan: Ptr<pg_sys::PlannedStmt>) {
     // SAFETY: a finished plan's range table.

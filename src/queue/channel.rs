@@ -84,7 +84,7 @@ impl Name {
             // Room on each page lets a lease leave the indexes alone.
             let storage = "USING heap WITH (fillfactor = 90, autovacuum_vacuum_scale_factor = 0.02)";
             // A new table would halt each subscriber that lacks it. The keys get names that no channel will want.
-            let sql = if spi::change("SELECT FROM pg_publication WHERE puballtables", &[], |_| ()).is_empty() {
+            let sql = if !spi::finds_any("SELECT FROM pg_publication WHERE puballtables", &[]) {
                 format!(
                     "CREATE TABLE {table} (LIKE {TEMPLATE} INCLUDING STORAGE,
                          CONSTRAINT {prefix}_id PRIMARY KEY (id), CONSTRAINT {prefix}_shelf UNIQUE (shelf, id)) {storage}"
@@ -100,7 +100,7 @@ impl Name {
                     "CREATE MATERIALIZED VIEW {table} {storage} AS SELECT * FROM stis_internal.stis_stored_rows({name}) AS ({columns})"
                 )
             };
-            spi::change(&sql, &[], |_| ())
+            spi::run(&sql, &[])
         };
         catalog::with_own_table("stis_channel_template", create)?;
 
@@ -122,7 +122,7 @@ impl Name {
                  CREATE UNIQUE INDEX {prefix}_id ON {table} (id); CREATE UNIQUE INDEX {prefix}_shelf ON {table} (shelf, id)"
             );
         }
-        sandbox::as_owner(owner, || spi::change(&sql, &[], |_| ()));
+        sandbox::as_owner(owner, || spi::run(&sql, &[]));
         Ok(made)
     }
 
@@ -198,7 +198,7 @@ impl Channel {
         // The schema's owner can drop what is in it, whoever owns that.
         let owner =
             if catalog::is_superuser(row.relowner) { pg_sys::ROLE_PG_DATABASE_OWNER.into() } else { row.relowner };
-        sandbox::as_owner(owner, || spi::change(&format!("DROP {} {full_name}", kind_of(table)), &[], |_| ()));
+        sandbox::as_owner(owner, || spi::run(&format!("DROP {} {full_name}", kind_of(table)), &[]));
         Ok(())
     }
 }

@@ -21,7 +21,7 @@ pub enum Count {
     Alarms,
 }
 
-pub fn install() {
+pub fn reserve_shared_memory() {
     shared::reserve(Segment { name: c"stis counts", words: 2 * OF_EACH_KIND, on_start: |words| COUNTS.set(words) });
 }
 

@@ -14,9 +14,9 @@ use super::channel::{Channel, Name, Right};
 use super::row::*;
 use super::shelves::Reader;
 use super::{alarms, policy, receipts, wake};
-use crate::pg::datum::Blob;
 use crate::pg::sandbox::Outcome;
 use crate::pg::table::{Access, Row, Test};
+use crate::pg::types::Blob;
 use crate::{pg, settings};
 
 /// A survey stands for so many times the processor time that it took, which bounds the share spent on surveys.
@@ -125,7 +125,9 @@ fn rank(levels: &Levels, order: &Order, item: Item) -> Rank {
 pub fn levels(channel: &Channel, now: Microseconds, mut on_forgotten: impl FnMut(&Row)) -> Levels {
     let read = |row: &Row| {
         let (lane, interest) = row.interest();
-        interest.is_forgotten(now).then(|| on_forgotten(row));
+        if interest.is_forgotten(now) {
+            on_forgotten(row);
+        }
         (lane, interest)
     };
     Levels::new(channel.scan(BY_SHELF, [(SHELF, Test::Below(SET_ASIDE.0))]).map(read), now)

@@ -23,7 +23,7 @@ const RIGHTS: &str = "
         SELECT '', relacl UNION ALL
         SELECT format(' (%I)', attname), attacl FROM pg_attribute WHERE attrelid = t.oid AND NOT attisdropped
     ) lists (suffix, list), aclexplode(list)
-    WHERE t.oid = $1::oid AND grantee <> relowner";
+    WHERE t.oid = $1 AND grantee <> relowner";
 
 struct Grant {
     privilege: String,
@@ -59,7 +59,7 @@ pub fn regrant_as_owner(table: Oid) {
             is_grantable: row.get(2),
             grantor: row.optional(3),
         };
-        let grants = spi::change(RIGHTS, &[&table.to_u32().to_string()], read);
+        let grants = spi::change(RIGHTS, &[&table], read);
         if grants.iter().all(|it| it.grantor.is_none()) {
             return;
         }
@@ -67,13 +67,16 @@ pub fn regrant_as_owner(table: Oid) {
         for Grant { privilege, grantee, grantor, .. } in grants.iter().rev().filter(|it| it.privilege.ends_with(')')) {
             if let Some(grantor) = *grantor {
                 let sql = format!("REVOKE {privilege} ON {name} FROM {grantee} CASCADE");
-                pg::with_value(&IS_REGRANTING, true, || sandbox::as_owner(grantor, || run(&sql)));
+                pg::with_value(&IS_REGRANTING, true, || sandbox::as_owner(grantor, || spi::run(&sql, &[])));
             }
         }
-        run(&format!("REVOKE ALL ON {name} FROM {} CASCADE", grants.iter().map(|it| &it.grantee).unique().join(", ")));
+        spi::run(
+            &format!("REVOKE ALL ON {name} FROM {} CASCADE", grants.iter().map(|it| &it.grantee).unique().join(", ")),
+            &[],
+        );
         for Grant { privilege, grantee, is_grantable, .. } in grants {
             let option = if is_grantable { "WITH GRANT OPTION" } else { "" };
-            run(&format!("GRANT {privilege} ON {name} TO {grantee} {option}"));
+            spi::run(&format!("GRANT {privilege} ON {name} TO {grantee} {option}"), &[]);
         }
     });
 }
@@ -95,9 +98,8 @@ fn channels_in(statement: Ptr<GrantStmt>) -> Vec<Oid> {
 fn revoke_as_owner(statement: Ptr<GrantStmt>, table: Oid) {
     let (caller, owner) = (pg::current_role(), catalog::relation(table).map(|row| row.relowner));
     let may_grant = |privilege: &&str| {
-        let sql = "SELECT has_table_privilege($1::oid, $2 || ' WITH GRANT OPTION')";
-        sandbox::neutral(caller, || Ok(spi::single(sql, &[&table.to_u32().to_string(), privilege]))).ok()
-            == Some(Some(true))
+        let sql = "SELECT has_table_privilege($1, $2 || ' WITH GRANT OPTION')";
+        sandbox::neutral(caller, || Ok(spi::single(sql, &[&table, privilege]))).ok() == Some(Some(true))
     };
     let privileges = PRIVILEGES.into_iter().filter(may_grant).flat_map(|it| as_written(statement, it)).join(", ");
     let roles = statement.list(|it| it.grantees).of_type().map(catalog::role_of);
@@ -105,7 +107,9 @@ fn revoke_as_owner(statement: Ptr<GrantStmt>, table: Oid) {
     let grantees = roles.filter(|&role| role != caller && Some(role) != owner).map(name).join(", ");
     if !privileges.is_empty() && !grantees.is_empty() {
         let option = if statement.grant_option { "GRANT OPTION FOR" } else { "" };
-        as_owner_of(table, |name| run(&format!("REVOKE {option} {privileges} ON {name} FROM {grantees} CASCADE")));
+        as_owner_of(table, |name| {
+            spi::run(&format!("REVOKE {option} {privileges} ON {name} FROM {grantees} CASCADE"), &[])
+        });
     }
 }
 
@@ -136,8 +140,4 @@ fn as_owner_of(table: Oid, work: impl FnOnce(&str)) {
     if let Some((owner, name)) = owner.zip(catalog::relation_name(table)) {
         sandbox::as_owner(owner, || work(&name));
     }
-}
-
-fn run(sql: &str) {
-    spi::change(sql, &[], |_| ());
 }

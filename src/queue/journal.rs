@@ -14,7 +14,7 @@ thread_local! {
     static JOURNAL: Cell<Option<Journal<'static>>> = const { Cell::new(None) };
 }
 
-pub fn install() {
+pub fn reserve_shared_memory() {
     let on_start = |words| JOURNAL.set(Some(Journal::over(words)));
     shared::reserve(Segment { name: c"stis deliveries", words: journal::WORDS, on_start });
 }

@@ -7,6 +7,7 @@ mod desk;
 pub mod grants;
 mod ids;
 pub mod journal;
+pub mod pending;
 pub mod policy;
 pub mod receipts;
 mod row;
@@ -18,11 +19,7 @@ mod wake;
 pub use channel::{Channel, Name, Right, hand_over_channels, is_channel};
 pub use desk::{Handed, Wish, take};
 
-pub fn install(is_preloading: bool) {
-    if is_preloading {
-        journal::install();
-        counts::install();
-    }
-    wake::install();
-    alarms::install();
+pub fn reserve_shared_memory() {
+    journal::reserve_shared_memory();
+    counts::reserve_shared_memory();
 }

@@ -11,11 +11,11 @@ use traffic::Microseconds;
 use super::channel::Channel;
 use super::row::*;
 use super::{desk, ids, journal};
-use crate::learn::trainer;
-use crate::pg::datum::{Blob, Bytes};
 use crate::pg::report::Message;
 use crate::pg::sandbox::Outcome;
 use crate::pg::table::{Access, Row, Scan, Test};
+use crate::pg::types::{Blob, Bytes};
+use crate::trainer;
 use crate::{pg, settings};
 
 /// The newest first.

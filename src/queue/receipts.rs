@@ -62,7 +62,11 @@ pub fn acknowledge(ids: &[i64], upto: Option<u32>, name: Option<&Name>) -> Outco
         let (level, piece_bytes) = (row.level(), row.piece_bytes().unwrap_or(size));
         let waited = (seconds_between(sent_at, now) - seconds).max(0.0) as f32;
         let delivery = Delivery { sent_at, level, bytes: size, piece_bytes, seconds: seconds as f32, waited };
-        channel.try_delete(row).then(|| journal::write(channel.oid(), delivery)).is_some()
+        let is_ended = channel.try_delete(row);
+        if is_ended {
+            journal::write(channel.oid(), delivery);
+        }
+        is_ended
     })
 }
 
@@ -70,7 +74,11 @@ pub fn acknowledge(ids: &[i64], upto: Option<u32>, name: Option<&Name>) -> Outco
 pub fn retry(id: i64, name: Option<&Name>) -> Outcome<bool> {
     let again = |channel: &Channel, row: &Row| {
         let ((start, size), tries) = (row.extent(), if row.item().shelf == SET_ASIDE { 0 } else { row.tries() });
-        put_back(channel, row, size - start, tries, &[]).then(|| wake::at_commit(channel.oid(), wake::ALWAYS)).is_some()
+        let is_back = put_back(channel, row, size - start, tries, &[]);
+        if is_back {
+            wake::at_commit(channel.oid(), wake::ALWAYS);
+        }
+        is_back
     };
     Ok(for_each_taken(&[id], name, again)? > 0)
 }
@@ -78,7 +86,11 @@ pub fn retry(id: i64, name: Option<&Name>) -> Outcome<bool> {
 fn put_back(channel: &Channel, row: &Row, bytes_left: u32, tries: u32, others: &[table::Cell]) -> bool {
     let (item, tries) = (Item { shelf: row.lane().shelf_for(bytes_left), ..row.item() }, tries as i32);
     let own: [table::Cell; 3] = [(SHELF, &item.shelf.0), (LEASED_UNTIL, &None::<i64>), (TRIES, &tries)];
-    channel.try_update(row, &[&own, others].concat()).map(|_| desk::note(channel.oid(), item)).is_some()
+    let is_back = channel.try_update(row, &[&own, others].concat()).is_some();
+    if is_back {
+        desk::note(channel.oid(), item);
+    }
+    is_back
 }
 
 fn seconds_between(from: Microseconds, to: Microseconds) -> f64 {

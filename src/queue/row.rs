@@ -6,8 +6,8 @@ use pgrx::pg_sys::{BYTEAOID, FLOAT8OID, INT4OID, INT8OID, TEXTOID, TIMESTAMPTZOI
 use schedule::{Interest, Item, Lane, Level, Shelf};
 use traffic::Microseconds;
 
-use crate::pg::datum::Blob;
 use crate::pg::table::{Row, Schema};
+use crate::pg::types::Blob;
 
 pub const ID: usize = 0;
 pub const SHELF: usize = 1;

@@ -6,10 +6,10 @@ use schedule::{Interest, Item, LARGEST_ITEM, Lane, Level};
 use super::channel::{Channel, Name, Right};
 use super::row::*;
 use super::{desk, ids, wake};
-use crate::pg::datum::Blob;
 use crate::pg::report::Message;
 use crate::pg::sandbox::Outcome;
 use crate::pg::table::{Access, Test};
+use crate::pg::types::Blob;
 use crate::pg::{self, catalog};
 
 /// `urgent` is the lane of an alarm or a request. Returns the ids.

@@ -5,17 +5,17 @@
 //! too little waits for that lock and looks again, so no item slips in between. It also counts that in shared memory, and
 //! while the count stands a sender need not look again.
 
-use std::cell::{Cell, RefCell};
-use std::ffi::c_void;
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use pgrx::pg_sys::{self, Oid, XactEvent};
+use pgrx::pg_sys::Oid;
 
 use super::channel::{self, Channel};
 use super::counts::Count;
+use super::pending;
 use super::row::*;
 use crate::pg::table::{Access, Test};
-use crate::pg::{self, ffi, locks, text};
+use crate::pg::{self, locks};
 
 /// No item comes before this id.
 pub const ALWAYS: i64 = 0;
@@ -25,22 +25,12 @@ const LOOK_BACK: usize = 32;
 const LONGEST_MEMORY: Duration = Duration::from_millis(20);
 
 thread_local! {
-    /// Each channel that this transaction has added to, with its first id there.
-    static AT_COMMIT: RefCell<Vec<(Oid, i64)>> = const { RefCell::new(Vec::new()) };
     /// The last backlog seen: its channel, the count of sleeps before the look, and the time.
     static BACKLOG: Cell<Option<(Oid, u64, Instant)>> = const { Cell::new(None) };
 }
 
-pub fn install() {
-    // SAFETY: only stores the function.
-    unsafe { pg_sys::RegisterXactCallback(Some(transaction_ends), std::ptr::null_mut()) };
-}
-
 pub fn at_commit(table: Oid, id: i64) {
-    AT_COMMIT.with_borrow_mut(|channels| match channels.iter_mut().rfind(|it| it.0 == table) {
-        Some((_, first)) => *first = id.min(*first),
-        None => channels.push((table, id)),
-    });
+    pending::update(table, |it| it.wake_from = Some(it.wake_from.map_or(id, |first| first.min(id))));
 }
 
 /// The caller must look once more.
@@ -52,32 +42,29 @@ pub fn before_sleep(table: Oid) {
     }
 }
 
-/// A prepared transaction cannot notify.
-unsafe extern "C-unwind" fn transaction_ends(event: XactEvent::Type, _argument: *mut c_void) {
-    if pg::memory::is_exhausted() {
+/// This runs just before the commit.
+pub(super) fn notify(table: Oid, first_id: i64) {
+    if first_id != ALWAYS && locks::try_hold(table) && has_backlog(table, first_id) {
         return;
     }
-    let channels = AT_COMMIT.take();
-    if event == XactEvent::XACT_EVENT_PRE_COMMIT && !channels.is_empty() {
-        // SAFETY: an error here aborts the transaction, as one in a deferred trigger does.
-        unsafe { pgrx::pgrx_extern_c_guard(|| notify(channels)) };
-    }
-}
-
-fn notify(channels: Vec<(Oid, i64)>) {
-    for (table, first_id) in channels {
-        let is_quiet = first_id != ALWAYS && locks::try_hold(table) && has_backlog(table, first_id);
-        if let Some(name) = (!is_quiet).then(|| text::encode(&channel::name_of(table))).filter(|it| !it.is_empty()) {
-            // SAFETY: the server copies both strings.
-            unsafe { ffi::Async_Notify(name.as_ptr(), c"".as_ptr()) };
-        }
+    // The channel may have been dropped since.
+    let name = channel::name_of(table);
+    if !name.is_empty() {
+        pg::notify(&name);
     }
 }
 
 fn has_backlog(table: Oid, before: i64) -> bool {
     let (count, now) = (Count::Sleeps.read(table), Instant::now());
     let is_known = BACKLOG.get().is_some_and(|it| (it.0, Some(it.1)) == (table, count) && now - it.2 < LONGEST_MEMORY);
-    is_known || finds_backlog(table, before).then(|| BACKLOG.set(count.map(|count| (table, count, now)))).is_some()
+    if is_known {
+        return true;
+    }
+    let is_found = finds_backlog(table, before);
+    if is_found {
+        BACKLOG.set(count.map(|count| (table, count, now)));
+    }
+    is_found
 }
 
 /// Only an item that no consumer has touched is sure to have woken them.

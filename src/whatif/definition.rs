@@ -2,21 +2,18 @@
 //!
 //! Texts from users, from the advisor and from existing indexes all come this way.
 
-use std::ffi::CStr;
-use std::ptr::{null, null_mut};
-
 use advisor::{Index, Key, Method, Operand};
 use itertools::Itertools;
 use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys::{self, Oid, SortByDir, SortByNulls};
 
-use super::{Hazard, statement, stored};
-use crate::analyze::operand;
+use super::{Hazard, operand, stored};
 use crate::pg::classes::{self, Class, Classes};
-use crate::pg::node::{Items, Memory, Node, Ptr};
+use crate::pg::node::{Memory, Node, Ptr};
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{catalog, ffi, spi, text};
+use crate::pg::support::{self, ClassOptions};
+use crate::pg::{catalog, parser, spi, text};
 
 pub struct Definition {
     pub table: Oid,
@@ -41,7 +38,7 @@ pub struct Column {
     pub collation: Oid,
     /// `None` for an included column.
     pub class: Option<Class>,
-    pub class_options: *mut pg_sys::bytea,
+    pub class_options: ClassOptions,
     pub descending: bool,
     pub nulls_first: bool,
     pub can_return: bool,
@@ -60,14 +57,12 @@ impl Definition {
     /// For use inside a sandbox, whose settings it leaves neutral. With `table`, the name in the text is not looked up.
     pub fn resolve(sql: &str, table: Option<Oid>, classes: &Classes, memory: &Memory) -> Outcome<Self> {
         let sql = text::encode(sql);
-        let parsed = statement::parse(&sql, pg_sys::RawParseMode::RAW_PARSE_DEFAULT).exactly_one().ok();
+        let parsed = parser::parse(&sql, pg_sys::RawParseMode::RAW_PARSE_DEFAULT).exactly_one().ok();
         let parsed = parsed.and_then(|raw| raw.at(|it| it.stmt)?.cast::<pg_sys::IndexStmt>());
         let parsed =
             parsed.ok_or_else(|| Message::new(ERRCODE_SYNTAX_ERROR, "it is not one CREATE INDEX statement"))?;
         let table = lock_table(parsed, table)?;
-        // SAFETY: the table is locked, as this expects.
-        let statement =
-            unsafe { Ptr::new(ffi::transformIndexStmt(table, parsed.raw(), sql.as_ptr())) }.unwrap_or(parsed);
+        let statement = parsed.transformed(table, &sql);
         let (method, routine) = access_method(statement)?;
 
         let keys = statement.list(|it| it.indexParams).of_type().map(|element| (element, true));
@@ -95,7 +90,7 @@ impl Definition {
     /// That of an existing index. As for `resolve`, and the sandbox must be neutral and the table owner's: resolving
     /// folds constants, which runs functions that the owner chose.
     pub fn of_index(index: Oid, table: Oid, classes: &Classes, memory: &Memory) -> Outcome<Self> {
-        let sql: Option<String> = spi::single("SELECT pg_get_indexdef($1::oid)", &[&index.to_u32().to_string()]);
+        let sql: Option<String> = spi::single("SELECT pg_get_indexdef($1)", &[&index]);
         Self::resolve(&sql.unwrap_or_default(), Some(table), classes, memory)
     }
 
@@ -133,11 +128,8 @@ impl Column {
 }
 
 fn lock_table(statement: Ptr<pg_sys::IndexStmt>, known: Option<Oid>) -> Outcome<Oid> {
-    // SAFETY: finds and locks the table, or raises.
-    let named = || unsafe {
-        pg_sys::RangeVarGetRelidExtended(statement.relation, pg_sys::AccessShareLock as _, 0, None, null_mut())
-    };
-    let table = known.inspect(|&table| catalog::lock(table)).unwrap_or_else(named);
+    let table = known.unwrap_or_else(|| catalog::lock_named(statement.at(|it| it.relation).expect("it names a table")));
+    catalog::lock(table);
     let row =
         catalog::relation(table).ok_or_else(|| Message::new(ERRCODE_UNDEFINED_TABLE, "its table has been dropped"))?;
     if !catalog::is_indexable(table, row.relkind) {
@@ -148,14 +140,11 @@ fn lock_table(statement: Ptr<pg_sys::IndexStmt>, known: Option<Oid>) -> Outcome<
 }
 
 fn access_method(statement: Ptr<pg_sys::IndexStmt>) -> Outcome<(Method, pg_sys::IndexAmRoutine)> {
-    // SAFETY: raises for an unknown name.
-    let oid = unsafe { pg_sys::get_index_am_oid(statement.accessMethod, false) };
+    let (oid, routine) = statement.access_method();
     let Some(method) = Method::ALL.into_iter().find(|&method| classes::method_oid(method) == oid) else {
         let known = Method::ALL.map(Method::name).join(", ");
         return Err(Message::unsupported("its access method cannot be priced").hint(format!("Use one of {known}.")));
     };
-    // SAFETY: returns a new structure, or raises.
-    let routine = unsafe { *pg_sys::GetIndexAmRoutineByAmId(oid, false) };
     let (keys, included) =
         (statement.list(|it| it.indexParams).count(), statement.list(|it| it.indexIncludingParams).count());
     let lacks = [
@@ -184,9 +173,7 @@ fn checked(expression: Node) -> Outcome<Node> {
 }
 
 fn conjuncts(clause: Node, memory: &Memory) -> Outcome<Vec<Node>> {
-    let clause = checked(clause)?.raw().cast();
-    // SAFETY: the steps that the server takes with a stored predicate.
-    let conjuncts = unsafe { Items::from_raw(pg_sys::make_ands_implicit(pg_sys::canonicalize_qual(clause, false))) };
+    let conjuncts = checked(clause)?.conjuncts();
     Ok(memory.hold(|| conjuncts.map(Ptr::copy).collect()))
 }
 
@@ -196,25 +183,16 @@ fn options(
     columns: &[Column],
     method: Method,
 ) -> Options {
-    // SAFETY: raises for an unknown option or a bad value.
-    unsafe { pg_sys::index_reloptions(routine.amoptions, option_array(statement.options), true) };
-    let given = statement.list(|it| it.options).of_type::<pg_sys::DefElem>();
-    let named = |name: &CStr| given.clone().find(|option| option.string(|it| it.defname) == Some(name));
-    // SAFETY: the options were just validated.
-    let written =
-        |name| named(name).and_then(|option| unsafe { text::read(pg_sys::defGetString(option.raw())) }?.parse().ok());
-    // SAFETY: as above.
-    let allowed = named(c"deduplicate_items").is_none_or(|option| unsafe { pg_sys::defGetBoolean(option.raw()) });
+    statement.validate_options(&routine);
+    let written = |name| statement.option(name)?.text().parse().ok();
+    let allowed = statement.option(c"deduplicate_items").is_none_or(|option| option.is_on());
+    let can_share =
+        |it: &Column| it.class.as_ref().is_some_and(|class| support::equal_means_identical(class, it.collation));
     Options {
         fill_percent: written(c"fillfactor"),
         range_pages: written(c"pages_per_range"),
-        deduplicates: method == Method::Btree && allowed && columns.iter().all(stored::equal_means_identical),
+        deduplicates: method == Method::Btree && allowed && columns.iter().all(can_share),
     }
-}
-
-fn option_array(options: *mut pg_sys::List) -> pg_sys::Datum {
-    // SAFETY: a list of options, fresh from the parser.
-    unsafe { pg_sys::transformRelOptions(pg_sys::Datum::null(), options, null(), null_mut(), false, false) }
 }
 
 struct Resolver<'a> {
@@ -240,13 +218,11 @@ impl Resolver<'_> {
         if is_ordered && !self.routine.amcanorder {
             return Err(unsupported_by(self.method, "ASC, DESC or NULLS"));
         }
-        // SAFETY: raises for an unknown name.
-        let named = element.at(|it| it.collation).map(|name| unsafe { pg_sys::get_collation_oid(name.raw(), false) });
-        let collation = named.unwrap_or(written.collation());
+        let collation = element.collation().unwrap_or(written.collation());
         if (collation == Oid::INVALID) != (catalog::type_collation(type_oid) == Oid::INVALID) {
             return Err(Message::new(ERRCODE_INDETERMINATE_COLLATION, "a key's collation does not fit its type"));
         }
-        let class = is_key.then(|| self.class(element, type_oid)).flatten();
+        let class = is_key.then(|| self.class(element, type_oid));
         let descending = element.ordering == SortByDir::SORTBY_DESC;
         let nulls_first = match element.nulls_ordering {
             SortByNulls::SORTBY_NULLS_DEFAULT => descending,
@@ -257,8 +233,10 @@ impl Resolver<'_> {
             operand: Operand::column(""),
             type_oid,
             collation,
-            class_options: class.as_ref().map_or(Ok(null_mut()), |class| self.class_options(element, class))?,
-            can_return: class.as_ref().is_none_or(|class| stored::can_return(class, type_oid)),
+            class_options: class
+                .as_ref()
+                .map_or(Ok(ClassOptions::default()), |class| self.class_options(element, class))?,
+            can_return: class.as_ref().is_none_or(|class| support::can_return(class, type_oid)),
             largest_bytes: class
                 .as_ref()
                 .and_then(|class| stored::summary_size(class, type_oid))
@@ -272,35 +250,21 @@ impl Resolver<'_> {
     fn variable(&self, element: Ptr<pg_sys::IndexElem>) -> Outcome<Node> {
         let name = text::decode(element.string(|it| it.name).unwrap_or_default().to_bytes());
         let missing = || Message::new(ERRCODE_UNDEFINED_COLUMN, format!("column \"{name}\" does not exist"));
-        let number = catalog::column_number(self.table, &name).ok_or_else(missing)?;
-        let (mut type_oid, mut modifier, mut collation) = (Oid::INVALID, -1, Oid::INVALID);
-        // SAFETY: the column exists, and the result is a new node.
-        unsafe {
-            pg_sys::get_atttypetypmodcoll(self.table, number, &mut type_oid, &mut modifier, &mut collation);
-            Ptr::new(pg_sys::makeVar(1, number, type_oid, modifier, collation, 0)).map(Ptr::node).ok_or_else(missing)
-        }
+        Ok(Node::column(self.table, catalog::column_number(self.table, &name).ok_or_else(missing)?))
     }
 
-    fn class(&self, element: Ptr<pg_sys::IndexElem>, type_oid: Oid) -> Option<Class> {
-        let (name, method) = (text::encode(self.method.name()), classes::method_oid(self.method));
-        // SAFETY: raises if no class fits.
-        let oid = unsafe { pg_sys::ResolveOpClass(element.opclass, type_oid, name.as_ptr(), method) };
-        Some(self.classes.get(oid).expect("an operator class was created during this call").clone())
+    fn class(&self, element: Ptr<pg_sys::IndexElem>, type_oid: Oid) -> Class {
+        let oid = element.operator_class(type_oid, self.method);
+        self.classes.get(oid).expect("an operator class was created during this call").clone()
     }
 
-    fn class_options(&self, element: Ptr<pg_sys::IndexElem>, class: &Class) -> Outcome<*mut pg_sys::bytea> {
+    fn class_options(&self, element: Ptr<pg_sys::IndexElem>, class: &Class) -> Outcome<ClassOptions> {
         let Some(declare) = class.function(self.routine.amoptsprocnum.into()) else {
             let fault = || {
                 Message::new(ERRCODE_INVALID_PARAMETER_VALUE, format!("operator class {} has no options", class.name))
             };
-            return if element.opclassopts.is_null() { Ok(null_mut()) } else { Err(fault()) };
+            return if element.opclassopts.is_null() { Ok(ClassOptions::default()) } else { Err(fault()) };
         };
-        let mut declared = pg_sys::local_relopts::default();
-        // SAFETY: the steps that the server takes when it opens an index.
-        Ok(self.memory.hold(|| unsafe {
-            pg_sys::init_local_reloptions(&mut declared, 0);
-            pg_sys::OidFunctionCall1Coll(declare, Oid::INVALID, (&raw mut declared).into());
-            pg_sys::build_local_reloptions(&mut declared, option_array(element.opclassopts), true).cast()
-        }))
+        Ok(self.memory.hold(|| element.class_options(declare)))
     }
 }

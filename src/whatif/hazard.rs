@@ -9,11 +9,11 @@ use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 
 use super::definition::{Column, Definition};
-use crate::analyze::ways::Call;
-use crate::analyze::{operand, postgis};
+use super::operand;
 use crate::pg::classes::{Class, Classes};
+use crate::pg::expr::OperatorCall;
 use crate::pg::node::Node;
-use crate::pg::{catalog, version};
+use crate::pg::{catalog, postgis, version};
 
 /// The role that stands for PUBLIC in a check of rights.
 const EVERYONE: Oid = Oid::INVALID;
@@ -97,7 +97,7 @@ fn of_key(key: &Column, class: &Class, classes: &Classes) -> Option<Hazard> {
 /// The comparisons of a harmless btree class were tested with it.
 fn is_safe_test(test: Node, classes: &Classes) -> bool {
     let is_vetted_comparison = |node: Node| {
-        Call::of(node).filter(|call| call.operator != Oid::INVALID).is_some_and(|call| {
+        OperatorCall::of(node).filter(|call| call.operator != Oid::INVALID).is_some_and(|call| {
             let fits = classes.fitting(call.arguments[0].type_oid());
             let mut vetted =
                 fits.iter().filter(|it| (it.class.method, it.soundness) == (Method::Btree, Soundness::Harmless));

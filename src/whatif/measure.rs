@@ -12,14 +12,15 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::definition::{Column, Definition};
 use super::family::{Family, Member};
-use super::hypothetical::{DEFAULT_RANGE_PAGES, Extent, Hypothetical};
+use super::hypothetical::{Extent, Hypothetical};
 use super::sample::{Cells, Samples, Source};
-use super::statistics::{self, Statistics};
 use super::stored::Encoding;
 use crate::pg::classes::Classes;
 use crate::pg::datum::Layout;
 use crate::pg::node::Memory;
+use crate::pg::planner::DEFAULT_RANGE_PAGES;
 use crate::pg::sandbox::{self, Outcome};
+use crate::pg::statistics::{self, StatisticsRow};
 use crate::pg::{self, catalog, text};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -38,7 +39,7 @@ pub struct Workshop {
     pub memory: Memory,
     families: FxHashMap<Oid, Rc<Family>>,
     samples: Samples,
-    statistics: FxHashMap<(Oid, std::sync::Arc<str>, Oid), Option<Statistics>>,
+    statistics: FxHashMap<(Oid, std::sync::Arc<str>, Oid), Option<StatisticsRow>>,
     checks: FxHashMap<String, Outcome<f64>>,
     next_oid: u32,
 }
@@ -140,7 +141,7 @@ impl Workshop {
         definition: &Definition,
         column: &Column,
         source: Option<Source>,
-    ) -> Outcome<Option<Statistics>> {
+    ) -> Outcome<Option<StatisticsRow>> {
         let Some(source) = source.filter(|_| !column.operand.is_column() && definition.predicate.is_empty()) else {
             return Ok(None);
         };
@@ -148,7 +149,11 @@ impl Workshop {
         if let Some(&known) = self.statistics.get(&key) {
             return Ok(known);
         }
-        let made = statistics::of(source, column, &self.memory)?;
+        let sql = format!("SELECT {} FROM {}", column.operand.sql, source.sampled());
+        let table_rows = if source.is_whole() { 0.0 } else { source.member.rows };
+        let made = source.query(&sql, Some(column), |sample| {
+            statistics::compute(sample, column.expression, column.collation, table_rows, &self.memory)
+        })?;
         self.statistics.insert(key, made);
         Ok(made)
     }

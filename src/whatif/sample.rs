@@ -8,11 +8,12 @@ use rustc_hash::FxHashMap;
 
 use super::definition::Column;
 use super::family::Member;
-use super::stored::{Encoder, Encoding};
+use super::stored::Encoding;
 use crate::pg::datum::{Layout, Value};
 use crate::pg::node::Memory;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
+use crate::pg::support::Encoder;
 use crate::pg::{self, catalog, spi};
 
 /// As many as ANALYZE reads.
@@ -122,12 +123,13 @@ impl Samples {
             Encoding::Plain => each_row(rows, plain),
             Encoding::Fixed(bytes) => each_row(rows, |_| (0, bytes)),
             Encoding::Compressed(function) => {
-                let mut encoder = Encoder::new(function, column);
+                let mut encoder = Encoder::new(function, column.class_options, column.collation);
                 // SAFETY: the encoding is this column's.
                 decode(rows, |value| vec![unsafe { encoder.compress(value) }.map_or((0, 0), plain)])
             }
             Encoding::Extracted(function, key_type) => {
-                let (mut encoder, layout) = (Encoder::new(function, column), Layout::of(key_type));
+                let (mut encoder, layout) =
+                    (Encoder::new(function, column.class_options, column.collation), Layout::of(key_type));
                 // SAFETY: the encoding is this column's.
                 decode(rows, |value| unsafe { encoder.extract(value, layout) }.into_iter().map(plain).collect())
             }

@@ -5,7 +5,6 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, CString};
-use std::ptr::null_mut;
 
 use advisor::workload::Price;
 use itertools::Itertools;
@@ -14,12 +13,12 @@ use pgrx::pg_sys::{self, CmdType, Oid, RawParseMode};
 use rustc_hash::FxHashSet;
 use traffic::Sample;
 
-use super::hooks::{PlannedTable, Planning};
-use super::{Hypothetical, demotion, effort, parameters};
-use crate::pg::node::{Items, Node, Ptr};
+use super::planning::{PlannedTable, Planning};
+use super::{Hypothetical, demotion, effort};
+use crate::pg::node::{Node, Ptr};
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, catalog, executor, text, version};
+use crate::pg::{self, catalog, executor, parameters, parser, text, version};
 
 /// PL/pgSQL also sends bare expressions and assignments, which the parser takes in modes of their own.
 const PARSE_MODES: [RawParseMode::Type; 5] = [
@@ -159,7 +158,7 @@ impl Statement {
 
     fn require_plannable(&self) -> Outcome<()> {
         if self.sample.cut {
-            let limit = crate::capture::LONGEST_TEXT >> 20;
+            let limit = Sample::LONGEST_TEXT >> 20;
             Err(Message::new(
                 PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED,
                 format!("it is longer than the {limit} MB that capture keeps"),
@@ -183,10 +182,10 @@ impl Statement {
             sandbox::adopt_settings(self.sample.settings.iter().map(|(name, value)| (&name[..], &value[..])));
         }
         let text = CString::new(self.sample.text.to_vec()).unwrap_or_default();
-        let raw = parse(&text, mode)
+        let raw = parser::parse(&text, mode)
             .exactly_one()
             .map_err(|_| Message::new(ERRCODE_SYNTAX_ERROR, "it is not one statement"))?;
-        let inner = raw.at(|it| it.stmt).and_then(plannable_part);
+        let inner = raw.at(|it| it.stmt).and_then(parser::plannable_part);
         let inner =
             inner.ok_or_else(|| Message::unsupported("only SELECT, INSERT, UPDATE, DELETE and MERGE have plans"))?;
         let is_cursor = raw.at(|it| it.stmt).and_then(Node::cast::<pg_sys::DeclareCursorStmt>).is_some();
@@ -196,15 +195,12 @@ impl Statement {
         let values = parameters::bind(&self.sample);
         let planning = Planning::new(values, scenario);
         planning.during(|| {
-            // SAFETY: the steps that the server takes from an analysed query to its plans.
-            let queries = unsafe { Items::from_raw(pg_sys::QueryRewrite(query)) }.of_type::<pg_sys::Query>();
+            let queries = executor::rewrite(query);
             if scenario.is_to_run && queries.clone().any(|query| query.node().is_volatile()) {
                 return Err(Message::unsupported("it calls a volatile function"));
             }
-            let plans = queries.filter(|query| query.commandType != CmdType::CMD_UTILITY).filter_map(|query| {
-                // SAFETY: as above.
-                unsafe { Ptr::new(pg_sys::planner(query.raw(), text.as_ptr(), options as i32, values)) }
-            });
+            let queries = queries.filter(|query| query.commandType != CmdType::CMD_UTILITY);
+            let plans = queries.map(|query| executor::plan(query, &text, options, values));
             let plans = plans.inspect(|&plan| version::require_table_rights(plan)).collect();
             read(&Planned { plans, work: planning.work.get(), text: &text, values })
         })
@@ -247,40 +243,4 @@ impl Planned<'_> {
 
 fn uses_temporary_table() -> Message {
     Message::unsupported("it uses a temporary table")
-}
-
-pub fn parse(text: &CStr, mode: RawParseMode::Type) -> impl Iterator<Item = Ptr<pg_sys::RawStmt>> + use<> {
-    // SAFETY: returns a list of statements, which do not point into the text.
-    unsafe { Items::from_raw(pg_sys::raw_parser(text.as_ptr(), mode)) }.of_type()
-}
-
-/// The query inside PREPARE, DECLARE, EXPLAIN and the like, or the statement itself. COPY FROM becomes an INSERT.
-pub fn plannable_part(statement: Node) -> Option<Node> {
-    use pg_sys::NodeTag::*;
-    let inner = match statement.type_ {
-        T_InsertStmt | T_UpdateStmt | T_DeleteStmt | T_MergeStmt => return Some(statement),
-        T_SelectStmt => {
-            let mut leftmost = statement.cast::<pg_sys::SelectStmt>()?;
-            while let Some(left) = leftmost.at(|it| it.larg) {
-                leftmost = left;
-            }
-            // SAFETY: the tree is ours, fresh from the parser.
-            unsafe { (*leftmost.raw()).intoClause = null_mut() };
-            return Some(statement);
-        }
-        T_PrepareStmt => statement.cast::<pg_sys::PrepareStmt>()?.at(|it| it.query),
-        T_DeclareCursorStmt => statement.cast::<pg_sys::DeclareCursorStmt>()?.at(|it| it.query),
-        T_ExplainStmt => statement.cast::<pg_sys::ExplainStmt>()?.at(|it| it.query),
-        T_CreateTableAsStmt => statement.cast::<pg_sys::CreateTableAsStmt>()?.at(|it| it.query),
-        T_CopyStmt => match statement.cast::<pg_sys::CopyStmt>()? {
-            load if load.is_from => {
-                let insert = pg_sys::InsertStmt { type_: T_InsertStmt, relation: load.relation, ..Default::default() };
-                Some(Ptr::allocate(insert).node())
-            }
-            dump => dump.at(|it| it.query),
-        },
-        T_PLAssignStmt => statement.cast::<pg_sys::PLAssignStmt>()?.at(|it| it.val).map(Ptr::node),
-        _ => None,
-    };
-    plannable_part(inner?)
 }

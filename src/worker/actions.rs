@@ -7,14 +7,14 @@ use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 
 use super::dropping::{self, Delay, Progress};
-use super::ledger::{Decision, Intent};
+use super::ledger::{Action, Decision, IndexState, Intent};
 use super::obstacles;
 use super::owned::{self, Owned};
 use super::plan::{Build, Plan};
 use super::retirement::Retirement;
 use super::status::Activity;
 use super::tuner::Tuner;
-use super::{hooks, memory};
+use super::{events, memory};
 use crate::advise::index_name;
 use crate::pg::classes::Classes;
 use crate::pg::locks::SessionLock;
@@ -48,7 +48,9 @@ impl Tuner {
                     transaction::run(|| obstacles::before_build(table, bytes, build.milliseconds(bytes), is_requested));
                 let Ok(_lock) = lock.map_err(|obstacle| hindrance = Some(obstacle)) else { continue };
                 while let Some(victim) = idle.pop_if(|_| free < bytes as i64) {
-                    self.retire(&victim, rivals.clone())?.then(|| free += victim.index.bytes as i64);
+                    if self.retire(&victim, rivals.clone())? {
+                        free += victim.index.bytes as i64;
+                    }
                 }
 
                 if free + succeeded.iter().map(|it| it.index.bytes as i64).sum::<i64>() < bytes as i64 {
@@ -60,10 +62,13 @@ impl Tuner {
                 }
             }
         }
-        succeeded.retain(|_| hindrance.is_none());
+        if hindrance.is_some() {
+            succeeded.clear();
+        }
         for victim in idle.iter().rev().chain(&succeeded) {
-            if !victim.is_for_room || free < 0 && hindrance.is_none() {
-                self.retire(victim, rivals.clone())?.then(|| free += victim.index.bytes as i64);
+            let is_due = !victim.is_for_room || free < 0 && hindrance.is_none();
+            if is_due && self.retire(victim, rivals.clone())? {
+                free += victim.index.bytes as i64;
             }
         }
         Ok(hindrance)
@@ -86,7 +91,7 @@ impl Tuner {
 
         self.set_activity(Activity::Building);
         process::limit_lock_waits(self.old_age() * WAITS_IN_A_BUILD);
-        hooks::mark_next_index();
+        events::mark_next_index();
         if let Err(fault) = transaction::run_alone(&ddl) {
             // Anyone can read the history, and a message about data may quote it.
             let cause = if fault.is_about_data() { "see the server's log" } else { &fault.text };
@@ -103,18 +108,27 @@ impl Tuner {
     /// Returns the index's full name and its DDL. The table may have changed since the review, so it is checked again.
     fn write_intent(&self, build: &Build, table: Oid) -> Option<(String, String)> {
         // An index that someone has just dropped must be on record first, or this could be its replacement.
-        let row = catalog::relation(table).filter(|_| !self.ledger.misses_an_index())?;
+        if self.ledger.misses_an_index() {
+            return None;
+        }
+        let row = catalog::relation(table)?;
         let resolve = || Ok(Definition::of(&build.index, table, &Classes::load(), &Memory::new())?.hazards.is_empty());
-        sandbox::neutral(row.relowner, resolve).unwrap_or(false).then_some(())?;
+        if !sandbox::neutral(row.relowner, resolve).unwrap_or(false) {
+            return None;
+        }
         // No name that a user or a restore is about to take.
         let name = index_name(&row, &build.index, &format!("{:06x}", fastrand::u32(..1 << 24)))?;
         let (full_name, definition) = (catalog::qualified(row.relnamespace, &name), build.index.definition());
         let (family, lead, gain) = (build.index.table.into(), build.lead.as_deref(), build.gain);
         self.ledger.intend(&Intent { name: &full_name, table, family, definition: &definition, lead, gain });
-        self.ledger.record(&full_name, "building", &Decision { action: "start", ..build.decision.clone() });
+        self.ledger.record(
+            &full_name,
+            IndexState::Building,
+            &Decision { action: Action::Start, ..build.decision.clone() },
+        );
 
-        let tablespace = "SELECT spcname::text FROM pg_tablespace WHERE oid = $1::oid";
-        let tablespace: Option<String> = spi::single(tablespace, &[&row.reltablespace.to_u32().to_string()]);
+        let tablespace = "SELECT spcname::text FROM pg_tablespace WHERE oid = $1";
+        let tablespace: Option<String> = spi::single(tablespace, &[&row.reltablespace]);
         process::pin(c"default_tablespace", &text::encode(&tablespace.unwrap_or_default()));
         let (name, table) = (text::quote_identifier(&name), catalog::relation_name(table)?);
         Some((full_name, format!("CREATE INDEX CONCURRENTLY {name} ON {table} {definition}")))
@@ -126,22 +140,26 @@ impl Tuner {
             self.tolerate(transaction::run_alone(&format!("ANALYZE {table}")))?;
         }
         let (state, reason) = match self.memory.trials.iter().any(|trial| trial.indexes.iter().any(|it| it == name)) {
-            true => ("trial", "Built, and now on trial."),
-            false => ("active", "Built."),
+            true => (IndexState::Trial, "Built, and now on trial."),
+            false => (IndexState::Active, "Built."),
         };
-        transaction::run(|| self.ledger.record(name, state, &Decision::new("create", reason)));
+        transaction::run(|| self.ledger.record(name, state, &Decision::new(Action::Create, reason)));
         Ok(())
     }
 
     /// Returns whether it could.
     pub fn finish_interrupted_build(&mut self, index: &Owned) -> Outcome<bool> {
-        let lock = SessionLock::against_changes(index.table).filter(|_| transaction::run(|| owned::is_own(index.oid)));
-        Ok(lock.map(|_lock| self.finish_build(&index.name, index.table, true)).transpose()?.is_some())
+        let Some(_lock) = SessionLock::against_changes(index.table) else { return Ok(false) };
+        let is_own = transaction::run(|| owned::is_own(index.oid));
+        if is_own {
+            self.finish_build(&index.name, index.table, true)?;
+        }
+        Ok(is_own)
     }
 
     /// Inside a transaction.
     pub fn abandon(&self, name: &str, reason: &str) {
-        if self.ledger.decide(name, "dropping", &Decision::new("abandon", reason)) {
+        if self.ledger.decide(name, IndexState::Dropping, &Decision::new(Action::Abandon, reason)) {
             self.ledger.back_off(name);
         }
     }
@@ -157,7 +175,9 @@ impl Tuner {
         }
         self.memory.watch.note_change(served);
         memory::save(&self.memory)?;
-        transaction::run(|| self.ledger.decide(&index.name, "dropping", &Decision::new("drop", reason)));
+        transaction::run(|| {
+            self.ledger.decide(&index.name, IndexState::Dropping, &Decision::new(Action::Drop, reason))
+        });
         self.finish_drop(index)
     }
 
@@ -178,7 +198,11 @@ impl Tuner {
             Progress::OutOfUse(_) => self.ledger.publish_once(&index.name),
             Progress::Spared if owned::is_own(index.oid) => {
                 owned::release(index.oid);
-                self.ledger.record(&index.name, "kept", &Decision::new("keep", "Something has come to rely on it."));
+                self.ledger.record(
+                    &index.name,
+                    IndexState::Kept,
+                    &Decision::new(Action::Keep, "Something has come to rely on it."),
+                );
             }
             Progress::Spared | Progress::Blocked => {}
         });
@@ -204,7 +228,7 @@ impl Tuner {
         }
         if self.memory.advised.insert(rustc_hash::FxBuildHasher.hash_one((table.to_u32(), index, definition))) {
             transaction::run(|| {
-                self.ledger.advise(table, index, definition, &Decision { action: "advise", ..decision })
+                self.ledger.advise(table, index, definition, &Decision { action: Action::Advise, ..decision })
             });
         }
     }
@@ -214,7 +238,7 @@ impl Tuner {
             index.table,
             Some(&index.name),
             "",
-            Decision::new("advise", format!("It could be dropped. {reason}")),
+            Decision::new(Action::Advise, format!("It could be dropped. {reason}")),
         );
     }
 

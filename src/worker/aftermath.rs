@@ -1,17 +1,15 @@
 //! Follows up the DDL that no dependency tells of, and that would leave an automatic index in the way of a later statement.
 //!
-//! `Aftermath::of` runs before event triggers, unguarded. So it takes no lock, and has no destructor.
-
-use std::ptr::null_mut;
+//! `Aftermath::of` runs before event triggers, so it takes no lock. An error of the statement jumps over its result, so
+//! that has no destructor.
 
 use pgrx::pg_sys::{self, AlterTableType, ObjectType, Oid, RangeVar};
 
-use super::migration::{self, drop_index, own_indexes};
+use super::migration::{drop_index, own_indexes};
 use super::owned;
 use crate::capture::Pause;
 use crate::pg::catalog::find_relation as find;
-use crate::pg::ffi::unguarded;
-use crate::pg::node::{Node, Ptr};
+use crate::pg::node::{Node, Ptr, make_oid_list};
 use crate::pg::{self, catalog, sandbox, spi};
 use crate::whatif::Hazard;
 
@@ -24,8 +22,7 @@ pub enum Aftermath {
         sources: Ptr<pg_sys::List>,
     },
     /// A new name or comment gives an index to the worker, or takes it away.
-    Renamed(Oid),
-    Commented(Ptr<pg_sys::List>),
+    Relabelled(Oid),
     /// Indexes were made anew.
     Retyped,
     /// An index that stayed behind would keep its tablespace from being dropped.
@@ -41,24 +38,18 @@ impl Aftermath {
         if let Some(create) = statement.cast::<pg_sys::CreateStmt>() {
             let clauses = create.list(|it| it.tableElts).of_type::<pg_sys::TableLikeClause>();
             let copying = clauses.filter(|it| it.options & pg_sys::TableLikeOption::CREATE_TABLE_LIKE_INDEXES != 0);
-            let sources = copying.filter_map(|it| it.at(|it| it.relation)).map(find);
-            // SAFETY: the list starts empty, and lives as long as the statement.
-            let sources = unsafe { Ptr::new(sources.fold(null_mut(), |list, oid| unguarded::lappend_oid(list, oid))) }?;
+            let sources = make_oid_list(copying.filter_map(|it| it.at(|it| it.relation)).map(find))?;
             let table = create.at(|it| it.relation)?;
             Some(Self::Copied { table, earlier: find(table), sources })
         } else if let Some(rename) = statement.cast::<pg_sys::RenameStmt>() {
-            let is_relation = matches!(rename.renameType, ObjectType::OBJECT_INDEX | ObjectType::OBJECT_TABLE);
-            let is_meant = |name: &Ptr<RangeVar>| name.string(|it| it.relname).is_some_and(has_prefix);
-            Some(Self::Renamed(find(rename.at(|it| it.relation).filter(|name| is_relation && is_meant(name))?)))
-        } else if let Some(comment) =
-            statement.cast::<pg_sys::CommentStmt>().filter(|it| it.objtype == ObjectType::OBJECT_INDEX)
-        {
-            let last = comment.list(|it| it.object.cast()).of_type::<pg_sys::String>().next_back()?;
-            last.string(|it| it.sval)
-                .is_some_and(has_prefix)
-                .then_some(Self::Commented(comment.at(|it| it.object)?.cast()?))
+            match rename.renameType {
+                ObjectType::OBJECT_INDEX | ObjectType::OBJECT_TABLE => Self::relabelled(rename.at(|it| it.relation)?),
+                _ => None,
+            }
+        } else if let Some(comment) = statement.cast::<pg_sys::CommentStmt>() {
+            Self::relabelled(comment.commented_index()?)
         } else if let Some(alter) = statement.cast::<pg_sys::AlterTableStmt>() {
-            let has = |kind| migration::commands(alter, kind).next().is_some();
+            let has = |kind| alter.commands(kind).next().is_some();
             match (has(AlterTableType::AT_SetTableSpace), has(AlterTableType::AT_AlterColumnType)) {
                 (true, _) => Some(Self::Moved(alter.at(|it| it.relation))),
                 (false, true) => Some(Self::Retyped),
@@ -74,27 +65,26 @@ impl Aftermath {
         }
     }
 
+    fn relabelled(index: Ptr<RangeVar>) -> Option<Self> {
+        let has_prefix = index.string(|it| it.relname)?.to_bytes().starts_with(advisor::NAME_PREFIX.as_bytes());
+        has_prefix.then(|| Self::Relabelled(find(index)))
+    }
+
     /// After the statement, in its transaction.
     pub fn settle(self) {
         if catalog::extension(c"stis").is_none() || pg::is_being_upgraded() {
             return;
         }
         let _pause = Pause::new();
-        // SAFETY: makes the statement's changes visible.
-        unsafe { pg_sys::CommandCounterIncrement() };
+        pg::command_counter_increment();
         match self {
             Self::Copied { table, earlier, sources } if find(table) != earlier => drop_copies(find(table), sources),
             Self::Copied { .. } => {}
-            Self::Renamed(index) => owned::fit_dependencies(index),
-            Self::Commented(name) => {
-                // SAFETY: the statement has just found an index by this name.
-                let name = unsafe { Ptr::new(pg_sys::makeRangeVarFromNameList(name.raw())) };
-                name.map(find).into_iter().for_each(owned::fit_dependencies);
-            }
+            Self::Relabelled(index) => owned::fit_dependencies(index),
             Self::Retyped => owned::loosen_all(),
             Self::Moved(table) => drop_those_left_behind(table.map(find)),
             Self::NewSchema(table) => {
-                for index in own_indexes(&[table], "NOT i.indislive") {
+                for index in own_indexes(vec![table], "NOT i.indislive", &[]) {
                     drop_index(index.oid, "which was no longer in use");
                 }
             }
@@ -103,13 +93,9 @@ impl Aftermath {
     }
 }
 
-fn has_prefix(name: &std::ffi::CStr) -> bool {
-    name.to_bytes().starts_with(advisor::NAME_PREFIX.as_bytes())
-}
-
 /// A copy would be no one's, and would stay when its table's columns change.
 fn drop_copies(table: Oid, sources: Ptr<pg_sys::List>) {
-    for original in own_indexes(&sources.oids().collect::<Vec<_>>(), "i.indislive") {
+    for original in own_indexes(sources.oids().collect(), "i.indislive", &[]) {
         let Some(wanted) = pg::index::plain_definition(original.oid) else { continue };
         let is_copy = |&index: &Oid| pg::index::plain_definition(index).as_ref() == Some(&wanted);
         if let Some(copy) = catalog::indexes(table).into_iter().rfind(is_copy) {
@@ -123,7 +109,7 @@ fn drop_those_left_behind(table: Option<Oid>) {
     let sql = "SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock' AND relation IS NOT NULL";
     let locked = || sandbox::as_owner(pg::current_role(), || spi::change(sql, &[], |row| row.get(0)));
     let is_behind = "x.reltablespace NOT IN (0, (SELECT reltablespace FROM pg_class WHERE oid = i.indrelid))";
-    for index in own_indexes(&table.map_or_else(locked, |table| vec![table]), is_behind) {
+    for index in own_indexes(table.map_or_else(locked, |table| vec![table]), is_behind, &[]) {
         if !index.is_relied_on {
             drop_index(index.oid, "which is in its table's old tablespace");
         }
@@ -140,6 +126,7 @@ fn drop_forbidden() {
         sandbox::see_latest_commits();
         Ok(owned::with_hazards(owned::select(
             "(i.indexprs IS NOT NULL OR i.indpred IS NOT NULL) AND NOT x.relispartition",
+            &[],
         )))
     };
     for (index, hazard) in sandbox::neutral(pg::current_role(), find).unwrap_or_default() {

@@ -73,7 +73,7 @@ thread_local! {
     static BOARD: Cell<Option<&'static Board>> = const { Cell::new(None) };
 }
 
-pub fn install() {
+pub fn reserve_shared_memory() {
     // SAFETY: the words are enough and aligned, and all zeros are a board.
     let on_start = |words: &'static [AtomicU64]| BOARD.set(unsafe { words.as_ptr().cast::<Board>().as_ref() });
     shared::reserve(Segment { name: c"stis worker", words: size_of::<Board>().div_ceil(8), on_start });

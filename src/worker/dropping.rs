@@ -12,7 +12,8 @@ use super::owned::{self, Owned};
 use crate::fleet::standbys::{self, Census};
 use crate::pg::locks::{self, SessionLock};
 use crate::pg::sandbox::Outcome;
-use crate::pg::{index, process, spi, text, transaction};
+use crate::pg::types::Timestamp;
+use crate::pg::{self, index, process, spi, text, transaction};
 
 /// Most snapshots end within this time, which spares the drop another cycle.
 const BRIEF_WAIT: Duration = Duration::from_secs(1);
@@ -52,7 +53,7 @@ pub fn advance(index: &Owned, old: Duration, census: &mut Option<Census>) -> Out
         transaction::run(|| index::invalidate(index.table, index.oid, !standbys::sender_ages().is_empty()));
     }
     process::limit_lock_waits(old);
-    let began = transaction::run(|| spi::single::<String>("SELECT clock_timestamp()::text", &[])).unwrap_or_default();
+    let began = Timestamp(pg::clock());
     if index.is_live {
         if let Some(delay) = transaction::run(|| scanners(&index, old)) {
             return Ok(Progress::OutOfUse(delay));
@@ -61,7 +62,7 @@ pub fn advance(index: &Owned, old: Duration, census: &mut Option<Census>) -> Out
         transaction::run(|| index::set_dead(index.table, index.oid));
         *census = None;
     }
-    let delay = match on_this_server(&index, old, &began) {
+    let delay = match on_this_server(&index, old, began) {
         None => on_standbys(
             index.oid,
             match census {
@@ -81,21 +82,21 @@ pub fn advance(index: &Owned, old: Duration, census: &mut Option<Census>) -> Out
 fn scanners(index: &Owned, old: Duration) -> Option<Delay> {
     let feedback =
         "SELECT FROM pg_index i, pg_stat_replication r LEFT JOIN pg_replication_slots s ON s.active_pid = r.pid
-                    WHERE i.indexrelid = $1::oid AND age(coalesce(r.backend_xmin, s.xmin)) >= age(i.xmin)
+                    WHERE i.indexrelid = $1 AND age(coalesce(r.backend_xmin, s.xmin)) >= age(i.xmin)
                       AND s.slot_type IS DISTINCT FROM 'logical'";
     if obstacles::is_held_by_old_transaction(index.table, old) {
         Delay::until("an old transaction to end")
-    } else if !spi::map(feedback, &[&index.oid.to_u32().to_string()], |_| ()).is_empty() {
+    } else if !spi::map(feedback, &[&index.oid], |_| ()).is_empty() {
         Delay::until("a query on a standby to end")
     } else {
         None
     }
 }
 
-fn on_this_server(index: &Owned, old: Duration, began: &str) -> Option<Delay> {
-    let sql = format!("SELECT {} FROM pg_index i WHERE indexrelid = $2::oid", index::IS_EXPECTED);
+fn on_this_server(index: &Owned, old: Duration, began: Timestamp) -> Option<Delay> {
+    let sql = format!("SELECT {} FROM pg_index i WHERE indexrelid = $2", index::IS_EXPECTED);
     let deadline = Instant::now() + BRIEF_WAIT;
-    while transaction::run(|| spi::single(&sql, &[began, &index.oid.to_u32().to_string()])).unwrap_or(false) {
+    while transaction::run(|| spi::single(&sql, &[&began, &index.oid])).unwrap_or(false) {
         if Instant::now() > deadline {
             return Delay::until("a dump or another old snapshot to end");
         }

@@ -2,14 +2,12 @@
 //! autovacuum, and a build cannot look for itself.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ffi::c_int;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 use nix::sys::signal::Signal;
-use pgrx::pg_sys::{self, Oid};
-
+use pgrx::pg_sys::Oid;
 use schedule::chores::{self, Chore};
 
 use super::board::{Board, NOT_WANTED, Note, SEATS, Seat, Stop, board};
@@ -77,7 +75,7 @@ pub fn main(_: u64) {
 }
 
 /// No tuner may run unwatched.
-unsafe extern "C-unwind" fn leave(_exit_code: c_int, _argument: pg_sys::Datum) {
+fn leave() {
     if let Some(board) = board() {
         board.launcher.store(0, SeqCst);
         board.seats.iter().for_each(|seat| process::signal(seat.pid.load(SeqCst), Signal::SIGTERM));

@@ -9,6 +9,7 @@ use tuning::StatementId;
 
 use super::owned;
 use crate::pg::report::Message;
+use crate::pg::types::ToSql;
 use crate::pg::{catalog, spi, store};
 use crate::settings;
 
@@ -30,10 +31,38 @@ pub struct Ledger {
     pub table: catalog::OwnTable,
 }
 
-/// A row of the history to be.
-#[derive(Clone, Default)]
+/// An index goes through these in order, unless it is kept.
+#[derive(Clone, Copy, PartialEq, strum::IntoStaticStr, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
+pub enum IndexState {
+    Building,
+    Trial,
+    Active,
+    Dropping,
+    Kept,
+    Gone,
+}
+
+/// These are the values of `stis_history.action`.
+#[derive(Clone, Copy, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum Action {
+    Start,
+    Create,
+    Abandon,
+    Verify,
+    Revert,
+    Drop,
+    Keep,
+    Lose,
+    Adopt,
+    Advise,
+}
+
+/// This becomes a row of the history.
+#[derive(Clone)]
 pub struct Decision {
-    pub action: &'static str,
+    pub action: Action,
     pub reason: String,
     pub statements: Vec<StatementId>,
     /// Of one call, before and after.
@@ -57,7 +86,7 @@ pub struct Intent<'a> {
 
 pub struct Row {
     pub name: String,
-    pub state: String,
+    pub state: IndexState,
     pub is_own: bool,
     pub exists: bool,
     /// Whether its table is there, with the same columns.
@@ -76,23 +105,24 @@ pub struct Bars {
 }
 
 impl Decision {
-    pub fn new(action: &'static str, reason: impl Into<String>) -> Self {
-        Self { action, reason: reason.into(), ..Self::default() }
+    pub fn new(action: Action, reason: impl Into<String>) -> Self {
+        Self { action, reason: reason.into(), statements: Vec::new(), milliseconds: None }
     }
 
-    /// To follow `$1`, for `VALUES`.
-    fn arguments(&self) -> [String; 5] {
-        let statements = self.statements.iter().map(|id| id.0 as i64).unique().take(20).join(",");
-        let (before, after) = self.milliseconds.unzip();
-        [self.action.into(), self.reason.clone(), format!("{{{statements}}}"), number(before), number(after)]
+    /// Hands `run` the columns of `DECIDED` as `$1` to `$5`, followed by `others`.
+    fn as_arguments<T>(&self, others: &[&dyn ToSql], run: impl FnOnce(&[&dyn ToSql]) -> T) -> T {
+        const MOST_STATEMENTS: usize = 20;
+        let statements = self.statements.iter().map(|id| id.0 as i64).unique().take(MOST_STATEMENTS).collect_vec();
+        let (action, (before, after)) = (<&str>::from(self.action), self.milliseconds.unzip());
+        let own: [&dyn ToSql; 5] = [&action, &self.reason, &statements, &finite(before), &finite(after)];
+        run(&[&own, others].concat())
     }
 }
 
 const DECIDED: &str = "action, reason, statement_ids, ms_before, ms_after";
-const VALUES: &str = "$2, $3, $4::int8[], nullif($5, '')::float8, nullif($6, '')::float8";
 
-fn number(value: Option<f64>) -> String {
-    value.filter(|it| it.is_finite()).map(|it| it.to_string()).unwrap_or_default()
+fn finite(value: Option<f64>) -> Option<f64> {
+    value.filter(|it| it.is_finite())
 }
 
 impl Ledger {
@@ -101,12 +131,12 @@ impl Ledger {
         catalog::own_table("stis_ledger").map(|table| Self { table })
     }
 
-    fn query<T>(&self, sql: &str, arguments: &[&str], mut read: impl FnMut(spi::Row) -> T) -> Vec<T> {
+    fn query<T>(&self, sql: &str, arguments: &[&dyn ToSql], mut read: impl FnMut(spi::Row) -> T) -> Vec<T> {
         self.table.hold();
         store::until_none_is_missed(|| spi::change(sql, arguments, &mut read))
     }
 
-    fn run(&self, sql: &str, arguments: &[&str]) {
+    fn run(&self, sql: &str, arguments: &[&dyn ToSql]) {
         self.query(sql, arguments, |_| ());
     }
 
@@ -121,7 +151,7 @@ impl Ledger {
         );
         self.query(&sql, &[], |row| Row {
             name: row.get(0),
-            state: row.get(1),
+            state: row.get::<String>(1).parse().unwrap_or(IndexState::Active),
             is_own: row.get(2),
             exists: row.get(3),
             has_same_table: row.get(4),
@@ -163,26 +193,23 @@ impl Ledger {
         let sql = format!(
             "INSERT INTO {LEDGER} (index_name, table_name, table_shape, family, definition, lead, state,
                              predicted_speedup, predicted_ms_per_hour)
-             SELECT $1, t.oid::regclass::text, {SHAPE}, $3::oid::regclass::text, $4,
-                    nullif($5, ''), 'building', nullif($6, '')::float8, nullif($7, '')::float8
-             FROM pg_class t WHERE t.oid = $2::oid"
+             SELECT $1, t.oid::regclass::text, {SHAPE}, $3::regclass::text, $4, $5, 'building', $6, $7
+             FROM pg_class t WHERE t.oid = $2"
         );
-        let [table, family] = [intent.table, intent.family].map(|oid| oid.to_u32().to_string());
-        let (speed_up, saved) = (number(intent.gain.map(|it| it.0)), number(intent.gain.map(|it| it.1)));
-        let lead = intent.lead.unwrap_or_default();
-        self.run(&sql, &[intent.name, &table, &family, intent.definition, lead, &speed_up, &saved]);
+        let Intent { name, table, family, definition, lead, gain } = intent;
+        let (speed_up, saved) = (finite(gain.map(|it| it.0)), finite(gain.map(|it| it.1)));
+        self.run(&sql, &[name, table, family, definition, lead, &speed_up, &saved]);
     }
 
     /// Writes a decision down, to be published once it has been carried out. One to drop the index is not overturned,
     /// unless it is for keeping it.
-    pub fn decide(&self, index: &str, state: &str, decision: &Decision) -> bool {
+    pub fn decide(&self, index: &str, state: IndexState, decision: &Decision) -> bool {
         let sql = format!(
-            "UPDATE {LEDGER} SET ({DECIDED}) = ({VALUES}), state = $7
-             WHERE index_name = $1 AND (state NOT IN ('dropping', 'kept') OR $7 IN ('kept', 'gone')) RETURNING true"
+            "UPDATE {LEDGER} SET ({DECIDED}, state) = ($1, $2, $3, $4, $5, $7)
+             WHERE index_name = $6 AND (state NOT IN ('dropping', 'kept') OR $7 IN ('kept', 'gone')) RETURNING true"
         );
-        let values = decision.arguments();
-        let arguments = [index].into_iter().chain(values.iter().map(String::as_str)).chain([state]).collect_vec();
-        !self.query(&sql, &arguments, |_| ()).is_empty()
+        decision
+            .as_arguments(&[&index, &<&str>::from(state)], |arguments| !self.query(&sql, arguments, |_| ()).is_empty())
     }
 
     /// Puts the last decision about an index in the history and the server's log.
@@ -191,20 +218,20 @@ impl Ledger {
             "SELECT table_name, index_name, definition, predicted_speedup, measured_speedup, {DECIDED}
              FROM {LEDGER} WHERE index_name = $1"
         );
-        self.append(&select, &[index]);
+        self.append(&select, &[&index]);
     }
 
     /// As `publish`, for the decision to drop it, which may take several cycles to carry out.
     pub fn publish_once(&self, index: &str) {
         let sql =
             format!("UPDATE {LEDGER} SET ended_at = now() WHERE index_name = $1 AND ended_at IS NULL RETURNING true");
-        if !self.query(&sql, &[index], |_| ()).is_empty() {
+        if !self.query(&sql, &[&index], |_| ()).is_empty() {
             self.publish(index);
         }
     }
 
     /// For a decision that needs no more than writing down.
-    pub fn record(&self, index: &str, state: &str, decision: &Decision) {
+    pub fn record(&self, index: &str, state: IndexState, decision: &Decision) {
         if self.decide(index, state, decision) {
             self.publish(index);
         }
@@ -212,17 +239,12 @@ impl Ledger {
 
     /// Something that the worker would do, and may not.
     pub fn advise(&self, table: Oid, index: Option<&str>, definition: &str, decision: &Decision) {
-        let select = format!(
-            "SELECT t.oid::regclass::text, nullif($7, ''), nullif($8, ''), NULL::float8,
-                    NULL::float8, {VALUES}
-             FROM pg_class t WHERE t.oid = $1::oid"
-        );
-        let (table, values) = (table.to_u32().to_string(), decision.arguments());
-        let arguments = [&table].into_iter().chain(&values).map(String::as_str);
-        self.append(&select, &arguments.chain([index.unwrap_or_default(), definition]).collect_vec());
+        let select = "SELECT t.oid::regclass::text, $7, nullif($8, ''), NULL::float8, NULL::float8, $1, $2, $3, $4, $5
+                      FROM pg_class t WHERE t.oid = $6";
+        decision.as_arguments(&[&table, &index, &definition], |arguments| self.append(select, arguments));
     }
 
-    fn append(&self, select: &str, arguments: &[&str]) {
+    fn append(&self, select: &str, arguments: &[&dyn ToSql]) {
         let sql = format!(
             "INSERT INTO {LOG} (table_name, index_name, definition, predicted_speedup, measured_speedup, {DECIDED})
              {select}
@@ -236,45 +258,40 @@ impl Ledger {
 
     /// The index is no more. Its row stays for as long as it may count against another try.
     pub fn close(&self, index: &str) {
-        let memory = (settings::patience() * 10).as_secs().to_string();
-        self.run(&format!("UPDATE {LEDGER} SET state = 'gone', ended_at = now() WHERE index_name = $1"), &[index]);
+        self.run(&format!("UPDATE {LEDGER} SET state = 'gone', ended_at = now() WHERE index_name = $1"), &[&index]);
         let sql = format!(
             "DELETE FROM {LEDGER} WHERE state = 'gone' AND coalesce(barred_until < now(), true) AND (
-                 ended_at < now() - $1::interval OR ended_at <= (
+                 ended_at < now() - $1 OR ended_at <= (
                      SELECT ended_at FROM {LEDGER} WHERE state = 'gone' ORDER BY ended_at DESC OFFSET {HISTORY_ROWS} LIMIT 1))"
         );
-        self.run(&sql, &[&memory]);
+        self.run(&sql, &[&(settings::patience() * 10)]);
     }
 
     pub fn note_gain(&self, index: &str, gain: Gain) {
-        let sql = format!(
-            "UPDATE {LEDGER} SET measured_speedup = nullif($2, '')::float8, measured_ms_per_hour = nullif($3, '')::float8
-             WHERE index_name = $1"
-        );
-        self.run(&sql, &[index, &number(Some(gain.0)), &number(Some(gain.1))]);
+        let sql =
+            format!("UPDATE {LEDGER} SET (measured_speedup, measured_ms_per_hour) = ($2, $3) WHERE index_name = $1");
+        self.run(&sql, &[&index, &finite(Some(gain.0)), &finite(Some(gain.1))]);
     }
 
     /// A row that someone has locked misses these scans.
-    pub fn note_scans(&self, scans: &[(&str, u64)]) {
+    pub fn note_scans(&self, scans: Vec<(String, i64)>) {
         let sql = format!(
             "UPDATE {LEDGER} l SET scans = l.scans + new.scans, last_used = now(), scans_by_day = (
                  SELECT jsonb_object_agg(day, total) FROM (
                      SELECT day, sum(scans::int8) AS total FROM (
                          SELECT * FROM jsonb_each_text(l.scans_by_day) UNION ALL SELECT current_date::text, new.scans::text
                      ) days (day, scans) WHERE day::date > current_date - {DAYS_OF_USE} GROUP BY day) totals)
-             FROM unnest($1::text[], $2::int8[]) new (index_name, scans)
+             FROM unnest($1, $2) new (index_name, scans)
              WHERE l.index_name = new.index_name"
         );
-        let quoted = |name: &str| format!("\"{}\"", name.replace('\\', r"\\").replace('"', "\\\""));
-        let names = format!("{{{}}}", scans.iter().map(|it| quoted(it.0)).join(","));
-        let counts = format!("{{{}}}", scans.iter().map(|it| it.1).join(","));
+        let (names, counts): (Vec<_>, Vec<_>) = scans.into_iter().unzip();
         self.table.hold();
-        store::skipping_locked_rows(|| spi::change(&sql, &[&names, &counts], |_| ()));
+        store::skipping_locked_rows(|| spi::run(&sql, &[&names, &counts]));
     }
 
     /// Bars it for `settings::patience`, and twice as long for each time that it was struck before.
     pub fn strike(&self, index: &str, strikes: i32) {
-        self.bar(index, strikes, "$3::interval * 2 ^ least(earlier, 6)", settings::patience());
+        self.bar(index, strikes, "$3 * 2 ^ least(earlier, 6)", settings::patience());
     }
 
     /// After a build that failed or gave way: two naptimes and as long as it ran, and more each time.
@@ -282,20 +299,20 @@ impl Ledger {
         self.bar(
             index,
             0,
-            "$3::interval * least(2 ^ least(earlier + 1, 6), 30) + (now() - l.started_at) * (earlier + 1)",
+            "$3 * least(2 ^ least(earlier + 1, 6), 30) + (now() - l.started_at) * (earlier + 1)",
             settings::naptime(),
         );
     }
 
     fn bar(&self, index: &str, strikes: i32, length: &str, unit: Duration) {
         let sql = format!(
-            "UPDATE {LEDGER} l SET strikes = $2::int, barred_until = (
+            "UPDATE {LEDGER} l SET strikes = $2, barred_until = (
                  SELECT now() + {length} FROM (
                      SELECT count(DISTINCT o.barred_until) AS earlier FROM {LEDGER} o
-                     WHERE (o.table_name, o.definition, o.strikes > 0) = (l.table_name, l.definition, $2::int > 0)) record)
+                     WHERE (o.table_name, o.definition, o.strikes > 0) = (l.table_name, l.definition, $2 > 0)) record)
              WHERE index_name = $1"
         );
-        self.run(&sql, &[index, &strikes.to_string(), &format!("{} ms", unit.as_millis())]);
+        self.run(&sql, &[&index, &strikes, &unit]);
     }
 
     pub fn bars(&self) -> Bars {

@@ -40,7 +40,9 @@ impl Tuner {
         };
         // Anyone can read the status, and the cause may name hosts and users.
         let what = transaction::run(|| format!("standby {} to {deed}", text::quote_identifier(&name)));
-        if let Some(fault) = fault.filter(|_| self.memory.waiting_for.as_ref() != Some(&what)) {
+        if let Some(fault) = fault
+            && self.memory.waiting_for.as_ref() != Some(&what)
+        {
             Message { text: format!("stis: waiting for {what}: {}", fault.text), ..fault }.log();
         }
         self.memory.watch.note_gap();
@@ -56,8 +58,9 @@ impl Tuner {
         let entries = self.memory.standbys.hear(name, news);
         // First, or a cycle that is cut short would take the same calls in again.
         memory::save(&self.memory)?;
-        capture::store()
-            .inspect(|store| entries.iter().for_each(|it| store.absorb(it, pg::clock(), settings::half_life())));
+        if let Some(store) = capture::store() {
+            entries.iter().for_each(|it| store.absorb(it, pg::clock(), settings::half_life()));
+        }
         Ok(())
     }
 }

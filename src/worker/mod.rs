@@ -5,8 +5,8 @@ mod aftermath;
 mod board;
 mod course;
 mod dropping;
+pub mod events;
 mod files;
-mod hooks;
 mod launcher;
 mod ledger;
 mod listening;
@@ -41,12 +41,11 @@ worker_main!(stis_trainer_main, trainer::main);
 
 /// Has a tuner look at this database, once it can see what the transaction did.
 pub fn visit_at_commit() {
-    hooks::post_at_commit(crate::pg::current_database(), board::Note::Visit);
+    events::post_at_commit(crate::pg::current_database(), board::Note::Visit);
 }
 
-pub fn install() {
-    board::install();
-    hooks::install();
+pub fn register() {
+    board::reserve_shared_memory();
     if !crate::pg::is_being_upgraded() {
         process::describe("stis launcher", "stis_launcher_main").set_restart_time(Some(Duration::from_secs(1))).load();
     }

@@ -21,7 +21,7 @@ const RESERVED_BYTES: u64 = 10 << 30;
 impl Tuner {
     /// If there is none, this tuner is now the one that may build.
     pub fn obstacle(&mut self, is_requested: bool) -> Option<String> {
-        let left = time_in_window().filter(|_| !is_requested);
+        let left = if is_requested { None } else { time_in_window() };
         if left == Some(Duration::ZERO) {
             return Some("stis.window to open".into());
         }
@@ -39,16 +39,15 @@ impl Tuner {
     /// A build waits for every snapshot older than itself. Where long transactions overlap without end, only those
     /// from before the first wait count.
     fn old_transaction(&mut self) -> Option<String> {
-        let waited = self.memory.blocked_since.map_or(0, |since| pg::clock() - since) as f64 / 1e6;
-        let age = self.old_age().as_secs_f64();
+        let waited = self.memory.blocked_since.map_or(0, |since| (pg::clock() - since).max(0));
         let sql = "
             SELECT 'the old transaction of process ' || pid || ' to end' FROM pg_stat_activity
             WHERE datname = current_database() AND backend_type NOT IN ('autovacuum worker', 'stis tuner')
-              AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL) AND xact_start < now() - $1::interval
+              AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL) AND xact_start < now() - $1
             UNION ALL
             SELECT 'a prepared transaction to end' FROM pg_prepared_xacts
-            WHERE database = current_database() AND prepared < now() - $1::interval";
-        let obstacle = spi::single(sql, &[&format!("{:.3}", age.max(waited))])?;
+            WHERE database = current_database() AND prepared < now() - $1";
+        let obstacle = spi::single(sql, &[&self.old_age().max(Duration::from_micros(waited as u64))])?;
         self.memory.blocked_since.get_or_insert(pg::clock());
         Some(obstacle)
     }
@@ -62,9 +61,8 @@ impl Tuner {
 
 pub fn is_held_by_old_transaction(table: Oid, age: Duration) -> bool {
     let sql = "SELECT true FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)
-               WHERE l.relation = $1::oid AND l.database = $2::oid AND (l.pid IS NULL OR a.xact_start < now() - $3::interval)";
-    let [table, database] = [table, pg::current_database()].map(|oid| oid.to_u32().to_string());
-    spi::single(sql, &[&table, &database, &age.as_secs().to_string()]).unwrap_or(false)
+               WHERE l.relation = $1 AND l.database = $2 AND (l.pid IS NULL OR a.xact_start < now() - $3)";
+    spi::single(sql, &[&table, &pg::current_database(), &age]).unwrap_or(false)
 }
 
 pub fn old() -> Duration {
@@ -81,8 +79,8 @@ pub fn time_in_window() -> Option<Duration> {
 
 fn lagging_standby() -> Option<String> {
     let sql = "SELECT format('standby %I to catch up', application_name) FROM pg_stat_replication
-               WHERE replay_lsn < pg_current_wal_flush_lsn() AND replay_lag > $1::interval";
-    spi::single(sql, &[&old().as_secs().to_string()])
+               WHERE replay_lsn < pg_current_wal_flush_lsn() AND replay_lag > $1";
+    spi::single(sql, &[&old()])
 }
 
 /// The lock to build under, or what stands in the way of this one build.
@@ -91,7 +89,7 @@ pub fn before_build(table: Oid, bytes: u64, milliseconds: f64, is_requested: boo
     if !is_requested && time_in_window().is_some_and(|left| left.as_secs_f64() * 1000.0 < milliseconds) {
         return Err(format!("enough time in stis.window for a build on {name}"));
     }
-    let file: Option<String> = spi::single("SELECT pg_relation_filepath($1::oid)", &[&table.to_u32().to_string()]);
+    let file: Option<String> = spi::single("SELECT pg_relation_filepath($1)", &[&table]);
     if !file.iter().map(String::as_str).chain(["base", "pg_wal"]).all(|path| has_room(path, bytes)) {
         return Err(format!("disk space for a build on {name}"));
     }

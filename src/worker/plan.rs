@@ -13,7 +13,7 @@ use tuning::room;
 use tuning::trial::{Comparison, Part, Trial};
 use tuning::{Cycle, StatementId, Tally};
 
-use super::ledger::{Bars, Decision, Gain, Row};
+use super::ledger::{Action, Bars, Decision, Gain, Row};
 use super::retirement::Retirement;
 use super::review::Review;
 use crate::advise::rounded;
@@ -101,7 +101,9 @@ impl Review<'_> {
             displaces &= tables.extract_if(.., is_put_off).count() == 0;
             // Statements may name a partition as well as its parent.
             tables.retain(|&(table, _)| seen.insert((table, choice.index.definition())));
-            plan.builds.extend((!tables.is_empty()).then(|| self.build(choice, index, tables, &times, drift)));
+            if !tables.is_empty() {
+                plan.builds.push(self.build(choice, index, tables, &times, drift));
+            }
         }
         let total_ms: f64 = self.workload.statements.iter().zip(&times).map(|(it, times)| it.calls * times.now).sum();
         displaces &= self.defer_what_does_not_repay(&mut plan, displaces);
@@ -168,13 +170,12 @@ impl Review<'_> {
             (times[it].now - times[it].then) / helpers.count() as f64
         };
         let watched = |it: usize| {
-            scope
-                .memory
-                .watch
-                .habit(self.id(it))
-                .filter(|_| scope.memory.watch.is_lively(self.id(it)))
-                .map_or(0.0, |habit| habit.calls)
-                * statements[it].share
+            let (watch, id) = (&scope.memory.watch, self.id(it));
+            if watch.is_lively(id) {
+                watch.habit(id).map_or(0.0, |habit| habit.calls) * statements[it].share
+            } else {
+                0.0
+            }
         };
         let calls = sum(&|it| statements[it].calls).max(1e-9);
         let (before, after) =
@@ -205,7 +206,7 @@ impl Review<'_> {
             decision: Decision {
                 statements: ids,
                 milliseconds: (!is_extension && !faster.is_empty()).then_some((before, after)),
-                ..Decision::new("start", format!("{finding}. Reviewed because {}.", drift.description()))
+                ..Decision::new(Action::Start, format!("{finding}. Reviewed because {}.", drift.description()))
             },
             gain: (!is_extension).then_some(Gain(before / after, per_hour)),
             lead: Some(Bars::lead_of(&choice.index)).filter(|lead| held.iter().all(|it| Bars::lead_of(it) != *lead)),
@@ -248,7 +249,9 @@ impl Review<'_> {
 
     fn recent_times(&self, id: StatementId) -> Tally {
         let mut tally = self.scope.memory.watch.habit(id).map(|habit| habit.recent).unwrap_or_default();
-        if let Some(entry) = self.scope.survey.entries.get(&id).filter(|_| tally.cycles == 0.0) {
+        if tally.cycles == 0.0
+            && let Some(entry) = self.scope.survey.entries.get(&id)
+        {
             tally.add(entry.recent, 0.0);
         }
         tally
@@ -265,7 +268,8 @@ impl Review<'_> {
             && plan.builds.iter().all(is_proven)
             && room::repayment(total(|it| it.would_have_saved_ms), total(|it| it.whole_ms)) >= 1.0;
         // Over the budget, an index in use is about to go, and its smaller successor is owed whatever it saves.
-        let served: FxHashSet<_> = plan.users.values().flatten().filter(|_| plan.free_bytes < 0).collect();
+        let served: FxHashSet<_> =
+            if plan.free_bytes < 0 { plan.users.values().flatten().collect() } else { FxHashSet::default() };
         let is_successor =
             |build: &Build| !served.is_empty() && build.decision.statements.iter().all(|id| served.contains(id));
         let repayment = |build: &Build| match self.scope.is_requested()

@@ -2,7 +2,7 @@
 //! of their own.
 
 use super::dropping::{self, Progress};
-use super::ledger::{DISQUALIFYING_STRIKES, Decision, Ledger, Row};
+use super::ledger::{Action, DISQUALIFYING_STRIKES, Decision, IndexState, Ledger, Row};
 use super::owned;
 use super::tuner::Tuner;
 use crate::pg::report::Message;
@@ -18,7 +18,11 @@ impl Tuner {
             queue::hand_over_channels();
             owned::loosen_all();
             for name in self.ledger.take_stock() {
-                self.ledger.record(&name, "active", &Decision::new("adopt", "It has the worker's name and comment."));
+                self.ledger.record(
+                    &name,
+                    IndexState::Active,
+                    &Decision::new(Action::Adopt, "It has the worker's name and comment."),
+                );
             }
             (owned::all(), self.ledger.rows())
         });
@@ -28,15 +32,19 @@ impl Tuner {
                 transaction::run(|| note_absence(&self.ledger, &row));
                 continue;
             };
-            match (row.state.as_str(), index.is_valid) {
-                ("dropping", _) => _ = self.finish_drop(index)?,
-                ("building", true) => is_done &= self.finish_interrupted_build(index)?,
+            match (row.state, index.is_valid) {
+                (IndexState::Dropping, _) => _ = self.finish_drop(index)?,
+                (IndexState::Building, true) => is_done &= self.finish_interrupted_build(index)?,
                 (_, false) if !index.is_relied_on => {
                     transaction::run(|| self.abandon(&index.name, "The build was interrupted."));
                     self.finish_drop(index)?;
                 }
-                ("trial", _) if !self.memory.trials.iter().any(|trial| trial.indexes.contains(&index.name)) => {
-                    transaction::run(|| self.ledger.decide(&index.name, "active", &Decision::new("create", "")));
+                (IndexState::Trial, _)
+                    if !self.memory.trials.iter().any(|trial| trial.indexes.contains(&index.name)) =>
+                {
+                    transaction::run(|| {
+                        self.ledger.decide(&index.name, IndexState::Active, &Decision::new(Action::Create, ""))
+                    });
                 }
                 _ => {}
             }
@@ -46,21 +54,31 @@ impl Tuner {
 }
 
 fn note_absence(ledger: &Ledger, row: &Row) {
-    match (row.state.as_str(), row.exists) {
-        ("kept", true) => return,
-        ("kept", false) => {}
-        (_, true) => return ledger.record(&row.name, "kept", &Decision::new("keep", "Its comment was changed.")),
-        ("dropping", _) => ledger.publish_once(&row.name),
-        ("building", _) => {
+    match (row.state, row.exists) {
+        (IndexState::Kept, true) => return,
+        (IndexState::Kept, false) => {}
+        (_, true) => {
+            return ledger.record(
+                &row.name,
+                IndexState::Kept,
+                &Decision::new(Action::Keep, "Its comment was changed."),
+            );
+        }
+        (IndexState::Dropping, _) => ledger.publish_once(&row.name),
+        (IndexState::Building, _) => {
             ledger.back_off(&row.name);
-            ledger.record(&row.name, "gone", &Decision::new("abandon", "The build was interrupted."));
+            ledger.record(&row.name, IndexState::Gone, &Decision::new(Action::Abandon, "The build was interrupted."));
         }
         _ if row.has_same_table => {
             ledger.strike(&row.name, DISQUALIFYING_STRIKES);
             let reason = "Someone dropped or renamed it, so it is not built again soon.";
-            ledger.record(&row.name, "gone", &Decision::new("lose", reason));
+            ledger.record(&row.name, IndexState::Gone, &Decision::new(Action::Lose, reason));
         }
-        _ => ledger.record(&row.name, "gone", &Decision::new("lose", "It went when its table was changed.")),
+        _ => ledger.record(
+            &row.name,
+            IndexState::Gone,
+            &Decision::new(Action::Lose, "It went when its table was changed."),
+        ),
     }
     ledger.close(&row.name);
 }

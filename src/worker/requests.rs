@@ -1,11 +1,11 @@
 //! What a user can ask of the worker. Each takes effect when the caller's transaction commits.
 
 use pgrx::PgSqlErrorCode::*;
-use pgrx::pg_sys::{self, Oid};
+use pgrx::pg_sys::Oid;
 
 use super::board::{Note, board};
-use super::ledger::{DISQUALIFYING_STRIKES, Decision, Ledger};
-use super::{hooks, owned};
+use super::ledger::{Action, DISQUALIFYING_STRIKES, Decision, IndexState, Ledger};
+use super::{events, owned};
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
 use crate::pg::{self, catalog};
@@ -20,7 +20,7 @@ pub fn apply() -> Outcome<()> {
         );
         return Err(fault.hint("Set it to advise or auto."));
     }
-    hooks::post_at_commit(pg::current_database(), Note::Apply(pg::current_role()));
+    events::post_at_commit(pg::current_database(), Note::Apply(pg::current_role()));
     Ok(())
 }
 
@@ -32,10 +32,14 @@ pub fn revert(index: Oid) -> Outcome<()> {
                 Message::new(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST, format!("something has come to rely on {name}"));
             return Err(fault.hint("The table may be clustered on it, or a parent's index may have adopted it."));
         }
-        if ledger.decide(name, "dropping", &Decision::new("revert", format!("{caller} called stis_revert()."))) {
+        if ledger.decide(
+            name,
+            IndexState::Dropping,
+            &Decision::new(Action::Revert, format!("{caller} called stis_revert().")),
+        ) {
             ledger.strike(name, DISQUALIFYING_STRIKES);
         }
-        hooks::post_at_commit(pg::current_database(), Note::Revert);
+        events::post_at_commit(pg::current_database(), Note::Revert);
         Ok(())
     })
 }
@@ -48,7 +52,7 @@ pub fn keep(index: Oid) -> Outcome<()> {
             return Err(fault.hint("Its build has not ended, or it is being dropped."));
         }
         owned::release(index);
-        ledger.record(name, "kept", &Decision::new("keep", format!("{caller} called stis_keep().")));
+        ledger.record(name, IndexState::Kept, &Decision::new(Action::Keep, format!("{caller} called stis_keep().")));
         Ok(())
     })
 }
@@ -61,8 +65,7 @@ fn with_own(index: Oid, change: impl FnOnce(&Ledger, &str, &str) -> Outcome<()>)
         return Err(Message::new(ERRCODE_INSUFFICIENT_PRIVILEGE, format!("must be owner of {name}")));
     }
     if owned::is_own(index) {
-        // SAFETY: takes the lock that COMMENT does, or raises.
-        unsafe { pg_sys::LockRelationOid(index, pg_sys::ShareUpdateExclusiveLock as _) };
+        pg::locks::keep_out_changes_to(index);
     }
     if !owned::is_own(index) {
         let fault = Message::new(ERRCODE_WRONG_OBJECT_TYPE, format!("{name} is not an index in the worker's hands"));

@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 use tuning::drift::Drift;
 use tuning::room::{self, Spare};
 
-use super::ledger::Row;
+use super::ledger::{IndexState, Row};
 use super::owned::Owned;
 use super::plan::{Build, Plan};
 use super::review::Review;
@@ -48,9 +48,9 @@ impl Review<'_> {
             let served = &scope.memory.indexes.get(&index.name)?.serves;
             let definition = &scope.incumbents_on(index.table).find(|it| it.1.oid == index.oid)?.0;
             let is_heard = !served.is_empty() && served.iter().all(|id| self.ids.contains(id));
-            let successors = chosen
-                .iter()
-                .filter(|(it, _)| it.table == index.table && row(it).is_some_and(|row| row.state == "active"));
+            let successors = chosen.iter().filter(|(it, _)| {
+                it.table == index.table && row(it).is_some_and(|row| row.state == IndexState::Active)
+            });
             let covering = successors
                 .clone()
                 .find(|(_, wider)| Index { table: definition.table, ..(*wider).clone() }.covers(definition));
@@ -58,11 +58,11 @@ impl Review<'_> {
                 other.oid.to_u32() > index.oid.to_u32()
                     && plan.users.get(&other.oid).is_some_and(|users| served.is_subset(users))
             };
-            let reason = match covering
-                .or_else(|| successors.clone().find(has_its_statements).filter(|_| is_heard && !is_in_use(index)))
-            {
+            let heir = if is_heard && !is_in_use(index) { successors.clone().find(has_its_statements) } else { None };
+            let reason = match covering.or(heir) {
                 Some((other, _)) => format!("{} has taken over its statements.", other.name),
-                None => (displaces && is_heard && is_in_use(index)).then(|| "It costs more than it saves.".into())?,
+                None if displaces && is_heard && is_in_use(index) => "It costs more than it saves.".into(),
+                None => return None,
             };
             Some(Retirement { is_covered: covering.is_some(), ..Retirement::new(index, reason) })
         };
@@ -70,9 +70,9 @@ impl Review<'_> {
         let is_quiet = plan.builds.is_empty() && (displaces || !drift.may_be_noise());
         let (mut retirements, mut spares) = (Vec::new(), Vec::new());
         for index in scope.survey.own.iter().filter(is_spare) {
-            match needless(index).filter(|_| is_quiet) {
-                Some(retirement) => retirements.push(retirement),
-                None => spares.push(index),
+            match needless(index) {
+                Some(retirement) if is_quiet => retirements.push(retirement),
+                _ => spares.push(index),
             }
         }
 

@@ -7,27 +7,28 @@ use traffic::Microseconds;
 
 use super::board::{Seat, board};
 use super::course::Course;
-use super::{memory, owned};
-use crate::pg::sandbox::{self, Outcome};
+use super::memory;
+use crate::advise::budget;
+use crate::pg;
+use crate::pg::sandbox::Outcome;
 use crate::settings::{self, Mode};
-use crate::{advise, pg};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, strum::FromRepr, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+#[repr(u32)]
 pub enum Activity {
     Observing,
     Reviewing,
     Building,
     Dropping,
     Sampling,
+    #[strum(serialize = "sampling")]
     SamplingTable,
 }
 
 impl Activity {
-    const ALL: [Self; 6] =
-        [Self::Observing, Self::Reviewing, Self::Building, Self::Dropping, Self::Sampling, Self::SamplingTable];
-
     pub fn at(seat: &Seat) -> Self {
-        Self::ALL[seat.activity.load(SeqCst) as usize]
+        Self::from_repr(seat.activity.load(SeqCst)).unwrap_or(Self::Observing)
     }
 
     /// Of long work that a more urgent job may cut short. With two seats, a build never has to be.
@@ -41,8 +42,33 @@ impl Activity {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum WorkerState {
+    NotPreloaded,
+    Busy(Activity),
+    Standby,
+    Off,
+    NotRunning,
+    Waiting,
+    Idle,
+}
+
+impl WorkerState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NotPreloaded => "not preloaded",
+            Self::Busy(activity) => activity.into(),
+            Self::Standby => "standby",
+            Self::Off => "off",
+            Self::NotRunning => "not running",
+            Self::Waiting => "waiting",
+            Self::Idle => "idle",
+        }
+    }
+}
+
 pub struct Status {
-    pub activity: &'static str,
+    pub state: WorkerState,
     pub tuner: Option<i32>,
     pub waiting_for: Option<String>,
     pub drift: Option<f64>,
@@ -58,19 +84,18 @@ pub struct Status {
 
 pub fn read() -> Outcome<Status> {
     let (seat, memory) = (board().and_then(|board| board.seat_in(pg::current_database())), memory::load());
-    let activity = match (board(), seat) {
-        (None, _) => "not preloaded",
-        (_, Some(seat)) => {
-            ["observing", "reviewing", "building", "dropping", "sampling", "sampling"][Activity::at(seat) as usize]
-        }
-        _ if pg::is_standby() => "standby",
-        _ if settings::mode() == Mode::Off => "off",
-        (Some(board), _) if board.launcher.load(SeqCst) == 0 => "not running",
-        _ if memory.waiting_for.is_some() => "waiting",
-        _ => "idle",
+    let state = match (board(), seat) {
+        (None, _) => WorkerState::NotPreloaded,
+        (_, Some(seat)) => WorkerState::Busy(Activity::at(seat)),
+        _ if pg::is_standby() => WorkerState::Standby,
+        _ if settings::mode() == Mode::Off => WorkerState::Off,
+        (Some(board), _) if board.launcher.load(SeqCst) == 0 => WorkerState::NotRunning,
+        _ if memory.waiting_for.is_some() => WorkerState::Waiting,
+        _ => WorkerState::Idle,
     };
+    let may_be_waiting = matches!(state, WorkerState::Waiting | WorkerState::Busy(Activity::Observing));
     Ok(Status {
-        activity,
+        state,
         training: Course::ALL.into_iter().find_map(Course::progress),
         tuner: seat.map(|seat| seat.pid.load(SeqCst)),
         drift: memory.reviews.ended_at.map(|_| memory.watch.distance()),
@@ -79,8 +104,8 @@ pub fn read() -> Outcome<Status> {
         last_review: memory.reviews.ended_at,
         expected_statements: memory.watch.expected().count(),
         skipped_statements: memory.reviews.skipped_statements,
-        waiting_for: memory.waiting_for.filter(|_| activity == "waiting" || activity == "observing"),
-        budget_bytes: advise::default_budget()?,
-        used_bytes: sandbox::neutral(pg::current_role(), || Ok(owned::bytes_with_prefix(&owned::all())))?,
+        waiting_for: if may_be_waiting { memory.waiting_for } else { None },
+        budget_bytes: budget::whole()?,
+        used_bytes: budget::used()?,
     })
 }

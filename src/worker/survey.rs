@@ -12,9 +12,10 @@ use tuning::standbys::Standbys;
 use tuning::tables::Counters;
 
 use super::owned::{self, Owned};
+use crate::advise::{self, budget};
 use crate::pg::sandbox::Outcome;
 use crate::pg::{self, catalog, spi};
-use crate::{advise, capture, settings};
+use crate::{capture, settings};
 
 pub struct Survey {
     pub entries: BTreeMap<StatementId, Entry>,
@@ -68,8 +69,8 @@ impl Survey {
             entries: entries.into_iter().map(|entry| (tuning::statement_id(entry.identity), entry)).collect(),
             tables,
             off_limits,
-            budget_bytes: advise::default_budget()?,
-            used_bytes: owned::bytes_with_prefix(&own) + stuck,
+            budget_bytes: budget::whole()?,
+            used_bytes: budget::used()? + stuck,
             own,
             has_standby,
             signature: rustc_hash::FxBuildHasher.hash_one((

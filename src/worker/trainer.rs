@@ -9,10 +9,10 @@ use super::board::{Note, board};
 use super::course::Course;
 use super::files::File;
 use super::tuner;
-use crate::learn::trainer;
 use crate::pg::process;
 use crate::pg::report::Message;
 use crate::pg::sandbox::Outcome;
+use crate::trainer;
 
 pub fn main(argument: u64) {
     let (board, database) = (board().expect("workers start only when preloaded"), Oid::from(argument as u32));
@@ -42,7 +42,9 @@ fn train(database: Oid, course: Course, is_wanted: &dyn Fn() -> bool) -> Outcome
     job.start = course.checkpoint(database).unwrap_or(job.start);
     let save = |checkpoint: &Checkpoint| {
         process::show_activity(&format!("stis: {}", checkpoint.round));
-        is_wanted().then_some(()).ok_or_else(|| Message::plain("its job was withdrawn"))?;
+        if !is_wanted() {
+            return Err(Message::plain("its job was withdrawn"));
+        }
         File::Checkpoint(course).write(database, &FORMAT.encode(checkpoint))
     };
     // So that a training which fails at once also leaves a sign of when it ended.

@@ -103,7 +103,7 @@ impl Tuner {
         // Only if the plans that ran cost about what the planner now says.
         let time = |tally: Tally, cost: f64| {
             let observed = Observation { milliseconds: tally.ms_per_call()?, cost: tally.cost_per_call()? };
-            observed.spread_over(&[cost]).filter(|_| tally.cycles >= LEAST_CYCLES).map(|times| times[0])
+            if tally.cycles < LEAST_CYCLES { None } else { Some(observed.spread_over(&[cost])?[0]) }
         };
         for (number, statement) in workload.statements.iter().enumerate().filter(|it| it.1.writes.is_empty()) {
             let signature = Signature::of(statement);

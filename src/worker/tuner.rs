@@ -1,14 +1,13 @@
 //! One cycle in one database. The process then exits, since a worker cannot disconnect. Any error ends the cycle, and
 //! the next one picks up from the ledger.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::CStr;
 use std::hash::BuildHasher;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
-
-use pgrx::pg_sys::{self, Oid};
+use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashSet;
 use tuning::drift::Drift;
 use tuning::memory::{Findings, Memory, Present};
@@ -27,7 +26,7 @@ use crate::capture::Pause;
 use crate::fleet::standbys::Census;
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, Outcome};
-use crate::pg::{self, process, spi, transaction, version};
+use crate::pg::{self, guc, process, spi, transaction, version};
 use crate::settings::{self, Mode};
 
 /// A database's owner can set these for it, and the tuner is a superuser.
@@ -81,6 +80,7 @@ pub fn main(argument: u64) {
     }
     let _pause = Pause::new();
     process::connect(seat.database.load(SeqCst).into());
+    keep_out_of_pg_stat_statements();
     seat.naptime.store(settings::naptime().as_millis() as u64, SeqCst);
     match transaction::catching(|| visit(board, seat)) {
         Ok(next_visit) => seat.next_visit.store(next_visit, SeqCst),
@@ -89,7 +89,14 @@ pub fn main(argument: u64) {
     }
 }
 
-pub unsafe extern "C-unwind" fn leave(_exit_code: c_int, _argument: pg_sys::Datum) {
+fn keep_out_of_pg_stat_statements() {
+    const TRACK: &CStr = c"pg_stat_statements.track";
+    if guc::exists(TRACK) {
+        process::pin(TRACK, c"none");
+    }
+}
+
+pub fn leave() {
     let Some(board) = board() else { return };
     for holder in board.seats.iter().map(|seat| &seat.pid).chain([&board.builder, &board.trainer]) {
         let _ = holder.compare_exchange(process::own_pid(), 0, SeqCst, SeqCst);
@@ -103,11 +110,12 @@ fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
         version::TRANSACTION_TIMEOUT.into_iter().for_each(|name| process::pin(name, c"0"));
         (Ledger::find(), spi::single("SELECT current_setting('transaction_read_only')::bool", &[]).unwrap_or(false))
     });
-    let Some(ledger) = ledger.filter(|_| !is_read_only) else {
+    if is_read_only {
         seat.requester.store(0, SeqCst);
-        if is_read_only {
-            return Ok(longest_absence().as_millis() as u64);
-        }
+        return Ok(longest_absence().as_millis() as u64);
+    }
+    let Some(ledger) = ledger else {
+        seat.requester.store(0, SeqCst);
         files::remove_all(pg::current_database());
         return Ok(if recovery::sweep_without_ledger()? { NOT_WANTED } else { 0 });
     };
@@ -194,7 +202,7 @@ impl Tuner {
             return self.train_other_models(&survey).map(|()| false);
         };
         let may_act = is_requested || settings::mode() == Mode::Auto;
-        self.memory.waiting_for = may_act.then(|| transaction::run(|| self.obstacle(is_requested))).flatten();
+        self.memory.waiting_for = if may_act { transaction::run(|| self.obstacle(is_requested)) } else { None };
         if self.memory.waiting_for.is_some() {
             return Ok(false);
         }
@@ -261,9 +269,13 @@ impl Tuner {
             };
             // A small excess is no reason for a change, but a change that is made anyway ends it.
             let Survey { used_bytes, budget_bytes, .. } = *survey;
-            let lenient =
-                (used_bytes > budget_bytes && !present.is_over_budget).then(|| under(used_bytes)).transpose()?;
-            lenient.filter(|it| it.0.builds.is_empty()).map_or_else(|| under(budget_bytes), Ok)
+            if used_bytes > budget_bytes && !present.is_over_budget {
+                let lenient = under(used_bytes)?;
+                if lenient.0.builds.is_empty() {
+                    return Ok(lenient);
+                }
+            }
+            under(budget_bytes)
         })?;
         for index in &survey.own {
             let users = plan.users.get(&index.oid).into_iter().flatten();

@@ -7,7 +7,7 @@ use pgrx::pg_sys::Oid;
 use tuning::StatementId;
 use tuning::trial::{Figures, Verdict};
 
-use super::ledger::{DISQUALIFYING_STRIKES, Decision, Gain};
+use super::ledger::{Action, DISQUALIFYING_STRIKES, Decision, Gain, IndexState};
 use super::owned::{self, Owned};
 use super::retirement::Retirement;
 use super::survey::Survey;
@@ -32,10 +32,12 @@ impl Tuner {
             // A count that fell was reset.
             let scans = index.scans.checked_sub(before).unwrap_or(index.scans);
             known.idle_seconds = if scans > 0 { 0.0 } else { known.idle_seconds + seconds };
-            news.extend((scans > 0).then_some((index.name.as_str(), scans)));
+            if scans > 0 {
+                news.push((index.name.clone(), scans as i64));
+            }
         }
         if !news.is_empty() {
-            self.ledger.note_scans(&news);
+            self.ledger.note_scans(news);
         }
     }
 
@@ -99,15 +101,17 @@ impl Tuner {
         let decision = Decision {
             statements: figures.as_ref().map(|it| it.statements.clone()).unwrap_or_default(),
             milliseconds: figures.as_ref().map(|it| (it.ms_before, it.ms_after)),
-            ..Decision::new(if strikes == 0 { "verify" } else { "revert" }, reason)
+            ..Decision::new(if strikes == 0 { Action::Verify } else { Action::Revert }, reason)
         };
-        let saved = saved_ms_per_second.filter(|_| strikes == 0).map_or(f64::NAN, |saved| saved * 3600.0);
+        let saved = if strikes == 0 { saved_ms_per_second.map_or(f64::NAN, |saved| saved * 3600.0) } else { f64::NAN };
         transaction::run(|| {
             for Owned { name, .. } in group {
-                figures.as_ref().inspect(|it| self.ledger.note_gain(name, Gain(it.ms_before / it.ms_after, saved)));
+                if let Some(figures) = &figures {
+                    self.ledger.note_gain(name, Gain(figures.ms_before / figures.ms_after, saved));
+                }
                 if strikes == 0 {
-                    self.ledger.record(name, "active", &decision);
-                } else if self.ledger.decide(name, "dropping", &decision) {
+                    self.ledger.record(name, IndexState::Active, &decision);
+                } else if self.ledger.decide(name, IndexState::Dropping, &decision) {
                     self.ledger.strike(name, strikes);
                 }
             }
@@ -146,9 +150,9 @@ impl Tuner {
         let mut has_dropped = false;
         for index in free.filter(is_idle).collect_vec() {
             let (span, is_open) = transaction::run(|| {
-                let sql = "SELECT justify_hours(make_interval(secs => $1::float8))::text WHERE current_setting('track_counts')::bool";
+                let sql = "SELECT justify_hours($1)::text WHERE current_setting('track_counts')::bool";
                 (
-                    spi::single::<String>(sql, &[&horizon.to_string()]),
+                    spi::single::<String>(sql, &[&settings::patience()]),
                     obstacles::time_in_window().is_none_or(|it| !it.is_zero()),
                 )
             });

@@ -2,6 +2,7 @@
 
 import subprocess
 
+import pytest
 from helpers import (
     BY_OWNER,
     BY_PRICE,
@@ -66,6 +67,7 @@ def check_that_all_works(db, last_id):
     assert "USING spgist (code)" in [it.definition for it in tune(db, BY_CODE)]
 
 
+@pytest.mark.timeout(1800)
 def test_its_data_directory_and_its_dump_open_whole():
     with private_cluster({}, install=install_release) as cluster:
         with cluster.connect() as db:

@@ -62,6 +62,7 @@ def results(suite, has_stis):
         return {it.stem: it.read_text(errors="replace").replace(str(cluster.home), "") for it in outputs}
 
 
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("suite", SUITES)
 def test_the_results_are_the_same(suite):
     plain, with_stis = results(suite, False), results(suite, True)

@@ -1,8 +1,8 @@
 //! What training leaves: generated rows, and real ones that say how far to trust them.
 
+use envelope::{Format, Unreadable};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use traffic::file::{Format, Unreadable};
 
 /// A change to these types needs a new version.
 const FORMAT: Format = Format { mark: b"STISAPRX", version: 1 };

@@ -3,10 +3,10 @@
 use advisor::search::Recipe;
 use burn::prelude::Backend;
 use burn::tensor::backend::AutodiffBackend;
+use envelope::{Format, Unreadable};
 use neural::ddpg::{Policy, Saved};
 use neural::{Cpu, Weights};
 use serde::{Deserialize, Serialize};
-use traffic::file::{Format, Unreadable};
 
 use crate::benefit::Network;
 use crate::episode::SIZES;

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::io::{self, Read, Write};
 
+use envelope::Format;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use traffic::file::Format;
 
 use crate::device::Wish;
 

@@ -1,8 +1,8 @@
 //! An item's rank, by its level and its size: from a fixed rule, or from a table of what the policy says.
 
+use envelope::{Format, Unreadable};
 use serde::{Deserialize, Serialize};
 use traffic::Microseconds;
-use traffic::file::{Format, Unreadable};
 
 use crate::shelf::{STEPS, STEPS_TO_DOUBLE};
 use crate::{Level, Shelf};

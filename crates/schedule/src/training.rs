@@ -59,10 +59,7 @@ pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: Report) 
     let policy = fit::<B>(seen, job.seed, device)?;
 
     let wait = |order: &Order| Waits::over(held_out, |set| set.under(order)).weighted();
-    let rules = Rule::ALL.map(|rule| (rule, wait(&Order::Fixed(rule))));
-    let ((best_rule, rule_wait), policy_wait) = (rules.into_iter().min_by(|a, b| a.1.total_cmp(&b.1))?, wait(&policy));
-    let order = if policy_wait < CLEAR_WIN * rule_wait { policy } else { Order::Fixed(best_rule) };
-    let model = Model { order, best_rule, rule_wait, policy_wait, trained_until };
+    let model = choose(policy, wait, trained_until)?;
     report(Round::new("training a channel's policy", 1, 1), model.to_bytes());
     Some(())
 }
@@ -180,5 +177,31 @@ impl Encoding {
             (1..STEPS).for_each(|step| level[step] = level[step].max(level[step - 1] + 1e-5));
         }
         Some(actions)
+    }
+}
+
+fn choose(policy: Order, wait: impl Fn(&Order) -> f64, trained_until: Microseconds) -> Option<Model> {
+    let rules = Rule::ALL.map(|rule| (rule, wait(&Order::Fixed(rule))));
+    let ((best_rule, rule_wait), policy_wait) = (rules.into_iter().min_by(|a, b| a.1.total_cmp(&b.1))?, wait(&policy));
+    let order = if policy_wait < CLEAR_WIN * rule_wait { policy } else { Order::Fixed(best_rule) };
+    Some(Model { order, best_rule, rule_wait, policy_wait, trained_until })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_policy_takes_over_only_after_a_clear_win() {
+        let best = Rule::ALL[1];
+        let in_force = |policy_wait: f64| {
+            let wait = |order: &Order| match order {
+                Order::Learned(_) => policy_wait,
+                Order::Fixed(rule) if *rule == best => 1.0,
+                Order::Fixed(_) => 2.0,
+            };
+            choose(Order::Learned(Default::default()), wait, 0).expect("there are rules").order.name()
+        };
+        assert_eq!([0.9, 0.995, 1.5].map(in_force), ["learned", best.name(), best.name()]);
     }
 }

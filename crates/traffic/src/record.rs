@@ -1,7 +1,13 @@
-//! What is kept of a statement. These types are the stored format: changing one needs a new version in `file`.
+//! What is kept of a statement. These types are the stored format: changing one needs a new version in `FORMAT`.
 
+use std::num::NonZeroU64;
+
+use envelope::Format;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+
+/// This is the format of the file that carries the store's entries over a restart.
+pub const FORMAT: Format = Format { mark: b"STISTRAF", version: 1 };
 
 pub type Microseconds = i64;
 
@@ -57,6 +63,9 @@ pub struct Entry {
     pub as_of: Microseconds,
     /// Newest first; never empty.
     pub samples: Vec<Sample>,
+    /// This is the server's own identifier of the latest call, if it computes those. It is not stored.
+    #[serde(skip)]
+    pub query_id: Option<NonZeroU64>,
 }
 
 /// One execution, with all that it takes to plan it again. Texts are in the database's encoding.
@@ -74,6 +83,11 @@ pub struct Sample {
     pub settings: Vec<(ByteBuf, ByteBuf)>,
     /// Tables and column numbers.
     pub updated_columns: Vec<(u32, i16)>,
+}
+
+impl Sample {
+    /// A longer text is cut.
+    pub const LONGEST_TEXT: usize = 1 << 20;
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

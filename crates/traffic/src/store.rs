@@ -5,6 +5,7 @@
 //! may live in either of two buckets. When both are full, or the arena of samples is, the statement with the least
 //! recent time makes room.
 
+use std::num::NonZeroU64;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
@@ -38,9 +39,9 @@ const HEADER_WORDS: usize = 8;
 const PENDING: usize = 0;
 const NEXT_SAMPLE_AT: usize = 5;
 const FOLDED_AT: usize = 6;
-const FINGERPRINT: usize = 7;
-const DATABASE: usize = 8;
-const ROLE: usize = 9;
+const QUERY_ID: usize = 7;
+const FINGERPRINT: usize = 8;
+const DATABASE_AND_ROLE: usize = 9;
 /// Two of `Usage` up to `FOLDED_AT`, as the bits of floats.
 const TOTAL: usize = 10;
 const RECENT: usize = 15;
@@ -125,6 +126,11 @@ impl<'a> Store<'a> {
             .inspect(|ticket| _ = self.slots[ticket.slot][PENDING].fetch_add(1, Relaxed))
     }
 
+    #[inline]
+    pub fn set_query_id(&self, ticket: Ticket, query_id: NonZeroU64) {
+        self.slots[ticket.slot][QUERY_ID].store(query_id.get(), Relaxed);
+    }
+
     /// Counts the entry's total, which another server has seen, as traffic of this moment.
     pub fn absorb(&self, entry: &Entry, now: Microseconds, half_life: Duration) {
         let Some(ticket) = self.admit(entry.identity, now, half_life, || entry.samples.first().cloned()) else {
@@ -176,12 +182,13 @@ impl<'a> Store<'a> {
     pub fn entries(&self, now: Microseconds, half_life: Duration, wanted: impl Fn(Identity) -> bool) -> Vec<Entry> {
         let read = |slot: usize| {
             let mut bytes = Vec::new();
-            let (identity, total, recent) = {
+            let (identity, query_id, total, recent) = {
                 let (_locked, handles) = self.lock_with_room(slot, &mut bytes);
                 let identity = self.identity(slot)?;
                 handles.into_iter().for_each(|handle| self.arena.read(handle, &mut bytes));
                 let pending = self.pending(slot, |word| word.load(Relaxed));
-                (identity, self.sum(slot, TOTAL, pending, 1.0), self.recent(slot, pending, now, half_life))
+                let query_id = NonZeroU64::new(self.slots[slot][QUERY_ID].load(Relaxed));
+                (identity, query_id, self.sum(slot, TOTAL, pending, 1.0), self.recent(slot, pending, now, half_life))
             };
             let (mut samples, mut rest) = (Vec::new(), &bytes[..]);
             while !rest.is_empty() {
@@ -189,7 +196,14 @@ impl<'a> Store<'a> {
                 samples.push(sample);
                 rest = later;
             }
-            (recent.calls >= FORGOTTEN_CALLS).then_some(Entry { identity, total, recent, as_of: now, samples })
+            (recent.calls >= FORGOTTEN_CALLS).then_some(Entry {
+                identity,
+                total,
+                recent,
+                as_of: now,
+                samples,
+                query_id,
+            })
         };
         // `wanted` may be slow, so it runs outside the lock, and again in case the slot changed hands meanwhile.
         let slots = (0..self.keys.len()).filter(|&slot| self.identity(slot).is_some_and(&wanted));
@@ -283,8 +297,7 @@ impl<'a> Store<'a> {
         // A statement that was running when the slot was cleared may have added to it since.
         words.iter().for_each(|word| word.store(0, Relaxed));
         words[FINGERPRINT].store(identity.fingerprint, Relaxed);
-        words[DATABASE].store(identity.database.into(), Relaxed);
-        words[ROLE].store(identity.role.into(), Relaxed);
+        words[DATABASE_AND_ROLE].store(database_and_role(identity), Relaxed);
         words[NEXT_SAMPLE_AT].store((now + SAMPLE_INTERVAL) as u64, Relaxed);
         self.keys[slot].store(key, Release);
         Ticket { slot, key }
@@ -365,8 +378,8 @@ impl<'a> Store<'a> {
         let word = |field: usize| self.slots[slot][field].load(Relaxed);
         (self.keys[slot].load(Acquire) != 0).then(|| Identity {
             fingerprint: word(FINGERPRINT),
-            database: word(DATABASE) as u32,
-            role: word(ROLE) as u32,
+            database: (word(DATABASE_AND_ROLE) >> 32) as u32,
+            role: word(DATABASE_AND_ROLE) as u32,
         })
     }
 
@@ -424,8 +437,12 @@ fn key_of(identity: Identity) -> u64 {
         let product = u128::from(value) * ODD;
         (product >> 64) as u64 ^ product as u64
     };
-    let owner = u64::from(identity.database) << 32 | u64::from(identity.role);
-    scramble(scramble(identity.fingerprint) ^ owner) | 1
+    scramble(scramble(identity.fingerprint) ^ database_and_role(identity)) | 1
+}
+
+#[inline]
+fn database_and_role(identity: Identity) -> u64 {
+    u64::from(identity.database) << 32 | u64::from(identity.role)
 }
 
 #[cfg(test)]

@@ -1,10 +1,10 @@
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use envelope::Unreadable;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use stis_traffic::file::{self, Unreadable};
-use stis_traffic::{Entry, Execution, Identity, Parameter, Sample, Store, Usage, Value, Variable};
+use stis_traffic::{Entry, Execution, FORMAT, Identity, Parameter, Sample, Store, Usage, Value, Variable};
 
 const DAY: Duration = Duration::from_secs(86_400);
 const SECOND: i64 = 1_000_000;
@@ -99,27 +99,24 @@ fn entry_with_every_field() -> Entry {
     };
     let total = Usage { calls: 5.0, finished: 4.0, milliseconds: 3.0, rows_written: 2.0, plan_cost: 1.0 };
     let identity = Identity { fingerprint: 42, database: 5, role: 10 };
-    Entry { identity, total, recent: Usage { calls: 2.5, ..total }, as_of: 99, samples: vec![sample] }
+    Entry { identity, total, recent: Usage { calls: 2.5, ..total }, as_of: 99, query_id: None, samples: vec![sample] }
 }
 
 #[test]
 fn a_version_1_file_opens_whole() {
-    assert_eq!(
-        file::TRAFFIC.decode::<Vec<Entry>>(include_bytes!("version-1.stat")),
-        Ok(vec![entry_with_every_field()])
-    );
+    assert_eq!(FORMAT.decode::<Vec<Entry>>(include_bytes!("version-1.stat")), Ok(vec![entry_with_every_field()]));
 }
 
 #[test]
 fn a_damaged_or_newer_file_is_refused() {
-    let bytes = file::TRAFFIC.encode(&[entry_with_every_field()]);
+    let bytes = FORMAT.encode(&[entry_with_every_field()]);
     for position in 0..bytes.len() {
-        assert_eq!(file::TRAFFIC.decode::<Vec<Entry>>(&bytes[..position]), Err(Unreadable::Damaged));
+        assert_eq!(FORMAT.decode::<Vec<Entry>>(&bytes[..position]), Err(Unreadable::Damaged));
         let mut flipped = bytes.clone();
         flipped[position] ^= 2;
-        assert!(file::TRAFFIC.decode::<Vec<Entry>>(&flipped).is_err());
+        assert!(FORMAT.decode::<Vec<Entry>>(&flipped).is_err());
     }
-    assert_eq!(file::TRAFFIC.decode::<Vec<Entry>>(b"STISTRAF\x09\0\0\0"), Err(Unreadable::UnknownVersion(9)));
+    assert_eq!(FORMAT.decode::<Vec<Entry>>(b"STISTRAF\x09\0\0\0"), Err(Unreadable::UnknownVersion(9)));
 }
 
 proptest! {
@@ -144,7 +141,7 @@ proptest! {
 
         let larger = memory(1024);
         let restored = Store::over(&larger);
-        restored.restore(file::TRAFFIC.decode::<Vec<Entry>>(&file::TRAFFIC.encode(&entries)).unwrap(), DAY);
+        restored.restore(FORMAT.decode::<Vec<Entry>>(&FORMAT.encode(&entries)).unwrap(), DAY);
         prop_assert_eq!(all(&restored, 400 * SECOND), entries);
 
         // Only an arena that leaked nothing has room for this.

@@ -4,9 +4,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use envelope::Format;
 use serde::{Deserialize, Serialize};
 use traffic::Microseconds;
-use traffic::file::Format;
 
 use crate::drift::Drift;
 use crate::standbys::Standbys;

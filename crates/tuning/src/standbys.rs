@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use envelope::Format;
 use serde::{Deserialize, Serialize};
-use traffic::file::Format;
 use traffic::{Entry, Microseconds, Usage};
 
 use crate::StatementId;

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::explore::Explorer;
 use super::selection::Selection;
-use super::{CandidateId, Guide, WORTH_A_CHANGE, optimize};
+use super::{CandidateId, Guide, Problem, WORTH_A_CHANGE, optimize};
 
 /// Of asking the planner about the best set so far.
 const MOST_ROUNDS: usize = 3;
@@ -63,14 +63,18 @@ pub fn with_guide<'a>(
         }
         let is_outdated = explorer.recalled_count() < recalled;
         chosen = if is_outdated { by_search(explorer, &chosen) } else { best_set(explorer, &chosen) };
-        if value(explorer, &chosen) <= best.0 + WORTH_A_CHECK * (explorer.problem.whole_value() - best.0).max(0.0) {
+        if value(explorer, &chosen) <= best.0 + WORTH_A_CHECK * time_left(&explorer.problem, best.0) {
             break;
         }
     }
     let tried = guide.tried().map(|recipe| recipe.follow(explorer)).unwrap_or_default();
     // A set that was timed is worth more than one that only looks a little better.
-    let least = best.0 - WORTH_A_CHANGE * (explorer.problem.whole_value() - best.0).max(0.0);
-    (!tried.is_empty()).then(|| mend(explorer, tried)).filter(|it| value(explorer, it) >= least).unwrap_or(best.1)
+    let least = best.0 - WORTH_A_CHANGE * time_left(&explorer.problem, best.0);
+    if tried.is_empty() {
+        return best.1;
+    }
+    let mended = mend(explorer, tried);
+    if value(explorer, &mended) >= least { mended } else { best.1 }
 }
 
 fn mend(explorer: &mut Explorer, mut set: Vec<CandidateId>) -> Vec<CandidateId> {
@@ -105,7 +109,7 @@ pub fn modest_change(
 pub fn with_fewer_builds(explorer: &Explorer, incumbents: &[CandidateId], best: &[CandidateId]) -> Vec<CandidateId> {
     let (problem, table) = (&explorer.problem, |id: CandidateId| explorer.problem.candidates[id].table);
     let mut selection = Selection::of(problem, &explorer.plans, best);
-    let least = selection.score.value - WORTH_FEWER_BUILDS * (problem.whole_value() - selection.score.value).max(0.0);
+    let least = selection.score.value - WORTH_FEWER_BUILDS * time_left(problem, selection.score.value);
     let newcomers = best.iter().copied().filter(|id| !incumbents.contains(id)).into_group_map_by(|&id| table(id));
     for &held in incumbents {
         for &new in newcomers.get(&table(held)).into_iter().flatten() {
@@ -131,4 +135,9 @@ fn best_set(explorer: &mut Explorer, start: &[CandidateId]) -> Vec<CandidateId> 
 
 fn value(explorer: &Explorer, set: &[CandidateId]) -> f64 {
     Selection::of(&explorer.problem, &explorer.plans, set).score.value
+}
+
+/// Returns the weighted time that a set of this value leaves.
+fn time_left(problem: &Problem, value: f64) -> f64 {
+    (problem.whole_value() - value).max(0.0)
 }

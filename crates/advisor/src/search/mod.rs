@@ -183,12 +183,12 @@ fn advise<'a>(explorer: &mut Explorer<'a>, strategy: Strategy<'a>) -> Advice {
         Strategy::Both(guide) => choose::with_guide(explorer, guide, &incumbents),
     };
     let smallest_left_out = optimize::smallest_left_out(Selection::of(&explorer.problem, &explorer.plans, &chosen));
-    let modest = (!incumbents.is_empty()).then(|| choose::modest_change(explorer, &incumbents, &chosen));
-    let displaces = modest == Some(None);
-    chosen = match modest {
-        Some(modest) => modest.unwrap_or_else(|| choose::with_fewer_builds(explorer, &incumbents, &chosen)),
-        None => chosen,
-    };
+    let mut displaces = false;
+    if !incumbents.is_empty() {
+        let modest = choose::modest_change(explorer, &incumbents, &chosen);
+        displaces = modest.is_none();
+        chosen = modest.unwrap_or_else(|| choose::with_fewer_builds(explorer, &incumbents, &chosen));
+    }
     let plans = explorer.settle(&mut chosen);
     let selection = Selection::of(&explorer.problem, &explorer.plans, &chosen);
     Advice {

@@ -1,4 +1,4 @@
-//! Gives a statement back its parameters: their types for the parser, and their values for the planner.
+//! Copies a statement's parameters, and later gives them back: their types to the parser, their values to the planner.
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
@@ -7,12 +7,58 @@ use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Datum, NodeTag, Oid};
 use traffic::{Parameter, Sample, Value};
 
-use crate::pg::datum::Layout;
-use crate::pg::node::{Node, Ptr, make_list};
-use crate::pg::{catalog, ffi, text};
+use super::datum::{self, Layout};
+use super::node::{Node, Ptr, make_list};
+use super::{catalog, ffi, text};
+
+/// Values past `room` bytes in all are left out. It calls no function of a type, and reads no table.
+pub fn save(list: Ptr<pg_sys::ParamListInfoData>, mut room: usize) -> Vec<Parameter> {
+    let parameter = |number: i32| {
+        let mut workspace = pg_sys::ParamExternData::default();
+        // SAFETY: the number is in range. A speculative fetch, as the planner's, gives no type rather than fail.
+        let given = unsafe {
+            match list.paramFetch {
+                Some(fetch) => *pg_sys::ffi::pg_guard_ffi_boundary(|| fetch(list.raw(), number, true, &mut workspace)),
+                None => *(*list.raw()).params.as_ptr().add(number as usize - 1),
+            }
+        };
+        let value = if given.ptype == Oid::INVALID { return None } else { copy(given, &mut room) };
+        Some(Parameter { number, type_oid: given.ptype.to_u32(), value })
+    };
+    (1..=list.numParams).filter_map(parameter).collect()
+}
+
+fn copy(given: pg_sys::ParamExternData, room: &mut usize) -> Value {
+    if given.isnull {
+        return Value::Null;
+    }
+    if !has_fixed_format(given.ptype) {
+        return Value::Omitted;
+    }
+    let layout = Layout::of(given.ptype);
+    if layout.by_value {
+        return Value::ByValue(given.value.value() as u64);
+    }
+    // SAFETY: the value has the type that came with it, and lives as long as the statement.
+    let value = unsafe { datum::Value::new(given.value, layout) };
+    let Some(left) = room.checked_sub(value.full_size()) else { return Value::Omitted };
+    *room = left;
+    value.detached().map_or(Value::Omitted, |bytes| Value::ByReference(bytes.into()))
+}
+
+/// A row type can be altered, and bytes kept from before would then be misread.
+fn has_fixed_format(type_oid: Oid) -> bool {
+    catalog::type_row(type_oid).is_some_and(|row| match row.typtype as u8 {
+        pg_sys::TYPTYPE_BASE => row.typelem == Oid::INVALID || has_fixed_format(row.typelem),
+        pg_sys::TYPTYPE_DOMAIN => has_fixed_format(row.typbasetype),
+        pg_sys::TYPTYPE_RANGE => has_fixed_format(catalog::range_subtype(type_oid)),
+        pg_sys::TYPTYPE_MULTIRANGE => has_fixed_format(catalog::multirange_range(type_oid)),
+        kind => kind == pg_sys::TYPTYPE_ENUM,
+    })
+}
 
 /// Without captured parameters, the types of `$1` and so on are inferred, and the plan is a generic one.
-pub fn analyze(statement: Node, text: &CStr, sample: &Sample) -> *mut pg_sys::Query {
+pub fn analyze(statement: Node, text: &CStr, sample: &Sample) -> Ptr<pg_sys::Query> {
     let raw = Ptr::allocate(pg_sys::RawStmt { type_: NodeTag::T_RawStmt, stmt: statement.raw(), ..Default::default() });
     let (mut types, mut count) = (null_mut(), 0);
     // SAFETY: all that the state points to outlives the analysis.
@@ -28,7 +74,7 @@ pub fn analyze(statement: Node, text: &CStr, sample: &Sample) -> *mut pg_sys::Qu
         }
         let query = pg_sys::transformTopLevelStmt(state, raw.raw());
         pg_sys::free_parsestate(state);
-        query
+        Ptr::new(query).expect("it raises rather than return null")
     }
 }
 
@@ -76,7 +122,7 @@ fn restore(parameter: &Parameter) -> Option<pg_sys::ParamExternData> {
         Value::ByReference(bytes)
             if !layout.by_value && (layout.length < 0 || layout.length as usize == bytes.len()) =>
         {
-            Some(crate::pg::node::allocate_array(bytes.iter().copied()).into())
+            Some(super::node::allocate_array(bytes.iter().copied()).into())
         }
         _ => return None,
     };

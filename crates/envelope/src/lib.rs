@@ -3,9 +3,6 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// Carries the store's entries over a restart.
-pub const TRAFFIC: Format = Format { mark: b"STISTRAF", version: 1 };
-
 #[derive(Clone, Copy)]
 pub struct Format {
     pub mark: &'static [u8; 8],

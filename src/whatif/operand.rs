@@ -6,7 +6,7 @@ use pgrx::pg_sys::{self, NodeTag, Oid};
 
 use crate::pg::classes::Fit;
 use crate::pg::node::Node;
-use crate::pg::{self, catalog, text, version};
+use crate::pg::{self, catalog, postgis, text, version};
 
 /// Common in index expressions, and defined for every input, which tests/test_classes.py tries. That the server calls a
 /// function leakproof is not enough: `circle_eq` overflows.
@@ -64,7 +64,7 @@ pub fn is_total(node: Node) -> bool {
     let is_always = |function: Oid| TOTAL_FUNCTIONS.contains(&function.to_u32());
     // The arrays inside must agree in length.
     let is_nested_array = node.cast::<pg_sys::ArrayExpr>().is_some_and(|it| it.multidims);
-    !is_nested_array && node.own_functions().into_iter().all(is_always) || super::postgis::is_total(node)
+    !is_nested_array && node.own_functions().into_iter().all(is_always) || postgis::is_total(node)
 }
 
 /// An ascending key that compares under `collation`.
@@ -118,5 +118,11 @@ pub fn is_advisable(expression: Node, table: Oid) -> bool {
 fn is_structural(constant: Node) -> bool {
     let kinds = [pg_sys::BOOLOID, pg_sys::INT4OID, pg_sys::TEXTOID, pg_sys::TEXTARRAYOID, pg_sys::REGCONFIGOID];
     let units = [pg_sys::VARCHAROID, pg_sys::CHAROID, pg_sys::INTERVALOID];
-    kinds.iter().chain(&units).any(|&kind| kind == constant.type_oid()) || super::filter::is_round_number(constant)
+    kinds.iter().chain(&units).any(|&kind| kind == constant.type_oid()) || is_round_number(constant)
+}
+
+/// Such a number has two significant digits at most, as a limit does that somebody chose.
+pub fn is_round_number(node: Node) -> bool {
+    let number = node.cast::<pg_sys::Const>().filter(|it| catalog::NUMBERS.contains(&it.consttype));
+    number.and_then(|it| it.text()).is_some_and(|text| text.replace(['-', '.'], "").trim_matches('0').len() <= 2)
 }

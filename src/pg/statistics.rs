@@ -6,51 +6,57 @@ use std::ffi::c_int;
 use pgrx::IntoDatum;
 use pgrx::pg_sys::{self, Datum, Oid, VacAttrStats};
 
-use super::definition::Column;
-use super::sample::Source;
-use crate::pg::datum::{Layout, make_array};
-use crate::pg::node::{Memory, Ptr, allocate_array, current_memory};
-use crate::pg::sandbox::Outcome;
-use crate::pg::{catalog, version};
+use super::datum::{Layout, make_array};
+use super::node::{Memory, Node, Ptr, allocate_array, current_memory};
+use super::{catalog, spi, types, version};
 
-/// A row in the form of `pg_statistic`.
-pub type Statistics = Ptr<pg_sys::HeapTupleData>;
+/// This is a row in the form of `pg_statistic`.
+pub type StatisticsRow = Ptr<pg_sys::HeapTupleData>;
 
-pub fn of(source: Source, column: &Column, memory: &Memory) -> Outcome<Option<Statistics>> {
-    source.query(&format!("SELECT {} FROM {}", column.operand.sql, source.sampled()), Some(column), |rows| {
-        let values = || rows.iter().map(|row| row.value(0));
-        let count = values().len();
-        let type_row = catalog::type_row(column.expression.bare().type_oid()).filter(|_| count > 0)?;
-        let mut statistics = VacAttrStats {
-            attrtypid: type_row.oid,
-            attrtypmod: column.expression.type_modifier(),
-            attrtype: Ptr::allocate(type_row).raw(),
-            attrcollid: column.collation,
-            anl_context: current_memory(),
-            statypid: [type_row.oid; SLOTS],
-            statyplen: [type_row.typlen; SLOTS],
-            statypbyval: [type_row.typbyval; SLOTS],
-            statypalign: [type_row.typalign; SLOTS],
-            exprvals: allocate_array(values().map(|value| value.map_or(Datum::null(), |it| it.datum))),
-            exprnulls: allocate_array(values().map(|value| value.is_none())),
-            rowstride: 1,
-            ..Default::default()
+/// The first column of `sample` has the expression's values. `table_rows` counts the rows that it was drawn from.
+pub fn compute(
+    sample: &spi::Rows,
+    expression: Node,
+    collation: Oid,
+    table_rows: f64,
+    memory: &Memory,
+) -> Option<StatisticsRow> {
+    let (type_oid, count) = (expression.bare().type_oid(), sample.iter().len());
+    types::require_among(&[catalog::base_type(type_oid)], catalog::base_type(sample.type_oid(0)));
+    if count == 0 {
+        return None;
+    }
+    let (type_row, values) = (catalog::type_row(type_oid)?, || sample.iter().map(|row| row.value(0)));
+    let mut statistics = VacAttrStats {
+        attrtypid: type_row.oid,
+        attrtypmod: expression.type_modifier(),
+        attrtype: Ptr::allocate(type_row).raw(),
+        attrcollid: collation,
+        anl_context: current_memory(),
+        statypid: [type_row.oid; SLOTS],
+        statyplen: [type_row.typlen; SLOTS],
+        statypbyval: [type_row.typbyval; SLOTS],
+        statypalign: [type_row.typalign; SLOTS],
+        exprvals: allocate_array(values().map(|value| value.map_or(Datum::null(), |it| it.datum))),
+        exprnulls: allocate_array(values().map(|value| value.is_none())),
+        rowstride: 1,
+        ..Default::default()
+    };
+    version::use_default_statistics_target(&mut statistics);
+    let total = table_rows.max(count as f64);
+    // SAFETY: set up as ANALYZE does for an index expression, with `count` values.
+    unsafe {
+        let accepted = match type_row.typanalyze {
+            Oid::INVALID => pg_sys::std_typanalyze(&mut statistics),
+            function => pg_sys::OidFunctionCall1Coll(function, Oid::INVALID, (&raw mut statistics).into()).value() != 0,
         };
-        version::use_default_statistics_target(&mut statistics);
-        let total = if source.is_whole() { count as f64 } else { source.member.rows.max(count as f64) };
-        // SAFETY: set up as ANALYZE does for an index expression, with `count` values.
-        unsafe {
-            let accepted = match type_row.typanalyze {
-                Oid::INVALID => pg_sys::std_typanalyze(&mut statistics),
-                function => {
-                    pg_sys::OidFunctionCall1Coll(function, Oid::INVALID, (&raw mut statistics).into()).value() != 0
-                }
-            };
-            let compute = statistics.compute_stats.filter(|_| accepted)?;
-            pg_sys::ffi::pg_guard_ffi_boundary(|| compute(&mut statistics, Some(fetch), count as c_int, total));
-            statistics.stats_valid.then(|| catalog_row(&statistics, memory)).flatten()
+        if !accepted {
+            return None;
         }
-    })
+        let compute = statistics.compute_stats?;
+        pg_sys::ffi::pg_guard_ffi_boundary(|| compute(&mut statistics, Some(fetch), count as c_int, total));
+        if statistics.stats_valid { catalog_row(&statistics, memory) } else { None }
+    }
 }
 
 const SLOTS: usize = pg_sys::STATISTIC_NUM_SLOTS as usize;
@@ -65,7 +71,7 @@ unsafe extern "C-unwind" fn fetch(statistics: *mut VacAttrStats, row: c_int, is_
 
 /// # Safety
 /// `statistics` has been computed.
-unsafe fn catalog_row(statistics: &VacAttrStats, memory: &Memory) -> Option<Statistics> {
+unsafe fn catalog_row(statistics: &VacAttrStats, memory: &Memory) -> Option<StatisticsRow> {
     // SAFETY: the caller's; each slot says how many numbers and values it has.
     let (numbers, values) = (
         |slot: usize| unsafe {

@@ -2,8 +2,8 @@
 
 use pgrx::pg_sys::{self, Oid};
 
-use crate::pg::catalog;
-use crate::pg::node::Node;
+use super::catalog;
+use super::node::Node;
 
 const WGS_84: i32 = 4326;
 

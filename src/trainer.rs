@@ -85,6 +85,6 @@ impl Drop for Trainer {
     }
 }
 
-pub fn unusable(cause: traffic::file::Unreadable) -> Message {
+pub fn unusable(cause: envelope::Unreadable) -> Message {
     Message::new(ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, format!("training left no usable model: {cause}"))
 }

@@ -1,0 +1,66 @@
+//! Only the benchmarks' build has this: a setting that leaves out one part of a model, and figures of the last search.
+
+use std::cell::Cell;
+
+use advisor::search::Advice;
+use learning::LeftOut;
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
+
+use crate::pg::function::{self, ResultSet, SqlFunction};
+use crate::pg::sandbox::Outcome;
+
+#[derive(Clone, Copy, PartialEq, PostgresGucEnum)]
+enum AblatedPart {
+    #[name = c"nothing"]
+    Nothing,
+    #[name = c"network"]
+    Network,
+    #[name = c"policy"]
+    Policy,
+    #[name = c"policy_training"]
+    PolicyTraining,
+    #[name = c"plans"]
+    Plans,
+    #[name = c"calibration"]
+    Calibration,
+}
+
+static PART: GucSetting<AblatedPart> = GucSetting::<AblatedPart>::new(AblatedPart::Nothing);
+
+thread_local! {
+    static LAST_SEARCH: Cell<(usize, f64)> = const { Cell::new((0, 0.0)) };
+}
+
+function::export! {
+    stis_last_search => |call| last_search.invoke(call),
+}
+
+pub fn define() {
+    let description = c"The part of a model that is done without.";
+    GucRegistry::define_enum_guc(c"stis.leave_out", description, c"", &PART, GucContext::Suset, GucFlags::default());
+}
+
+pub fn left_out() -> LeftOut {
+    match PART.get() {
+        AblatedPart::Nothing | AblatedPart::Calibration => LeftOut::Nothing,
+        AblatedPart::Network => LeftOut::Network,
+        AblatedPart::Policy => LeftOut::Policy,
+        AblatedPart::PolicyTraining => LeftOut::PolicyTraining,
+        AblatedPart::Plans => LeftOut::Plans,
+    }
+}
+
+pub fn leaves_out_calibration() -> bool {
+    PART.get() == AblatedPart::Calibration
+}
+
+pub fn record(advice: &Advice) {
+    LAST_SEARCH.set((advice.planner_calls, advice.weighted_time_left));
+}
+
+/// bench/learning.py declares this function.
+fn last_search(rows: ResultSet) -> Outcome<()> {
+    let (planner_calls, weighted_time_left) = LAST_SEARCH.get();
+    rows.push(&[&(planner_calls as i64), &weighted_time_left]);
+    Ok(())
+}
