@@ -19,7 +19,9 @@ class Clients:
         self.mix = mix
         self.errors: list[psycopg.Error] = []
         self._done = Event()
-        self._threads = [Thread(target=self._send, args=(cluster, database, pause, n), daemon=True) for n in range(count)]
+        self._threads = [
+            Thread(target=self._send, args=(cluster, database, pause, n), daemon=True) for n in range(count)
+        ]
 
     def __enter__(self) -> "Clients":
         for thread in self._threads:

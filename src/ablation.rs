@@ -3,11 +3,11 @@
 use std::cell::Cell;
 
 use advisor::search::Advice;
-use learning::LeftOut;
+use learning::Ablation;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
 
 use crate::pg::function::{self, ResultSet, SqlFunction};
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::PgResult;
 
 #[derive(Clone, Copy, PartialEq, PostgresGucEnum)]
 enum AblatedPart {
@@ -40,13 +40,13 @@ pub fn define() {
     GucRegistry::define_enum_guc(c"stis.leave_out", description, c"", &PART, GucContext::Suset, GucFlags::default());
 }
 
-pub fn left_out() -> LeftOut {
+pub fn left_out() -> Ablation {
     match PART.get() {
-        AblatedPart::Nothing | AblatedPart::Calibration => LeftOut::Nothing,
-        AblatedPart::Network => LeftOut::Network,
-        AblatedPart::Policy => LeftOut::Policy,
-        AblatedPart::PolicyTraining => LeftOut::PolicyTraining,
-        AblatedPart::Plans => LeftOut::Plans,
+        AblatedPart::Nothing | AblatedPart::Calibration => Ablation::Nothing,
+        AblatedPart::Network => Ablation::Network,
+        AblatedPart::Policy => Ablation::Policy,
+        AblatedPart::PolicyTraining => Ablation::PolicyTraining,
+        AblatedPart::Plans => Ablation::Plans,
     }
 }
 
@@ -59,7 +59,7 @@ pub fn record(advice: &Advice) {
 }
 
 /// bench/learning.py declares this function.
-fn last_search(rows: ResultSet) -> Outcome<()> {
+fn last_search(rows: ResultSet) -> PgResult<()> {
     let (planner_calls, weighted_time_left) = LAST_SEARCH.get();
     rows.push(&[&(planner_calls as i64), &weighted_time_left]);
     Ok(())

@@ -11,7 +11,7 @@ use crate::pg::node::Ptr;
 use crate::pg::{self, probes, sandbox, store};
 use crate::queue;
 use crate::whatif::Planning;
-use crate::worker::{self, Aftermath};
+use crate::worker::{self, DdlFollowUp};
 
 struct Dispatch;
 
@@ -53,9 +53,9 @@ impl Hooks for Dispatch {
     }
 
     fn utility(call: UtilityCall, run: impl FnOnce()) {
-        if let Some(aftermath) = guarded(|| Aftermath::of(call.statement)) {
+        if let Some(follow_up) = guarded(|| DdlFollowUp::of(call.statement)) {
             run();
-            guarded(|| aftermath.settle());
+            guarded(|| follow_up.settle());
         } else if let Some(table) = call.statement.loaded_table() {
             if guarded(|| store::is_view_of_store(table)) {
                 let level = guarded(sandbox::let_triggers_fire);

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::hash::BuildHasher;
 use std::time::Duration;
 
-use neural::device::Wish;
+use neural::device::DevicePreference;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
 use tuning::exclusion::Exclusion;
 use tuning::window::Window;
@@ -145,8 +145,8 @@ pub fn mode() -> Mode {
     MODE.get()
 }
 
-pub fn device() -> Wish {
-    [Wish::Auto, Wish::Cpu, Wish::Cuda][DEVICE.get() as usize]
+pub fn device() -> DevicePreference {
+    [DevicePreference::Auto, DevicePreference::Cpu, DevicePreference::Cuda][DEVICE.get() as usize]
 }
 
 pub fn naptime() -> Duration {
@@ -175,7 +175,7 @@ pub fn half_life() -> Duration {
 }
 
 /// How long the worker keeps an index that has no use, and stays away from one that it reverted.
-pub fn patience() -> Duration {
+pub fn expiry() -> Duration {
     half_life() * 3
 }
 

@@ -7,7 +7,7 @@ use neural::job::{self, Checkpoint, Job};
 use pgrx::PgSqlErrorCode::{ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, ERRCODE_EXTERNAL_ROUTINE_INVOCATION_EXCEPTION};
 
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, process, spi};
 
 /// Times in a row that a trainer may die without getting further.
@@ -16,13 +16,13 @@ const MOST_RESTARTS: usize = 3;
 struct Trainer(Child);
 
 /// From the session's generator, so that setseed() makes a run repeatable.
-pub fn seed() -> Outcome<u64> {
+pub fn seed() -> PgResult<u64> {
     let random = sandbox::neutral(pg::current_role(), || Ok(spi::single::<f64>("SELECT random()", &[])))?;
     Ok(random.unwrap_or_default().to_bits())
 }
 
 /// Tells its progress in notices.
-pub fn wait_for(job: Job) -> Outcome<Checkpoint> {
+pub fn wait_for(job: Job) -> PgResult<Checkpoint> {
     see_through(job, |checkpoint| {
         Message::plain(checkpoint.round.to_string()).notice();
         Ok(())
@@ -30,7 +30,7 @@ pub fn wait_for(job: Job) -> Outcome<Checkpoint> {
 }
 
 /// A trainer that dies is started again from its last checkpoint. An error from `on_round` ends the training.
-pub fn see_through(mut job: Job, mut on_round: impl FnMut(&Checkpoint) -> Outcome<()>) -> Outcome<Checkpoint> {
+pub fn see_through(mut job: Job, mut on_round: impl FnMut(&Checkpoint) -> PgResult<()>) -> PgResult<Checkpoint> {
     let (mut restarts, mut trainer) = (0, Trainer::start(&job)?);
     while !job.start.round.is_last() {
         if let Some(checkpoint) = trainer.next_checkpoint() {
@@ -50,7 +50,7 @@ pub fn see_through(mut job: Job, mut on_round: impl FnMut(&Checkpoint) -> Outcom
 }
 
 impl Trainer {
-    fn start(job: &Job) -> Outcome<Self> {
+    fn start(job: &Job) -> PgResult<Self> {
         let program = process::library_folder().join("stis-trainer");
         let child = Command::new(&program).arg("train").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut trainer = child.map(Self).map_err(|cause| {

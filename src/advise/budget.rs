@@ -3,14 +3,14 @@
 use advisor::NAME_PREFIX;
 use advisor::size::PAGE_BYTES;
 
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, catalog, spi};
 use crate::settings;
 
 const LEAST_DEFAULT: u64 = 64 << 20;
 
 /// Returns `stis.budget`. Without that it goes by the sizes that the last vacuum saw, which takes no locks.
-pub fn whole() -> Outcome<u64> {
+pub fn whole() -> PgResult<u64> {
     if let Some(bytes) = settings::budget_bytes() {
         return Ok(bytes);
     }
@@ -23,7 +23,7 @@ pub fn whole() -> Outcome<u64> {
 
 /// Counts the worker's indexes, those that were kept, and those of manual advice. One that someone has locked gets its
 /// size from the last vacuum.
-pub fn used() -> Outcome<u64> {
+pub fn used() -> PgResult<u64> {
     let sql = "SELECT x.oid, x.relpages FROM pg_class x JOIN pg_index i ON i.indexrelid = x.oid
                WHERE starts_with(x.relname, $1) AND x.relkind = 'i' AND x.relpersistence <> 't' AND i.indisvalid
                  AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (x.tableoid, i.indrelid, 'e'))";

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::existing::{Inventory, RealIndex};
 use super::workload::Workload;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, catalog, spi};
 use crate::settings;
 use crate::whatif::{Hypothetical, Scenario};
@@ -31,7 +31,7 @@ pub fn advise<'a>(
     workload: &Workload,
     built: &[Hypothetical],
     prices: &[Price],
-) -> Outcome<Vec<Drop<'a>>> {
+) -> PgResult<Vec<Drop<'a>>> {
     let users = workload
         .origins
         .iter()
@@ -59,7 +59,7 @@ pub fn advise<'a>(
             let is_missed = |&number: &usize| {
                 let without =
                     workload.plannable(number).plan(Scenario::new(&built, &hidden), |planned| Ok(planned.price()));
-                without.map_or(true, |price| price.effort > prices[number].effort * TOLERATED_SLOWDOWN)
+                without.map_or(true, |price| price.adjusted_cost > prices[number].adjusted_cost * TOLERATED_SLOWDOWN)
             };
             let reason = if !real.valid {
                 Some("It is invalid, as a failed build or an unfinished drop leaves it: no query can use it.".into())
@@ -94,7 +94,7 @@ fn covered<'a>(index: &Index, mut others: impl Iterator<Item = &'a RealIndex>) -
 
 /// Never scanned, where both the counters and the index are old enough to tell. One that leads with a foreign key
 /// stays: it is needed on the day that a referenced row is deleted.
-fn long_unused() -> Outcome<FxHashMap<Oid, String>> {
+fn long_unused() -> PgResult<FxHashMap<Oid, String>> {
     let sql = "
         SELECT s.indexrelid, pg_relation_filepath(s.indexrelid), justify_hours($1)::text,
                EXISTS (SELECT FROM pg_replication_slots) OR EXISTS (SELECT FROM pg_stat_replication)

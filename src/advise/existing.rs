@@ -6,11 +6,11 @@ use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
-use super::oracle::Policy;
+use super::planner::CandidateFilter;
 use super::workload::Workload;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, spi};
-use crate::whatif::{Definition, Hazard, Hypothetical, Purpose, Workshop};
+use crate::whatif::{Definition, Hazard, Hypothetical, Purpose, WhatIfContext};
 
 pub struct RealIndex {
     pub oid: Oid,
@@ -61,7 +61,7 @@ fn indexes_sql() -> String {
 }
 
 /// Manual advice may name a risk, and adopts what the partitions have already.
-impl Policy for Inventory {
+impl CandidateFilter for Inventory {
     fn purpose(&self, definition: &Definition) -> Option<Purpose> {
         (!definition.hazards.iter().any(Hazard::changes_results)).then_some(Purpose::Advice)
     }
@@ -77,18 +77,18 @@ impl Inventory {
     /// and those that serve it.
     pub fn under(
         workload: &mut Workload,
-        workshop: &mut Workshop,
+        context: &mut WhatIfContext,
         everywhere: bool,
-    ) -> Outcome<(Self, Hidden, Vec<Existing>)> {
-        workload.charge_writes_to_relatives(workshop);
+    ) -> PgResult<(Self, Hidden, Vec<Existing>)> {
+        workload.charge_writes_to_relatives(context);
         let tables = workload.tables();
-        let mut inventory = Self::take(workshop, &tables, everywhere)?;
-        let (hidden, existing) = (inventory.set_aside(&workload.hidden), inventory.serving(workshop, &tables));
+        let mut inventory = Self::take(context, &tables, everywhere)?;
+        let (hidden, existing) = (inventory.set_aside(&workload.hidden), inventory.serving(context, &tables));
         Ok((inventory, hidden, existing))
     }
 
-    fn take(workshop: &mut Workshop, tables: &[Oid], everywhere: bool) -> Outcome<Self> {
-        let families = tables.iter().filter_map(|&table| workshop.family(table).ok()).collect_vec();
+    fn take(context: &mut WhatIfContext, tables: &[Oid], everywhere: bool) -> PgResult<Self> {
+        let families = tables.iter().filter_map(|&table| context.family(table).ok()).collect_vec();
         let members: rustc_hash::FxHashSet<Oid> = families.iter().flat_map(|it| &it.members).map(|it| it.oid).collect();
         let read = |row: spi::Row| {
             let real = RealIndex {
@@ -110,7 +110,7 @@ impl Inventory {
         for (table, owner, real) in rows.into_iter().filter(|row| everywhere || members.contains(&row.0)) {
             pg::check_for_interrupts();
             let resolved =
-                sandbox::neutral(owner, || Definition::of_index(real.oid, table, &workshop.classes, &workshop.memory));
+                sandbox::neutral(owner, || Definition::of_index(real.oid, table, &context.classes, &context.memory));
             let (index, hazards) = resolved.map_or((None, Vec::new()), |it| (Some(it.index), it.hazards));
             by_table.entry(table).or_default().push(RealIndex { index, hazards, ..real });
         }
@@ -125,9 +125,9 @@ impl Inventory {
     }
 
     /// For each of `tables`, the valid indexes that all its members have.
-    fn serving(&self, workshop: &mut Workshop, tables: &[Oid]) -> Vec<Existing> {
+    fn serving(&self, context: &mut WhatIfContext, tables: &[Oid]) -> Vec<Existing> {
         let mut existing = Vec::new();
-        for (&table, family) in tables.iter().filter_map(|table| Some((table, workshop.family(*table).ok()?))) {
+        for (&table, family) in tables.iter().filter_map(|table| Some((table, context.family(*table).ok()?))) {
             let on = |member: Oid| {
                 let renamed = move |real: &RealIndex| {
                     Some((Index { table: table.to_u32(), ..real.index.clone()? }, real.advised))

@@ -3,10 +3,10 @@
 pub mod budget;
 mod drops;
 mod existing;
-mod oracle;
+mod planner;
+mod session;
 mod sources;
 mod steps;
-mod study;
 mod workload;
 
 use std::time::Instant;
@@ -16,22 +16,22 @@ use itertools::Itertools;
 use learning::Loaded;
 
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, catalog, spi};
 use crate::whatif::Hypothetical;
 
 pub use existing::{IS_RELIED_ON, Inventory, RealIndex};
-pub use oracle::{Oracle, Policy};
+pub use planner::{CandidateFilter, WhatIfPlanner};
+pub use session::{AdviceMethod, AdvisorSession};
 pub use sources::{
     Observed, Source, captured as captured_source, given as given_sources, observed as observed_sources, split,
 };
 pub use steps::{Step, index_name, rounded};
-pub use study::{Method, Study};
 pub use workload::Workload;
 
 const MOST_NAMED_SKIPS: usize = 20;
 
-pub struct Order {
+pub struct AdviceRequest {
     pub sources: Vec<Source>,
     /// With the database's own traffic, every table's indexes are reviewed; otherwise those of the tables it uses.
     pub is_own_traffic: bool,
@@ -40,7 +40,7 @@ pub struct Order {
 }
 
 /// The advice, with what lies behind it.
-pub struct Outlook {
+pub struct AdviceReport {
     pub workload: Workload,
     pub advice: Advice,
     /// For each of its choices.
@@ -52,32 +52,32 @@ pub struct Outlook {
     pub free_bytes: u64,
 }
 
-pub fn outlook(order: Order, model: Option<Loaded>) -> Outcome<Outlook> {
-    let (mut study, _) = Study::of(order)?;
-    study.workload.consult(model);
-    let ((advice, gains), oracle) = study.search_by(Method::Auto, search::search_with_gains);
-    let (mut built, _) = oracle.finish(&advice);
+pub fn outlook(request: AdviceRequest, model: Option<Loaded>) -> PgResult<AdviceReport> {
+    let (mut session, _) = AdvisorSession::of(request)?;
+    session.workload.consult(model);
+    let ((advice, gains), planner) = session.search_by(AdviceMethod::Auto, search::search_with_gains);
+    let (mut built, _) = planner.finish(&advice);
     for index in &mut built {
         let name =
             catalog::relation(index.definition.table).and_then(|it| index_name(&it, &index.definition.index, "idx"));
         index.name = pg::text::encode(name.as_deref().unwrap_or("a new index"));
     }
-    let steps = steps_of(&study, &advice, &built)?;
-    Ok(Outlook { workload: study.workload, advice, built, steps, gains, free_bytes: study.budget_bytes })
+    let steps = steps_of(&session, &advice, &built)?;
+    Ok(AdviceReport { workload: session.workload, advice, built, steps, gains, free_bytes: session.budget_bytes })
 }
 
-fn steps_of(study: &Study<Inventory>, advice: &Advice, built: &[Hypothetical]) -> Outcome<Vec<Step>> {
-    let drops = drops::advise(&study.policy, &study.workload, built, &advice.prices)?;
-    sandbox::neutral(pg::current_role(), || Ok(steps::in_order(&study.workload, &advice.choices, built, drops)))
+fn steps_of(session: &AdvisorSession<Inventory>, advice: &Advice, built: &[Hypothetical]) -> PgResult<Vec<Step>> {
+    let drops = drops::advise(&session.filter, &session.workload, built, &advice.prices)?;
+    sandbox::neutral(pg::current_role(), || Ok(steps::in_order(&session.workload, &advice.choices, built, drops)))
 }
 
 /// Says in notices what it skipped and, if there is nothing to create, why.
-pub fn recommend(order: Order, method: Method, model: Option<Loaded>) -> Outcome<Vec<Step>> {
-    let (mut study, budget) = Study::of(order)?;
-    study.workload.consult(model);
-    let (advice, oracle) = study.search(method);
-    let (built, failures) = oracle.finish(&advice);
-    let Study { workload, policy: inventory, .. } = &study;
+pub fn recommend(request: AdviceRequest, method: AdviceMethod, model: Option<Loaded>) -> PgResult<Vec<Step>> {
+    let (mut session, budget) = AdvisorSession::of(request)?;
+    session.workload.consult(model);
+    let (advice, planner) = session.search(method);
+    let (built, failures) = planner.finish(&advice);
+    let AdvisorSession { workload, filter: inventory, .. } = &session;
     #[cfg(feature = "ablation")]
     crate::ablation::record(&advice);
 
@@ -89,7 +89,7 @@ pub fn recommend(order: Order, method: Method, model: Option<Loaded>) -> Outcome
         suggest_extensions(workload, &advice);
         Ok(())
     })?;
-    steps_of(&study, &advice, &built)
+    steps_of(&session, &advice, &built)
 }
 
 fn report_skipped(workload: &Workload, skipped: &[(usize, Message)]) {
@@ -137,8 +137,8 @@ fn explain_outcome(workload: &Workload, advice: &Advice, budget: u64, spent: u64
 
 /// For statements that the advice leaves slow.
 fn suggest_extensions(workload: &Workload, advice: &Advice) {
-    const SLOW_EFFORT: f64 = 200.0;
-    let slow = (0..workload.statements.len()).filter(|&it| advice.prices[it].effort >= SLOW_EFFORT);
+    const SLOW_COST: f64 = 200.0;
+    let slow = (0..workload.statements.len()).filter(|&it| advice.prices[it].adjusted_cost >= SLOW_COST);
     let wishes = slow.flat_map(|it| {
         workload.statements[it].scans.iter().flat_map(|scan| &scan.wanted_extensions).map(move |name| (name, it))
     });

@@ -9,9 +9,9 @@ use traffic::Entry;
 
 use crate::capture;
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, catalog, parser, spi, text};
-use crate::whatif::Statement;
+use crate::whatif::PlannableStatement;
 
 pub struct Source {
     pub text: String,
@@ -20,7 +20,7 @@ pub struct Source {
     /// The same under an earlier plan, for when the indexes behind the present one are hidden.
     pub unaided: Option<Observed>,
     /// One for each set of values, with the number of samples that had it.
-    pub variants: Vec<(Statement, usize)>,
+    pub variants: Vec<(PlannableStatement, usize)>,
 }
 
 /// Means over the calls that finished.
@@ -43,7 +43,7 @@ impl Observed {
     }
 }
 
-pub fn observed() -> Outcome<Vec<Source>> {
+pub fn observed() -> PgResult<Vec<Source>> {
     match capture::store() {
         Some(store) => Ok(capture::visible_entries(store).into_iter().map(captured).collect()),
         None => from_statistics(),
@@ -53,7 +53,7 @@ pub fn observed() -> Outcome<Vec<Source>> {
 /// A text may hold several statements, or none.
 pub fn given(texts: impl Iterator<Item = (String, f64)>) -> Vec<Source> {
     let source = |text: String, calls| Source {
-        variants: vec![(Statement::given(&text), 1)],
+        variants: vec![(PlannableStatement::given(&text), 1)],
         text,
         calls,
         observed: None,
@@ -117,11 +117,14 @@ pub fn captured(entry: Entry) -> Source {
         calls: recent.calls,
         observed: Observed::of(recent),
         unaided: None,
-        variants: distinct.into_iter().map(|(sample, count)| (Statement::captured(role, sample), count)).collect(),
+        variants: distinct
+            .into_iter()
+            .map(|(sample, count)| (PlannableStatement::captured(role, sample), count))
+            .collect(),
     }
 }
 
-fn from_statistics() -> Outcome<Vec<Source>> {
+fn from_statistics() -> PgResult<Vec<Source>> {
     let rows = sandbox::neutral(pg::current_role(), || {
         let find = "SELECT extnamespace::regnamespace::text FROM pg_extension WHERE extname = 'pg_stat_statements'";
         let schema: String = spi::single(find, &[]).ok_or_else(capture::not_preloaded)?;
@@ -144,7 +147,7 @@ fn from_statistics() -> Outcome<Vec<Source>> {
         let has_plan = sandbox::attempt(|| Ok(statements_in(&text).all(|(_, has_plan)| has_plan))).unwrap_or(true);
         let observed = Some(Observed { milliseconds, cost: None, rows_written });
         has_plan.then(|| Source {
-            variants: vec![(Statement::from_statistics(role, &text), 1)],
+            variants: vec![(PlannableStatement::from_statistics(role, &text), 1)],
             text,
             calls,
             observed,

@@ -6,15 +6,15 @@ use advisor::Index;
 use advisor::upkeep::Write;
 use advisor::workload::{self, Observation, Price};
 use itertools::Itertools;
-use learning::{Briefing, Loaded};
+use learning::{BoundModel, Loaded};
 use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::sources::Source;
 use crate::analyze;
 use crate::pg::report::Message;
-use crate::pg::{self, sandbox::Outcome};
-use crate::whatif::{Statement, Workshop};
+use crate::pg::{self, sandbox::PgResult};
+use crate::whatif::{PlannableStatement, WhatIfContext};
 
 pub struct Workload {
     pub sources: Vec<Source>,
@@ -27,7 +27,7 @@ pub struct Workload {
     /// Existing indexes that it is planned without.
     pub hidden: Vec<Oid>,
     /// What the database's model says of the statements.
-    pub briefing: Option<Briefing>,
+    pub bound_model: Option<BoundModel>,
 }
 
 pub struct Origin {
@@ -40,39 +40,39 @@ pub struct Origin {
 }
 
 impl Workload {
-    pub fn load(sources: Vec<Source>, hidden: Vec<Oid>, workshop: &Workshop, deadline: Option<Instant>) -> Self {
+    pub fn load(sources: Vec<Source>, hidden: Vec<Oid>, context: &WhatIfContext, deadline: Option<Instant>) -> Self {
         let (mut all, mut skipped) = (Vec::new(), Vec::new());
         for (number, source) in sources.iter().enumerate() {
             if is_past(deadline) {
                 break;
             }
-            match describe(number, source, &hidden, workshop) {
+            match describe(number, source, &hidden, context) {
                 Ok(described) => all.extend(described),
                 Err(cause) => skipped.push((number, cause)),
             }
         }
         let (statements, origins) = all.into_iter().unzip();
-        Self { sources, statements, origins, skipped, hidden, briefing: None }
+        Self { sources, statements, origins, skipped, hidden, bound_model: None }
     }
 
     pub fn consult(&mut self, model: Option<Loaded>) {
         let left_out = cfg_select! {
             feature = "ablation" => crate::ablation::left_out(),
-            _ => learning::LeftOut::Nothing,
+            _ => learning::Ablation::Nothing,
         };
-        self.briefing = model.map(|model| Briefing::new(model, &mut self.statements, left_out));
+        self.bound_model = model.map(|model| BoundModel::new(model, &mut self.statements, left_out));
     }
 
     /// The price of a plan that uses these new indexes, as the model has it where it knows better than the planner.
     pub fn corrected<'a>(&self, statement: usize, uses: impl Iterator<Item = &'a Index>, price: Price) -> Price {
-        self.briefing.as_ref().map_or(price, |briefing| briefing.corrected(statement, uses, price))
+        self.bound_model.as_ref().map_or(price, |bound_model| bound_model.corrected(statement, uses, price))
     }
 
     pub fn source_of(&self, statement: usize) -> &Source {
         &self.sources[self.origins[statement].source]
     }
 
-    pub fn plannable(&self, statement: usize) -> &Statement {
+    pub fn plannable(&self, statement: usize) -> &PlannableStatement {
         &self.source_of(statement).variants[self.origins[statement].variant].0
     }
 
@@ -82,9 +82,9 @@ impl Workload {
     }
 
     /// A write through a parent lands in its partitions, and one to a partition in an index advised on the parent.
-    pub fn charge_writes_to_relatives(&mut self, workshop: &mut Workshop) {
+    pub fn charge_writes_to_relatives(&mut self, context: &mut WhatIfContext) {
         let mut members = |table: Oid| {
-            workshop.family(table).map_or(Vec::new(), |it| it.members.iter().map(|member| member.oid).collect())
+            context.family(table).map_or(Vec::new(), |it| it.members.iter().map(|member| member.oid).collect())
         };
         let readers = self
             .tables()
@@ -120,11 +120,11 @@ fn describe(
     number: usize,
     source: &Source,
     hidden: &[Oid],
-    workshop: &Workshop,
-) -> Outcome<Vec<(workload::Statement, Origin)>> {
-    let one = |(variant, (statement, samples)): (usize, &(Statement, usize))| {
+    context: &WhatIfContext,
+) -> PgResult<Vec<(workload::Statement, Origin)>> {
+    let one = |(variant, (statement, samples)): (usize, &(PlannableStatement, usize))| {
         let analyze::Shape { price, indexes, tables, scans, writes } =
-            analyze::shape(statement, hidden, &workshop.classes)?;
+            analyze::shape(statement, hidden, &context.classes)?;
         let statement = workload::Statement {
             calls: 0.0,
             share: *samples as f64,

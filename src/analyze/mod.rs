@@ -17,9 +17,9 @@ use pgrx::pg_sys::{self, CmdType, Oid};
 
 use crate::pg::classes::Classes;
 use crate::pg::node::Ptr;
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::PgResult;
 use crate::pg::{catalog, sandbox, text, version};
-use crate::whatif::{PlannedTable, Scenario, Statement, operand};
+use crate::whatif::{PlannableStatement, PlannedTable, Scenario, operand};
 use relation::Relation;
 
 /// A statement under the indexes that exist.
@@ -33,7 +33,7 @@ pub struct Shape {
     pub writes: Vec<Write>,
 }
 
-pub fn shape(statement: &Statement, hidden: &[Oid], classes: &Classes) -> Outcome<Shape> {
+pub fn shape(statement: &PlannableStatement, hidden: &[Oid], classes: &Classes) -> PgResult<Shape> {
     let found = RefCell::new(Vec::new());
     let inspect = |tables: &[PlannedTable]| {
         found.borrow_mut().push(sandbox::neutral(statement.role(), || Ok(scans(tables, classes))));

@@ -7,36 +7,38 @@ use pgrx::pg_sys::Oid;
 
 use super::arguments;
 use crate::approximate::models::{self, Spec};
-use crate::approximate::{self, Question, Source};
+use crate::approximate::{self, AggregateQuery, EstimateSource};
 use crate::pg::function::ResultSet;
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::types::Array;
 use crate::pg::types::{Json, Timestamp};
 use crate::pg::{self, catalog, spi, text};
 
 const MOST_COLUMNS: usize = 64;
 
-pub fn approx(query: Option<String>, confidence: Option<f64>, rows: ResultSet) -> Outcome<()> {
+pub fn approx(query: Option<String>, confidence: Option<f64>, rows: ResultSet) -> PgResult<()> {
     let confidence = confidence
         .filter(|&it| it > 0.0 && it < 1.0)
         .ok_or_else(|| Message::bad_argument("confidence", "it is not between 0 and 1").hint("For 95%, pass 0.95."))?;
-    let question = question(query)?;
-    let emit = |key: &str, intervals: Vec<Option<Interval>>, source: Source| {
-        for (wanted, it) in question.wanted.iter().zip(intervals) {
+    let query = parse(query)?;
+    let emit = |key: &str, intervals: Vec<Option<Interval>>, source: EstimateSource| {
+        for (wanted, it) in query.wanted.iter().zip(intervals) {
             let [estimate, low, high] = it.map_or([None; 3], |it| [it.estimate, it.low, it.high].map(Some));
             rows.push(&[&Json(key), &wanted.name, &estimate, &low, &high, &<&str>::from(source)]);
         }
     };
     #[cfg(feature = "ablation")]
     if crate::ablation::leaves_out_calibration() {
-        approximate::uncalibrated(&question, confidence)?.into_iter().for_each(|it| emit(&it.0, it.1, Source::Model));
+        approximate::uncalibrated(&query, confidence)?
+            .into_iter()
+            .for_each(|it| emit(&it.0, it.1, EstimateSource::Model));
         return Ok(());
     }
-    let answer = approximate::answer(&question)?;
+    let answer = approximate::answer(&query)?;
     for (key, estimates) in answer.groups {
         let intervals =
-            estimates.iter().zip(&question.wanted).map(|(it, wanted)| it.interval(wanted.aggregate, confidence));
+            estimates.iter().zip(&query.wanted).map(|(it, wanted)| it.interval(wanted.aggregate, confidence));
         emit(&key, intervals.collect(), answer.source);
     }
     Ok(())
@@ -48,13 +50,13 @@ pub fn part(
     time_zone: Option<String>,
     date_style: Option<String>,
     rows: ResultSet,
-) -> Outcome<()> {
+) -> PgResult<()> {
     let answer = sandbox::attempt(|| {
         sandbox::use_neutral_settings();
         for (name, value) in [(c"TimeZone", time_zone), (c"DateStyle", date_style)] {
             sandbox::require(name, &text::encode(&value.unwrap_or_default()));
         }
-        approximate::answer(&question(query)?)
+        approximate::answer(&parse(query)?)
     })?;
     for (key, estimates) in answer.groups.into_iter().chain([(String::new(), answer.unseen)]) {
         rows.push(&[
@@ -66,11 +68,11 @@ pub fn part(
     Ok(())
 }
 
-fn question(text: Option<String>) -> Outcome<Question> {
+fn parse(text: Option<String>) -> PgResult<AggregateQuery> {
     let sql = arguments::one_statement(text)?;
     // Once in a sandbox, so that an error's position is not taken for one in the caller's own statement.
-    sandbox::attempt(|| Question::parse(&sql).map(drop)).map_err(|fault| fault.in_argument("query"))?;
-    Question::parse(&sql)
+    sandbox::attempt(|| AggregateQuery::parse(&sql).map(drop)).map_err(|fault| fault.in_argument("query"))?;
+    AggregateQuery::parse(&sql)
 }
 
 pub fn train(
@@ -78,7 +80,7 @@ pub fn train(
     names: Option<Array<String>>,
     group_by: Option<Array<String>>,
     rows: ResultSet,
-) -> Outcome<()> {
+) -> PgResult<()> {
     pg::require_writable("stis_approx_train()")?;
     let table = own_table(table)?;
     let columns = match names {
@@ -108,14 +110,14 @@ pub fn train(
     Ok(())
 }
 
-pub fn drop_model(table: Option<Oid>, id: Option<i32>) -> Outcome<()> {
+pub fn drop_model(table: Option<Oid>, id: Option<i32>) -> PgResult<()> {
     pg::require_writable("stis_approx_drop()")?;
     let fault = Message::new(ERRCODE_UNDEFINED_OBJECT, "the table has no such model")
         .hint("The view stis_approx_models lists them.");
     models::remove(own_table(table)?, id)?.then_some(()).ok_or(fault)
 }
 
-pub fn list(rows: ResultSet) -> Outcome<()> {
+pub fn list(rows: ResultSet) -> PgResult<()> {
     let is_visible = |spec: &Spec| {
         catalog::relation(spec.table).is_some() && (catalog::owns(spec.table, pg::current_role()) || spec.may_be_used())
     };
@@ -146,7 +148,7 @@ pub fn list(rows: ResultSet) -> Outcome<()> {
     Ok(())
 }
 
-fn own_table(table: Option<Oid>) -> Outcome<Oid> {
+fn own_table(table: Option<Oid>) -> PgResult<Oid> {
     let missing = || {
         Message::new(ERRCODE_UNDEFINED_TABLE, "there is no such table").in_argument("rel").hint("Pass a table's name.")
     };
@@ -158,7 +160,7 @@ fn own_table(table: Option<Oid>) -> Outcome<Oid> {
 }
 
 /// Each is a column's name as it is, or as SQL spells it.
-fn columns(table: Oid, argument: &str, names: Array<String>) -> Outcome<Vec<String>> {
+fn columns(table: Oid, argument: &str, names: Array<String>) -> PgResult<Vec<String>> {
     let all = catalog::column_names(table);
     let find = |name: String| {
         let parse =

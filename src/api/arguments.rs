@@ -8,10 +8,10 @@ use pgrx::pg_sys::{self, Oid};
 
 use crate::advise::{self, Source};
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::types::Array;
 use crate::pg::{self, catalog, spi, text};
-use crate::whatif::{Definition, Hypothetical, Purpose, Workshop};
+use crate::whatif::{Definition, Hypothetical, Purpose, WhatIfContext};
 
 const MOST_QUERIES: usize = 100_000;
 const MOST_INDEXES: usize = 10_000;
@@ -19,7 +19,7 @@ const MOST_INDEXES: usize = 10_000;
 const MOST_CALLS: f64 = 1e18;
 
 /// Without `queries`, the database's own traffic.
-pub fn sources(queries: Option<Array<String>>, calls: Option<Array<f64>>) -> Outcome<Vec<Source>> {
+pub fn sources(queries: Option<Array<String>>, calls: Option<Array<f64>>) -> PgResult<Vec<Source>> {
     let Some(queries) = queries else {
         let stray = Message::bad_argument("calls", "it was given without \"queries\"")
             .hint("Pass one number for each of \"queries\".");
@@ -43,21 +43,21 @@ pub fn sources(queries: Option<Array<String>>, calls: Option<Array<f64>>) -> Out
     Ok(advise::given_sources(weighted.into_iter().filter(|(_, calls)| *calls > 0.0)))
 }
 
-pub fn indexes(texts: Option<Array<String>>, workshop: &mut Workshop) -> Outcome<Vec<Hypothetical>> {
+pub fn indexes(texts: Option<Array<String>>, context: &mut WhatIfContext) -> PgResult<Vec<Hypothetical>> {
     let texts = texts.into_iter().flatten().flatten().flat_map(|text| advise::split(&text)).collect_vec();
     require_at_most("indexes", texts.len(), MOST_INDEXES)?;
     let role = pg::current_role();
     let make = |(number, sql): (usize, &String)| {
-        let definition = sandbox::as_role(role, || Definition::resolve(sql, None, &workshop.classes, &workshop.memory));
+        let definition = sandbox::as_role(role, || Definition::resolve(sql, None, &context.classes, &context.memory));
         let made =
-            definition.and_then(|it| workshop.make(it, role, &format!("hypothetical_{number}"), Purpose::Question));
+            definition.and_then(|it| context.make(it, role, &format!("hypothetical_{number}"), Purpose::Question));
         made.map_err(|fault| fault.in_argument("indexes").detail(text::excerpt(sql)))
     };
     (1..).zip(&texts).map(make).collect()
 }
 
 /// A partitioned index stands for those of its partitions.
-pub fn hidden(indexes: Option<Array<Oid>>) -> Outcome<Vec<Oid>> {
+pub fn hidden(indexes: Option<Array<Oid>>) -> PgResult<Vec<Oid>> {
     let with_parts = |oid: Oid| match catalog::relation(oid) {
         Some(row) if matches!(row.relkind as u8, pg_sys::RELKIND_INDEX | pg_sys::RELKIND_PARTITIONED_INDEX) => {
             Ok(catalog::with_descendants(oid))
@@ -71,14 +71,14 @@ pub fn hidden(indexes: Option<Array<Oid>>) -> Outcome<Vec<Oid>> {
     indexes.into_iter().flatten().flatten().map(with_parts).flatten_ok().collect()
 }
 
-pub fn one_statement(query: Option<String>) -> Outcome<String> {
+pub fn one_statement(query: Option<String>) -> PgResult<String> {
     query.as_deref().map(advise::split).unwrap_or_default().into_iter().exactly_one().map_err(|all| {
         Message::bad_argument("query", format!("it holds {} statements", all.count()))
             .hint("Pass exactly one statement.")
     })
 }
 
-pub fn require_at_most(name: &str, count: usize, limit: usize) -> Outcome<()> {
+pub fn require_at_most(name: &str, count: usize, limit: usize) -> PgResult<()> {
     if count <= limit {
         return Ok(());
     }
@@ -88,14 +88,14 @@ pub fn require_at_most(name: &str, count: usize, limit: usize) -> Outcome<()> {
         .hint("Split it over several calls."))
 }
 
-pub fn budget(size: &str) -> Outcome<u64> {
+pub fn budget(size: &str) -> PgResult<u64> {
     let hint = "Give a size such as '500MB' or '2 GB'.";
     let parse = || Ok(spi::single::<i64>("SELECT pg_size_bytes($1)", &[&size]).unwrap_or(0));
     let bytes = sandbox::neutral(pg::current_role(), parse).map_err(|fault| fault.in_argument("budget").hint(hint))?;
     u64::try_from(bytes).map_err(|_| Message::bad_argument("budget", "it is negative").hint(hint))
 }
 
-pub fn duration(name: &str, interval: pg_sys::Interval) -> Outcome<Duration> {
+pub fn duration(name: &str, interval: pg_sys::Interval) -> PgResult<Duration> {
     let days = f64::from(interval.month) * 30.0 + f64::from(interval.day);
     let time =
         Duration::try_from_secs_f64(days * 86_400.0 + interval.time as f64 / 1e6).ok().filter(|it| !it.is_zero());

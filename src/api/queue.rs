@@ -5,16 +5,16 @@ use std::time::Duration;
 use itertools::Itertools;
 use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys::Interval;
-use schedule::Lane;
+use schedule::PriorityClass;
 
 use super::arguments;
 use crate::pg::function::ResultSet;
 use crate::pg::report::Message;
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::PgResult;
 use crate::pg::types::Array;
 use crate::pg::types::{Blob, Timestamp};
 use crate::pg::{self, text};
-use crate::queue::{self, Channel, Handed, Name, Right, Wish, policy, receipts, sending, status};
+use crate::queue::{self, Channel, DequeueOptions, LeasedItem, Name, Right, policy, receipts, sending, status};
 
 const LONGEST_CLASS: usize = 255;
 const MOST_IN_A_BATCH: usize = 1_000_000;
@@ -26,7 +26,7 @@ pub fn send(
     payload: Option<Blob>,
     class: Option<String>,
     urgency: Option<String>,
-) -> Outcome<Option<i64>> {
+) -> PgResult<Option<i64>> {
     Ok(send_all(channel, vec![payload], class, urgency)?.pop())
 }
 
@@ -35,7 +35,7 @@ pub fn send_batch(
     payloads: Option<Array<Blob>>,
     class: Option<String>,
     urgency: Option<String>,
-) -> Outcome<Vec<i64>> {
+) -> PgResult<Vec<i64>> {
     let payloads: Array<Blob> = payloads.unwrap_or_default();
     arguments::require_at_most("payloads", payloads.len(), MOST_IN_A_BATCH)?;
     send_all(channel, payloads, class, urgency)
@@ -46,16 +46,16 @@ fn send_all(
     payloads: Array<Blob>,
     class: Option<String>,
     urgency: Option<String>,
-) -> Outcome<Vec<i64>> {
+) -> PgResult<Vec<i64>> {
     pg::require_writable("stis_send()")?;
     let missing = || {
         Message::new(ERRCODE_NULL_VALUE_NOT_ALLOWED, "it is NULL").in_argument("payload").hint("An empty one is ''.")
     };
     let payloads: Vec<Blob> = payloads.into_iter().collect::<Option<_>>().ok_or_else(missing)?;
-    sending::send(&Name::new(channel)?, &payloads, &class_name(class)?, urgent_lane(urgency)?)
+    sending::send(&Name::new(channel)?, &payloads, &class_name(class)?, urgent_class(urgency)?)
 }
 
-pub fn access(channel: Option<String>, class: Option<String>) -> Outcome<()> {
+pub fn access(channel: Option<String>, class: Option<String>) -> PgResult<()> {
     pg::require_writable("stis_access()")?;
     sending::note_access(&Name::new(channel)?, &class_name(class)?)
 }
@@ -66,7 +66,7 @@ pub fn next(
     lease: Option<Interval>,
     piece_bytes: Option<i32>,
     rows: ResultSet,
-) -> Outcome<()> {
+) -> PgResult<()> {
     pg::require_writable("stis_next()")?;
     let items = positive("batch", batch)?.unwrap_or(1) as usize;
     arguments::require_at_most("batch", items, MOST_IN_A_BATCH)?;
@@ -74,38 +74,38 @@ pub fn next(
     if lease > LONGEST_LEASE {
         return Err(Message::bad_argument("lease", "it is over 30 days").hint("Take a large item in pieces."));
     }
-    let wish = Wish { items, lease, piece_bytes: positive("piece_bytes", piece_bytes)? };
-    queue::take(&Name::new(channel)?, wish, |Handed { id, payload, class, level, range, size, tries }| {
+    let options = DequeueOptions { items, lease, piece_bytes: positive("piece_bytes", piece_bytes)? };
+    queue::take(&Name::new(channel)?, options, |LeasedItem { id, payload, class, level, range, size, tries }| {
         let [level, start, upto, size, tries] =
             [level.number().into(), range.start, range.end, size, tries].map(|it| it as i32);
         rows.push(&[&id, &payload, &class, &level, &start, &upto, &size, &tries]);
     })
 }
 
-pub fn ack(id: Option<i64>, upto: Option<i32>, channel: Option<String>) -> Outcome<bool> {
+pub fn ack(id: Option<i64>, upto: Option<i32>, channel: Option<String>) -> PgResult<bool> {
     pg::require_writable("stis_ack()")?;
     let upto = upto.map(|upto| upto as u32);
     Ok(receipts::acknowledge(id.as_slice(), upto, hinted_channel(channel)?.as_ref())? > 0)
 }
 
-pub fn ack_batch(ids: Option<Array<i64>>, channel: Option<String>) -> Outcome<i32> {
+pub fn ack_batch(ids: Option<Array<i64>>, channel: Option<String>) -> PgResult<i32> {
     pg::require_writable("stis_ack_batch()")?;
     let ids = ids.into_iter().flatten().flatten().collect_vec();
     arguments::require_at_most("ids", ids.len(), MOST_IN_A_BATCH)?;
     Ok(receipts::acknowledge(&ids, None, hinted_channel(channel)?.as_ref())? as i32)
 }
 
-pub fn retry(id: Option<i64>, channel: Option<String>) -> Outcome<bool> {
+pub fn retry(id: Option<i64>, channel: Option<String>) -> PgResult<bool> {
     pg::require_writable("stis_retry()")?;
     receipts::retry(id.unwrap_or(0), hinted_channel(channel)?.as_ref())
 }
 
-pub fn drop_channel(channel: Option<String>) -> Outcome<()> {
+pub fn drop_channel(channel: Option<String>) -> PgResult<()> {
     pg::require_writable("stis_drop_channel()")?;
     Channel::drop_named(&Name::new(channel)?)
 }
 
-pub fn train(channel: Option<String>, rows: ResultSet) -> Outcome<()> {
+pub fn train(channel: Option<String>, rows: ResultSet) -> PgResult<()> {
     pg::require_writable("stis_train_channel()")?;
     let table = Name::new(channel)?.require()?;
     Right::Manage.require(table)?;
@@ -116,9 +116,9 @@ pub fn train(channel: Option<String>, rows: ResultSet) -> Outcome<()> {
     Ok(())
 }
 
-pub fn backlog(rows: ResultSet) -> Outcome<()> {
+pub fn backlog(rows: ResultSet) -> PgResult<()> {
     let (now, time) = (pg::clock(), |seconds: f64| Duration::try_from_secs_f64(seconds).ok());
-    status::tallies(|channel, level, it, order| {
+    status::statuses(|channel, level, it, order| {
         let age = it.oldest_sent_at.and_then(|then| time(now.saturating_sub(then).max(0) as f64 / 1e6));
         let [mean, longest] = [it.seconds_waited / it.delivered as f64, it.longest_wait]
             .map(|seconds| time(seconds).filter(|_| it.delivered > 0));
@@ -138,23 +138,23 @@ pub fn backlog(rows: ResultSet) -> Outcome<()> {
     })
 }
 
-pub fn set_aside(rows: ResultSet) -> Outcome<()> {
+pub fn set_aside(rows: ResultSet) -> PgResult<()> {
     status::set_aside(|channel, it, sent_at| {
         let [level, delivered, tries] = [it.level.number().into(), it.range.start, it.tries].map(|it| it as i32);
         rows.push(&[&channel, &it.id, &it.payload, &it.class, &level, &Timestamp(sent_at), &delivered, &tries]);
     })
 }
 
-fn hinted_channel(name: Option<String>) -> Outcome<Option<Name>> {
+fn hinted_channel(name: Option<String>) -> PgResult<Option<Name>> {
     name.map(|name| Name::new(Some(name))).transpose()
 }
 
-fn positive(name: &str, number: Option<i32>) -> Outcome<Option<u32>> {
+fn positive(name: &str, number: Option<i32>) -> PgResult<Option<u32>> {
     let fault = || Message::bad_argument(name, "it is not positive").hint("Give 1 or more, or leave it out.");
     number.map(|number| if number > 0 { Ok(number as u32) } else { Err(fault()) }).transpose()
 }
 
-fn class_name(name: Option<String>) -> Outcome<String> {
+fn class_name(name: Option<String>) -> PgResult<String> {
     let name = name.as_deref().map(str::trim_ascii).filter(|name| !name.is_empty()).unwrap_or("default");
     match text::encode(name).count_bytes() {
         ..=LONGEST_CLASS => Ok(name.into()),
@@ -166,12 +166,12 @@ fn class_name(name: Option<String>) -> Outcome<String> {
     }
 }
 
-/// The lane, unless it is the class's own.
-fn urgent_lane(name: Option<String>) -> Outcome<Option<Lane>> {
+/// The priority class, unless it is the class's own.
+fn urgent_class(name: Option<String>) -> PgResult<Option<PriorityClass>> {
     let name = name.unwrap_or_default();
     match name.trim_ascii().to_ascii_lowercase().as_str() {
-        "alarm" => Ok(Some(Lane::ALARMS)),
-        "requested" => Ok(Some(Lane::REQUESTED)),
+        "alarm" => Ok(Some(PriorityClass::ALARMS)),
+        "requested" => Ok(Some(PriorityClass::REQUESTED)),
         "normal" | "" => Ok(None),
         _ => Err(Message::bad_argument("urgency", format!("\"{}\" is not an urgency", text::excerpt(&name)))
             .hint("Use 'alarm', 'requested' or 'normal'.")),

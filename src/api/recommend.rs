@@ -6,11 +6,11 @@ use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_sys::Interval;
 
 use super::arguments;
-use crate::advise::{self, Method, Order};
+use crate::advise::{self, AdviceMethod, AdviceRequest};
 use crate::learn::models;
 use crate::pg::function::ResultSet;
 use crate::pg::report::Message;
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::PgResult;
 use crate::pg::types::Array;
 
 pub fn recommend(
@@ -20,11 +20,11 @@ pub fn recommend(
     method: Option<String>,
     time_limit: Option<Interval>,
     rows: ResultSet,
-) -> Outcome<()> {
+) -> PgResult<()> {
     let start = Instant::now();
     let budget_bytes = budget.as_deref().map(arguments::budget).transpose()?;
     let (method, model) = (method_named(method.as_deref().unwrap_or("auto"))?, models::load()?);
-    if method == Method::Ddpg && model.is_none() {
+    if method == AdviceMethod::Ddpg && model.is_none() {
         let fault = Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "\"ddpg\" needs a trained policy");
         return Err(fault.in_argument("method").hint("Call stis_train() first."));
     }
@@ -38,9 +38,11 @@ pub fn recommend(
         Message::plain("no index to create: \"queries\" holds no statement with any calls").notice();
         return Ok(());
     }
-    for (number, step) in
-        (1_i32..).zip(advise::recommend(Order { sources, is_own_traffic, budget_bytes, deadline }, method, model)?)
-    {
+    for (number, step) in (1_i32..).zip(advise::recommend(
+        AdviceRequest { sources, is_own_traffic, budget_bytes, deadline },
+        method,
+        model,
+    )?) {
         rows.push(&[
             &number,
             &<&str>::from(step.action),
@@ -55,11 +57,11 @@ pub fn recommend(
     Ok(())
 }
 
-fn method_named(name: &str) -> Outcome<Method> {
+fn method_named(name: &str) -> PgResult<AdviceMethod> {
     match name.trim().to_ascii_lowercase().as_str() {
-        "auto" => Ok(Method::Auto),
-        "search" => Ok(Method::Search),
-        "ddpg" => Ok(Method::Ddpg),
+        "auto" => Ok(AdviceMethod::Auto),
+        "search" => Ok(AdviceMethod::Search),
+        "ddpg" => Ok(AdviceMethod::Ddpg),
         _ => Err(Message::bad_argument("method", format!("\"{name}\" is not a method"))
             .hint("Use 'auto', 'search' or 'ddpg'.")),
     }

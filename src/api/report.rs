@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 use pgrx::pg_sys::Interval;
-use report::{Action, Plans, Report, Statement, Step, Trial};
+use report::{HistoryRow, Plans, Report, StatementRow, StepRow, TrialRow};
 
 use super::arguments;
-use crate::advise::{self, Order, Outlook, Source};
+use crate::advise::{self, AdviceReport, AdviceRequest, Source};
 use crate::learn::models;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, catalog, spi, text};
 use crate::settings;
 use crate::whatif::Scenario;
@@ -29,24 +29,24 @@ const TRIALS: &str = "
     SELECT concat_ws(' ', table_name, definition), predicted_speedup, measured_speedup FROM stis_internal.stis_ledger
     WHERE predicted_speedup > 0 AND measured_speedup > 0 ORDER BY started_at DESC";
 
-pub fn report(budget: Option<String>, time_limit: Option<Interval>) -> Outcome<String> {
+pub fn report(budget: Option<String>, time_limit: Option<Interval>) -> PgResult<String> {
     let start = Instant::now();
     let budget_bytes = budget.as_deref().map(arguments::budget).transpose()?;
     let limit = time_limit.map_or(Ok(DEFAULT_TIME_LIMIT), |it| arguments::duration("time_limit", it))?;
     let (sources, model, worker) = (advise::observed_sources()?, models::load()?, status::read()?);
     let curves = model.as_ref().map(|it| it.model.curves.clone()).unwrap_or_default();
     let statements = statements(&sources);
-    let order = Order { sources, is_own_traffic: true, budget_bytes, deadline: start.checked_add(limit) };
-    let outlook = advise::outlook(order, model)?;
+    let request = AdviceRequest { sources, is_own_traffic: true, budget_bytes, deadline: start.checked_add(limit) };
+    let outlook = advise::outlook(request, model)?;
     let (plans, now) = (plans(&outlook), pg::clock());
     let page = sandbox::neutral(pg::current_role(), || {
         let single = |sql: &str| spi::single::<String>(sql, &[]).unwrap_or_default();
         let [used, budget] = [worker.used_bytes, budget_bytes.unwrap_or(worker.budget_bytes)].map(catalog::size_pretty);
         let saved: f64 = outlook.advice.choices.iter().map(|it| it.time_saved).sum();
         let doing =
-            worker.waiting_for.as_ref().map_or(worker.state.name().into(), |what| format!("waiting for {what}"));
+            worker.waiting_for.as_ref().map_or(worker.phase.name().into(), |what| format!("waiting for {what}"));
         let cut_short = if outlook.advice.timed_out { ", found before time_limit" } else { "" };
-        let step = |it: &advise::Step| Step {
+        let step = |it: &advise::Step| StepRow {
             ddl: it.ddl.clone(),
             size: it.size_bytes.map(|bytes| catalog::size_pretty(bytes as u64)),
             time_saved: it.time_saved,
@@ -70,14 +70,14 @@ pub fn report(budget: Option<String>, time_limit: Option<Interval>) -> Outcome<S
             gains: outlook.gains.iter().map(|&(bytes, share)| (bytes as f64 / MEGABYTE, share)).collect(),
             budget_megabytes: outlook.free_bytes as f64 / MEGABYTE,
             drifts: worker.drifts.iter().map(|&(time, drift)| ((now - time) as f64 / 1e6, drift.into())).collect(),
-            actions: spi::map(ACTIONS, &[], |row| Action {
+            actions: spi::map(ACTIONS, &[], |row| HistoryRow {
                 seconds_ago: row.get(0),
                 time: row.get(1),
                 action: row.get(2),
                 subject: row.get(3),
                 reason: row.get(4),
             }),
-            trials: spi::map(TRIALS, &[], |row| Trial {
+            trials: spi::map(TRIALS, &[], |row| TrialRow {
                 subject: row.get(0),
                 predicted: row.get(1),
                 measured: row.get(2),
@@ -89,10 +89,10 @@ pub fn report(budget: Option<String>, time_limit: Option<Interval>) -> Outcome<S
     Ok(report::in_ascii(&text::to_unicode(&page)))
 }
 
-fn statements(sources: &[Source]) -> Vec<Statement> {
+fn statements(sources: &[Source]) -> Vec<StatementRow> {
     let mean = |source: &Source| source.observed.map_or(0.0, |it| it.milliseconds);
     let total = sources.iter().map(|it| it.calls * mean(it)).sum::<f64>().max(1e-9);
-    let describe = |it: &Source| Statement {
+    let describe = |it: &Source| StatementRow {
         text: text::excerpt_within(&it.text, LONGEST_LINE),
         share: it.calls * mean(it) / total,
         calls: it.calls,
@@ -102,7 +102,7 @@ fn statements(sources: &[Source]) -> Vec<Statement> {
 }
 
 /// A plan can hold what a function returned to the statement's role, so the caller needs that role's rights.
-fn plans(Outlook { workload, advice, built, .. }: &Outlook) -> Vec<Plans> {
+fn plans(AdviceReport { workload, advice, built, .. }: &AdviceReport) -> Vec<Plans> {
     let built = built.iter().collect_vec();
     let helped = advice.choices.iter().filter_map(|choice| choice.helps.first()).map(|help| help.statement);
     let visible = helped.filter(|&it| catalog::has_rights_of(pg::current_role(), workload.plannable(it).role()));

@@ -5,10 +5,10 @@ use pgrx::pg_sys::Oid;
 
 use crate::capture;
 use crate::pg::function::ResultSet;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, catalog, parameters, text};
 
-pub fn workload(rows: ResultSet) -> Outcome<()> {
+pub fn workload(rows: ResultSet) -> PgResult<()> {
     for entry in capture::visible_entries(capture::store().ok_or_else(capture::not_preloaded)?) {
         pg::check_for_interrupts();
         let Some(newest) = entry.samples.first() else { continue };
@@ -39,7 +39,7 @@ pub fn workload(rows: ResultSet) -> Outcome<()> {
     Ok(())
 }
 
-pub fn reset() -> Outcome<()> {
+pub fn reset() -> PgResult<()> {
     let database = pg::current_database().to_u32();
     capture::store().ok_or_else(capture::not_preloaded)?.forget(|identity| identity.database == database);
     Ok(())

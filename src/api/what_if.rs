@@ -1,6 +1,6 @@
 //! `stis_what_if` and `stis_explain`.
 
-use advisor::workload::Clock;
+use advisor::workload::CostCalibration;
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 
@@ -8,25 +8,25 @@ use super::arguments;
 use crate::advise::Workload;
 use crate::learn::models;
 use crate::pg::function::ResultSet;
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::PgResult;
 use crate::pg::types::Array;
 use crate::pg::{self, catalog, text};
-use crate::whatif::{Planned, Scenario, Statement, Workshop};
+use crate::whatif::{PlannableStatement, Planned, Scenario, WhatIfContext};
 
 pub fn what_if(
     indexes: Option<Array<String>>,
     queries: Option<Array<String>>,
     hide: Option<Array<Oid>>,
     rows: ResultSet,
-) -> Outcome<()> {
-    let mut workshop = Workshop::new()?;
-    let (indexes, hidden) = (arguments::indexes(indexes, &mut workshop)?, arguments::hidden(hide)?);
+) -> PgResult<()> {
+    let mut context = WhatIfContext::new()?;
+    let (indexes, hidden) = (arguments::indexes(indexes, &mut context)?, arguments::hidden(hide)?);
     let indexes = indexes.iter().collect_vec();
     let scenario = Scenario::new(&indexes, &hidden);
-    let mut workload = Workload::load(arguments::sources(queries, None)?, Vec::new(), &workshop, None);
+    let mut workload = Workload::load(arguments::sources(queries, None)?, Vec::new(), &context, None);
     // A model's timings are all of adding indexes to those that exist.
     workload.consult(models::load_timed()?.filter(|_| hidden.is_empty()));
-    let (clock, changed) = (Clock::calibrated_on(workload.statements.iter()), scenario.tables());
+    let (clock, changed) = (CostCalibration::calibrated_on(workload.statements.iter()), scenario.tables());
     let name = |oid| {
         scenario.find(oid).map(|index| text::decode(index.name.as_bytes())).or_else(|| catalog::relation_name(oid))
     };
@@ -69,13 +69,13 @@ pub fn explain(
     indexes: Option<Array<String>>,
     hide: Option<Array<Oid>>,
     rows: ResultSet,
-) -> Outcome<()> {
+) -> PgResult<()> {
     let sql = arguments::one_statement(query)?;
-    let mut workshop = Workshop::new()?;
-    let (indexes, hidden) = (arguments::indexes(indexes, &mut workshop)?, arguments::hidden(hide)?);
+    let mut context = WhatIfContext::new()?;
+    let (indexes, hidden) = (arguments::indexes(indexes, &mut context)?, arguments::hidden(hide)?);
     let indexes = indexes.iter().collect_vec();
     let scenario = Scenario::new(&indexes, &hidden);
-    let plan = Statement::given(&sql).plan(scenario, |planned| Ok(planned.explain()));
+    let plan = PlannableStatement::given(&sql).plan(scenario, |planned| Ok(planned.explain()));
     plan.map_err(|fault| fault.in_argument("query"))?.lines().for_each(|line| rows.push(&[&line]));
     Ok(())
 }

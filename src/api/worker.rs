@@ -5,18 +5,18 @@ use pgrx::pg_sys::Oid;
 use crate::capture;
 use crate::pg::function::ResultSet;
 use crate::pg::report::Message;
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::PgResult;
 use crate::pg::types::Timestamp;
 use crate::settings;
 use crate::worker::{requests, status};
 
-pub fn status(rows: ResultSet) -> Outcome<()> {
+pub fn status(rows: ResultSet) -> PgResult<()> {
     let (store, worker, model) = (capture::store(), status::read()?, crate::learn::models::summary()?);
     let statements = store.map(|store| capture::visible_entries(store).len() as i64);
     let losses = store.map(|store| store.losses());
     rows.push(&[
         &<&str>::from(settings::mode()),
-        &worker.state.name(),
+        &worker.phase.name(),
         &worker.tuner,
         &worker.waiting_for,
         &worker.drift,
@@ -39,18 +39,18 @@ pub fn status(rows: ResultSet) -> Outcome<()> {
     Ok(())
 }
 
-pub fn apply() -> Outcome<()> {
+pub fn apply() -> PgResult<()> {
     requests::apply()
 }
 
-pub fn revert(index: Option<Oid>) -> Outcome<()> {
+pub fn revert(index: Option<Oid>) -> PgResult<()> {
     requests::revert(required(index)?)
 }
 
-pub fn keep(index: Option<Oid>) -> Outcome<()> {
+pub fn keep(index: Option<Oid>) -> PgResult<()> {
     requests::keep(required(index)?)
 }
 
-fn required(index: Option<Oid>) -> Outcome<Oid> {
+fn required(index: Option<Oid>) -> PgResult<Oid> {
     index.ok_or_else(|| Message::bad_argument("index", "it is NULL").hint("Pass a name from stis_indexes."))
 }

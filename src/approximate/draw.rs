@@ -1,7 +1,7 @@
 //! Draws the sample that a model is trained on. It runs no user's function.
 
-use approx::model::Origin;
-use approx::sample::{Column, Sample};
+use approx::model::SampleOrigin;
+use approx::sample::{SampleColumn, TableSample};
 use fastrand::Rng;
 use itertools::Itertools;
 use neural::job::{Job, Subject};
@@ -9,12 +9,12 @@ use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys::{self, Oid};
 
 use super::models::Spec;
-use super::table::Table;
+use super::table::TableLayout;
 use crate::pg::evaluator::{Evaluator, Program};
 use crate::pg::heap::{Heap, Place};
 use crate::pg::postgis;
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, catalog, executor, text};
 use crate::settings;
 use crate::trainer;
@@ -27,7 +27,7 @@ pub const LEAST_ROWS: usize = 1000;
 const PROBES: usize = 128;
 
 /// It reads every row of the table's part on this server once. `None` if that has too few.
-pub fn job(spec: &Spec, table: &Table) -> Outcome<Option<Job>> {
+pub fn job(spec: &Spec, table: &TableLayout) -> PgResult<Option<Job>> {
     let seed = trainer::seed()?;
     let sample = sandbox::neutral(pg::current_role(), || {
         sandbox::leave_no_statistics();
@@ -39,7 +39,7 @@ pub fn job(spec: &Spec, table: &Table) -> Outcome<Option<Job>> {
         .map(|it| Job::new(Subject::Table(table.oid.to_u32(), spec.id), &it, Vec::new(), settings::device(), seed)))
 }
 
-fn sample(spec: &Spec, table: &Table, random: &mut Rng) -> Outcome<Option<Sample>> {
+fn sample(spec: &Spec, table: &TableLayout, random: &mut Rng) -> PgResult<Option<TableSample>> {
     let gone = || Message::new(ERRCODE_UNDEFINED_COLUMN, "one of the model's columns has been dropped or renamed");
     let numbers = spec.column_numbers().ok_or_else(gone)?;
     let types: Vec<_> = numbers.iter().map(|&it| catalog::column_type(table.oid, it).ok_or_else(gone)).try_collect()?;
@@ -56,7 +56,7 @@ fn sample(spec: &Spec, table: &Table, random: &mut Rng) -> Outcome<Option<Sample
     }
 
     let programs = spec.all_columns().zip(&types).map(|(name, it)| programs(table.oid, name, it.0)).collect_vec();
-    let mut columns = programs.iter().map(|it| Column::new(it.len() - 1)).collect_vec();
+    let mut columns = programs.iter().map(|it| SampleColumn::new(it.len() - 1)).collect_vec();
     let (mut evaluator, mut bytes) = (Evaluator::new(table.oid), 0);
     for in_leaf in places.chunk_by(|a, b| a.0 == b.0) {
         Heap::read(table.oid, in_leaf[0].0.into(), &numbers, |heap| {
@@ -77,7 +77,7 @@ fn sample(spec: &Spec, table: &Table, random: &mut Rng) -> Outcome<Option<Sample
         return Err(Message::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, fault).hint("Leave out the columns with long values."));
     }
     let probes = random.choose_multiple(places.iter().map(|&(leaf, (page, item))| (leaf, page, item)), PROBES);
-    let origin = Origin {
+    let origin = SampleOrigin {
         columns: numbers
             .iter()
             .zip(types)
@@ -87,11 +87,11 @@ fn sample(spec: &Spec, table: &Table, random: &mut Rng) -> Outcome<Option<Sample
         counters_since: table.counters_since.unwrap_or_default(),
         probes: probes.into_iter().sorted().collect(),
     };
-    Ok(Some(Sample { origin, table_rows: table_rows as f64, columns, grouping: spec.group_by.len() }))
+    Ok(Some(TableSample { origin, table_rows: table_rows as f64, columns, grouping: spec.group_by.len() }))
 }
 
 /// The number of rows, and the places of so many of them, each with its leaf; sorted.
-fn choose(table: &Table, wanted: usize, random: &mut Rng) -> (usize, Vec<(u32, Place)>) {
+fn choose(table: &TableLayout, wanted: usize, random: &mut Rng) -> (usize, Vec<(u32, Place)>) {
     let (mut seen, mut reservoir) = (0, Vec::new());
     for leaf in &table.leaves {
         let mut offer = |place| {

@@ -7,12 +7,12 @@ use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 
 use super::matcher::Matcher;
 use super::models::{self, Ready};
-use super::table::{Change, Pages, Table, page_count};
-use super::{Answer, Question, Source};
+use super::table::{Pages, TableChange, TableLayout, page_count};
+use super::{AggregateQuery, EstimateSource, GroupedEstimates};
 use crate::pg::evaluator::Evaluator;
 use crate::pg::heap::Heap;
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::types::ToSql;
 use crate::pg::{self, catalog, spi};
 
@@ -27,34 +27,32 @@ const MOST_GROUPS: usize = 100_000;
 const ROWS_BETWEEN_CLEAN_UPS: usize = 256;
 
 /// `None` where only an exact answer will do. A filter that raises on a row here may not on the real query's.
-pub fn estimate(question: &Question, table: &Table) -> Option<Vec<Answer>> {
-    let is_sound = |parts: &Vec<Answer>| {
+pub fn estimate(query: &AggregateQuery, table: &TableLayout) -> Option<Vec<GroupedEstimates>> {
+    let is_sound = |parts: &Vec<GroupedEstimates>| {
         let estimates =
             parts.iter().flat_map(|part| part.groups.iter().map(|it| &it.1).chain([&part.unseen])).flatten();
         estimates.flat_map(|it| it.to_numbers()).all(f64::is_finite)
     };
-    [by_model, by_sample].iter().find_map(|way| sandbox::attempt(|| way(question, table)).ok()?.filter(is_sound))
+    [by_model, by_sample].iter().find_map(|way| sandbox::attempt(|| way(query, table)).ok()?.filter(is_sound))
 }
 
 /// The paper's interval, for the benchmarks. Empty without a model.
 #[cfg(feature = "ablation")]
-pub fn uncalibrated(question: &Question, table: &Table, confidence: f64) -> Outcome<super::Intervals> {
+pub fn uncalibrated(query: &AggregateQuery, table: &TableLayout, confidence: f64) -> PgResult<super::Intervals> {
     sandbox::attempt(|| {
-        let (Some((ready, _)), mut matcher) = (best_model(question, table)?, Matcher::new(question)) else {
+        let (Some((ready, _)), mut matcher) = (best_model(query, table)?, Matcher::new(query)) else {
             return Ok(Vec::new());
         };
-        let matches = match_model(question, &ready, &mut matcher, |_| true);
-        let groups = ready.model.uncalibrated(&matches, &question.aggregates(), confidence).into_iter();
+        let matches = match_model(query, &ready, &mut matcher, |_| true);
+        let groups = ready.model.uncalibrated(&matches, &query.aggregates(), confidence).into_iter();
         Ok(groups.map(|(group, intervals)| (matcher.keys[group as usize].clone(), intervals)).collect())
     })
 }
 
 /// Of the fresh ones with its columns, that with most of its groups, and then the fewest columns.
-fn best_model(question: &Question, table: &Table) -> Outcome<Option<(std::rc::Rc<Ready>, Change)>> {
-    let (needed, grouped) = (
-        question.columns(),
-        question.groups.iter().flat_map(|it| it.1.variables()).map(|it| it.varattno).collect_vec(),
-    );
+fn best_model(query: &AggregateQuery, table: &TableLayout) -> PgResult<Option<(std::rc::Rc<Ready>, TableChange)>> {
+    let (needed, grouped) =
+        (query.columns(), query.groups.iter().flat_map(|it| it.1.variables()).map(|it| it.varattno).collect_vec());
     let usable = models::list(Some(table.oid))?.into_iter().filter(|it| it.spec.may_be_used());
     let with_columns = usable
         .filter_map(|it| Some((it.spec.column_numbers().filter(|all| needed.iter().all(|it| all.contains(it)))?, it)));
@@ -66,7 +64,7 @@ fn best_model(question: &Question, table: &Table) -> Outcome<Option<(std::rc::Rc
         let found = ready.and_then(|ready| table.change_since(&ready.model).map(|change| (ready, change)));
         // It may hold values that have since been deleted, which no one but the owner may still ask about.
         let may_ask =
-            |change: &Change| change.updated_or_deleted == 0.0 || catalog::owns(table.oid, pg::current_role());
+            |change: &TableChange| change.updated_or_deleted == 0.0 || catalog::owns(table.oid, pg::current_role());
         if found.as_ref().is_some_and(|it| may_ask(&it.1)) {
             return Ok(found);
         }
@@ -74,14 +72,14 @@ fn best_model(question: &Question, table: &Table) -> Outcome<Option<(std::rc::Rc
     Ok(None)
 }
 
-fn by_model(question: &Question, table: &Table) -> Outcome<Option<Vec<Answer>>> {
-    let Some((ready, change)) = best_model(question, table)? else { return Ok(None) };
-    let (model, mut matcher, aggregates) = (&ready.model, Matcher::new(question), question.aggregates());
-    let matches = match_model(question, &ready, &mut matcher, |row| model.counts(row));
+fn by_model(query: &AggregateQuery, table: &TableLayout) -> PgResult<Option<Vec<GroupedEstimates>>> {
+    let Some((ready, change)) = best_model(query, table)? else { return Ok(None) };
+    let (model, mut matcher, aggregates) = (&ready.model, Matcher::new(query), query.aggregates());
+    let matches = match_model(query, &ready, &mut matcher, |row| model.counts(row));
     if !model.suffices(&matches) {
         return Ok(None);
     }
-    let (blocks, newer) = match_pages(question, &change.new_pages, NEW_PAGES, &mut matcher);
+    let (blocks, newer) = match_pages(query, &change.new_pages, NEW_PAGES, &mut matcher);
     let (found, error) = blocks.rows();
     let changed = change.updated_or_deleted + (change.inserted - found - BENEFIT_OF_DOUBT * error).max(0.0);
     let part = model.estimate(&matches, &aggregates, changed);
@@ -91,25 +89,26 @@ fn by_model(question: &Question, table: &Table) -> Outcome<Option<Vec<Answer>>> 
         .map(|group| group.1.iter().map(|it| it.count()).fold(0.0, f64::max))
         .sorted_by(f64::total_cmp);
     let is_fresh = sizes.into_iter().nth(part.groups.len() / 2).is_some_and(|typical| changed <= MOST_CHANGE * typical);
-    Ok(is_fresh
-        .then(|| [part, blocks.estimate(&newer, &aggregates)].map(|it| named(Source::Model, it, &matcher)).into()))
+    Ok(is_fresh.then(|| {
+        [part, blocks.estimate(&newer, &aggregates)].map(|it| named(EstimateSource::Model, it, &matcher)).into()
+    }))
 }
 
-fn by_sample(question: &Question, table: &Table) -> Outcome<Option<Vec<Answer>>> {
-    let (pages, mut matcher) = (table.pages(), Matcher::new(question));
+fn by_sample(query: &AggregateQuery, table: &TableLayout) -> PgResult<Option<Vec<GroupedEstimates>>> {
+    let (pages, mut matcher) = (table.pages(), Matcher::new(query));
     // The server answers faster for a small table, but cannot leave its shards out.
     let is_small = Blocks::takes_all(page_count(&pages), PAGES);
     if is_small && table.shards.is_empty() {
         return Ok(None);
     }
-    let (blocks, matches) = match_pages(question, &pages, PAGES, &mut matcher);
-    let source = if is_small { Source::Exact } else { Source::Sample };
+    let (blocks, matches) = match_pages(query, &pages, PAGES, &mut matcher);
+    let source = if is_small { EstimateSource::Exact } else { EstimateSource::Sample };
     Ok((is_small || blocks.suffice(&matches))
-        .then(|| vec![named(source, blocks.estimate(&matches, &question.aggregates()), &matcher)]))
+        .then(|| vec![named(source, blocks.estimate(&matches, &query.aggregates()), &matcher)]))
 }
 
-fn named(source: Source, part: Part, matcher: &Matcher) -> Answer {
-    Answer {
+fn named(source: EstimateSource, part: Part, matcher: &Matcher) -> GroupedEstimates {
+    GroupedEstimates {
         source,
         unseen: part.unseen,
         groups: part.groups.into_iter().map(|(group, it)| (matcher.keys[group as usize].clone(), it)).collect(),
@@ -118,17 +117,17 @@ fn named(source: Source, part: Part, matcher: &Matcher) -> Answer {
 
 /// The model's columns have the types of the table's.
 fn match_model(
-    question: &Question,
+    query: &AggregateQuery,
     ready: &Ready,
     matcher: &mut Matcher,
     is_wanted: impl Fn(usize) -> bool,
 ) -> Matches {
-    let (mut evaluator, mut matches, needed) = (Evaluator::new(question.table), matcher.matches(), question.columns());
+    let (mut evaluator, mut matches, needed) = (Evaluator::new(query.table), matcher.matches(), query.columns());
     let columns =
         ready.model.origin.columns.iter().map(|it| it.0).enumerate().filter(|it| needed.contains(&it.1)).collect_vec();
     for row in 0..ready.model.rows() {
         if is_wanted(row) {
-            // SAFETY: `Table::change_since` has checked the columns, and `ready` outlives the evaluator.
+            // SAFETY: `TableLayout::change_since` has checked the columns, and `ready` outlives the evaluator.
             columns.iter().for_each(|&(place, number)| unsafe { evaluator.set(number, ready.value(place, row)) });
             matcher.add(&evaluator, &mut matches);
         } else {
@@ -141,15 +140,15 @@ fn match_model(
     matches
 }
 
-fn match_pages(question: &Question, pages: &Pages, wanted: u64, matcher: &mut Matcher) -> (Blocks, Matches) {
-    let (mut evaluator, mut matches) = (Evaluator::new(question.table), matcher.matches());
+fn match_pages(query: &AggregateQuery, pages: &Pages, wanted: u64, matcher: &mut Matcher) -> (Blocks, Matches) {
+    let (mut evaluator, mut matches) = (Evaluator::new(query.table), matcher.matches());
     let (mut blocks, mut first) = (Blocks::choose(page_count(pages), wanted, &mut fastrand::Rng::new()), 0);
 
     for (leaf, range) in pages {
         let end = first + range.len() as u64;
         let here = &blocks.numbers[blocks.ends.len()..blocks.numbers.partition_point(|&number| number < end)];
         if !here.is_empty() {
-            Heap::read(question.table, *leaf, &question.columns(), |heap| {
+            Heap::read(query.table, *leaf, &query.columns(), |heap| {
                 for number in here {
                     heap.page(range.start + (number - first) as u32, &mut evaluator, |row| {
                         matcher.add(row, &mut matches)
@@ -164,28 +163,28 @@ fn match_pages(question: &Question, pages: &Pages, wanted: u64, matcher: &mut Ma
 }
 
 /// By running the query, as the caller.
-pub fn exact(question: &Question) -> Outcome<Answer> {
-    let (groups, count) = (question.groups.len(), question.wanted.len());
-    let name = catalog::relation_name(question.table).unwrap_or_default();
+pub fn exact(query: &AggregateQuery) -> PgResult<GroupedEstimates> {
+    let (groups, count) = (query.groups.len(), query.wanted.len());
+    let name = catalog::relation_name(query.table).unwrap_or_default();
     let sql = format!(
         "SELECT pg_catalog.jsonb_build_object({})::pg_catalog.text, {} FROM ({}) q({}) LIMIT {}",
         (0..groups).map(|at| format!("${}, c{at}", at + 1)).join(", "),
         (groups..groups + 2 * count).map(|at| format!("c{at}::pg_catalog.float8")).join(", "),
-        question.sql(&format!("{}{name}", if question.is_only { "ONLY " } else { "" }), true)?,
+        query.sql(&format!("{}{name}", if query.is_only { "ONLY " } else { "" }), true)?,
         (0..groups + 2 * count).map(|at| format!("c{at}")).join(", "),
         MOST_GROUPS + 1,
     );
     let read = |row: spi::Row| {
         let exact = |(at, aggregate)| Estimate::exact(aggregate, row.get(1 + count + at), row.get(1 + at));
-        (row.get(0), question.aggregates().into_iter().enumerate().map(exact).collect())
+        (row.get(0), query.aggregates().into_iter().enumerate().map(exact).collect())
     };
     let groups = sandbox::attempt(|| {
         sandbox::set(c"standard_conforming_strings", Some(c"on"));
-        Ok(spi::map(&sql, &question.groups.iter().map(|it| &it.0 as &dyn ToSql).collect_vec(), read))
+        Ok(spi::map(&sql, &query.groups.iter().map(|it| &it.0 as &dyn ToSql).collect_vec(), read))
     })?;
     if groups.len() > MOST_GROUPS {
         let fault = Message::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, format!("it has over {MOST_GROUPS} groups"));
         return Err(fault.in_argument("query").hint("Run it as plain SQL."));
     }
-    Ok(Answer { source: Source::Exact, groups, unseen: vec![Estimate::default(); count] })
+    Ok(GroupedEstimates { source: EstimateSource::Exact, groups, unseen: vec![Estimate::default(); count] })
 }

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use pgrx::pg_sys;
 use rustc_hash::FxHashMap;
 
-use super::Question;
+use super::AggregateQuery;
 use crate::pg::evaluator::{Evaluator, Program};
 use crate::pg::node::Node;
 use crate::pg::text;
@@ -23,17 +23,17 @@ pub struct Matcher {
 }
 
 impl Matcher {
-    pub fn new(question: &Question) -> Self {
-        let argument = |it: &super::question::Wanted| {
+    pub fn new(query: &AggregateQuery) -> Self {
+        let argument = |it: &super::query::Wanted| {
             let is_number = it.aggregate != Aggregate::Count;
             let argument = it.argument.map(|node| if is_number { node.to_float() } else { node });
             (it.filter.map(Program::of), argument.map(Program::of), is_number)
         };
         Self {
-            filter: question.filter.map(Program::of),
-            groups: question.groups.iter().map(|group| Program::of(group.1)).collect(),
-            json: Program::of(Node::json_object(&question.groups)),
-            arguments: question.wanted.iter().map(argument).collect_vec(),
+            filter: query.filter.map(Program::of),
+            groups: query.groups.iter().map(|group| Program::of(group.1)).collect(),
+            json: Program::of(Node::json_object(&query.groups)),
+            arguments: query.wanted.iter().map(argument).collect_vec(),
             numbers: FxHashMap::default(),
             bytes: Vec::new(),
             keys: Vec::new(),

@@ -4,36 +4,36 @@ pub mod draw;
 mod local;
 mod matcher;
 pub mod models;
-mod question;
+mod query;
 mod shards;
 mod table;
 
 use std::time::Instant;
 
-use approx::{Estimate, Model};
+use approx::{Estimate, TableModel};
 use itertools::Itertools;
 use pgrx::PgSqlErrorCode::ERRCODE_WRONG_OBJECT_TYPE;
 use pgrx::pg_sys::Oid;
 
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, catalog, spi};
 use crate::trainer;
-use models::{Entry, Spec};
-pub use question::Question;
-pub use table::Table;
+use models::{Spec, StoredModel};
+pub use query::AggregateQuery;
+pub use table::TableLayout;
 
 /// An answer in parts is named by the last of these that one of them has.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, strum::EnumString)]
 #[strum(serialize_all = "lowercase")]
-pub enum Source {
+pub enum EstimateSource {
     Exact,
     Model,
     Sample,
 }
 
-pub struct Answer {
-    pub source: Source,
+pub struct GroupedEstimates {
+    pub source: EstimateSource,
     /// Each as JSON, with an estimate for each aggregate.
     pub groups: Vec<(String, Vec<Estimate>)>,
     /// What any other group may have all the same.
@@ -55,21 +55,21 @@ pub struct Trained {
 }
 
 /// The groups are in the order of their JSON.
-pub fn answer(question: &Question) -> Outcome<Answer> {
-    let parts = open(question)?.and_then(|table| estimate(question, &table));
-    let parts = parts.map_or_else(|| local::exact(question).map(|it| vec![it]), Ok)?;
+pub fn answer(query: &AggregateQuery) -> PgResult<GroupedEstimates> {
+    let parts = open(query)?.and_then(|table| estimate(query, &table));
+    let parts = parts.map_or_else(|| local::exact(query).map(|it| vec![it]), Ok)?;
     let groups =
         parts.iter().enumerate().flat_map(|(part, it)| it.groups.iter().map(move |group| (part, group))).collect_vec();
     let ranks = ranks(groups.iter().map(|it| it.1.0.clone()).collect())?;
     let (may_merge, ranked) =
-        (question.has_plain_groups(), ranks.into_iter().zip(groups).sorted_by_key(|it| it.0).collect_vec());
+        (query.has_plain_groups(), ranks.into_iter().zip(groups).sorted_by_key(|it| it.0).collect_vec());
     let merged = ranked.chunk_by(|a, b| may_merge && a.0 == b.0).map(|equals| {
         let lacking = parts.iter().enumerate().filter(|(part, _)| equals.iter().all(|(_, it)| it.0 != *part));
         let estimates = equals.iter().map(|(_, (_, group))| &group.1).chain(lacking.map(|(_, part)| &part.unseen));
         (equals[0].1.1.0.clone(), sum(estimates))
     });
-    let source = parts.iter().map(|part| part.source).max().unwrap_or(Source::Exact);
-    Ok(Answer { source, groups: merged.collect(), unseen: sum(parts.iter().map(|part| &part.unseen)) })
+    let source = parts.iter().map(|part| part.source).max().unwrap_or(EstimateSource::Exact);
+    Ok(GroupedEstimates { source, groups: merged.collect(), unseen: sum(parts.iter().map(|part| &part.unseen)) })
 }
 
 /// Aggregate by aggregate.
@@ -78,7 +78,7 @@ fn sum<'a>(parts: impl Iterator<Item = &'a Vec<Estimate>>) -> Vec<Estimate> {
 }
 
 /// Equal JSON has the same.
-fn ranks(keys: Vec<String>) -> Outcome<Vec<i64>> {
+fn ranks(keys: Vec<String>) -> PgResult<Vec<i64>> {
     if keys.iter().all_equal() {
         return Ok(vec![0; keys.len()]);
     }
@@ -89,38 +89,38 @@ fn ranks(keys: Vec<String>) -> Outcome<Vec<i64>> {
 
 /// The paper's, for the benchmarks.
 #[cfg(feature = "ablation")]
-pub fn uncalibrated(question: &Question, confidence: f64) -> Outcome<Intervals> {
-    open(question)?.map_or(Ok(Vec::new()), |table| local::uncalibrated(question, &table, confidence))
+pub fn uncalibrated(query: &AggregateQuery, confidence: f64) -> PgResult<Intervals> {
+    open(query)?.map_or(Ok(Vec::new()), |table| local::uncalibrated(query, &table, confidence))
 }
 
 /// `None` if only the server's own plan gives the question its meaning, or hides what must be hidden.
-fn open(question: &Question) -> Outcome<Option<Table>> {
-    let columns = question.columns();
-    let is_plain = question.has_plain_groups()
-        && !question.expressions().any(|it| it.is_volatile())
-        && columns.iter().all(|&column| column > 0 && !catalog::is_virtual(question.table, column))
-        && catalog::may_read_every_value(question.table, &columns, pg::current_role());
-    if is_plain { Table::open(question.table, question.is_only) } else { Ok(None) }
+fn open(query: &AggregateQuery) -> PgResult<Option<TableLayout>> {
+    let columns = query.columns();
+    let is_plain = query.has_plain_groups()
+        && !query.expressions().any(|it| it.is_volatile())
+        && columns.iter().all(|&column| column > 0 && !catalog::is_virtual(query.table, column))
+        && catalog::may_read_every_value(query.table, &columns, pg::current_role());
+    if is_plain { TableLayout::open(query.table, query.is_only) } else { Ok(None) }
 }
 
 /// If a shard fails, the exact query is left to answer, or to fail for the same cause.
-fn estimate(question: &Question, table: &Table) -> Option<Vec<Answer>> {
+fn estimate(query: &AggregateQuery, table: &TableLayout) -> Option<Vec<GroupedEstimates>> {
     if table.shards.is_empty() {
-        return local::estimate(question, table);
+        return local::estimate(query, table);
     }
-    let question = &shards::shippable(question)?;
-    let local = local::estimate(question, table)?.into_iter().map(Some);
+    let query = &shards::shippable(query)?;
+    let local = local::estimate(query, table)?.into_iter().map(Some);
     local
-        .chain(table.shards.iter().map(|&shard| shards::ask(shard, question).map_err(|cause| cause.debug()).ok()))
+        .chain(table.shards.iter().map(|&shard| shards::ask(shard, query).map_err(|cause| cause.debug()).ok()))
         .collect()
 }
 
 /// A model for the part on this server, and one on each shard. A part with too few rows needs none.
-pub fn train(spec: &Spec) -> Outcome<Vec<Trained>> {
+pub fn train(spec: &Spec) -> PgResult<Vec<Trained>> {
     let (start, name) = (Instant::now(), catalog::relation_name(spec.table).unwrap_or_default());
     // The locks go with the sandbox, so that the table is free while the trainer works.
     let (job, shards) = sandbox::attempt(|| {
-        let table = Table::open(spec.table, false)?.ok_or_else(|| {
+        let table = TableLayout::open(spec.table, false)?.ok_or_else(|| {
             Message::new(ERRCODE_WRONG_OBJECT_TYPE, format!("cannot train on {name}")).in_argument("rel").hint(
                 "Use a table or a materialized view that is not temporary. Its partitions may be of postgres_fdw.",
             )
@@ -130,7 +130,7 @@ pub fn train(spec: &Spec) -> Outcome<Vec<Trained>> {
     let mut all = Vec::new();
     if let Some(job) = job {
         let trained = trainer::wait_for(job)?;
-        let model = Model::from_bytes(&trained.state).expect("it came with a checksum");
+        let model = TableModel::from_bytes(&trained.state).expect("it came with a checksum");
         spec.store(&trained)?;
         let (seconds, bytes) = (start.elapsed().as_secs_f64(), trained.state.len() as i64);
         let (table_rows, coverage) = (model.table_rows as i64, Some(model.coverage).filter(|it| it.is_finite()));
@@ -159,9 +159,9 @@ pub fn train(spec: &Spec) -> Outcome<Vec<Trained>> {
 }
 
 /// Whether it needs no training.
-pub fn is_fresh(entry: &Entry) -> bool {
+pub fn is_fresh(entry: &StoredModel) -> bool {
     let check = || {
-        let (ready, table) = (entry.load()?, Table::open(entry.spec.table, false)?);
+        let (ready, table) = (entry.load()?, TableLayout::open(entry.spec.table, false)?);
         let change = ready.zip(table).and_then(|(ready, table)| Some((table.change_since(&ready.model)?, ready)));
         Ok(change.is_some_and(|(change, ready)| {
             !change.calls_for_training(&ready.model, pg::clock() - entry.trained_at.unwrap_or(0))

@@ -4,13 +4,13 @@ use std::cell::RefCell;
 use std::hash::BuildHasher;
 use std::rc::Rc;
 
-use approx::Model;
+use approx::TableModel;
 use itertools::Itertools;
 use neural::job::Checkpoint;
 use pgrx::pg_sys::{Datum, Oid};
 
 use crate::pg::datum::{Held, Layout};
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::PgResult;
 use crate::pg::types::{Array, Bytes, Timestamp, ToSql};
 use crate::pg::{self, catalog, spi};
 
@@ -32,7 +32,7 @@ pub struct Spec {
     pub group_by: Vec<String>,
 }
 
-pub struct Entry {
+pub struct StoredModel {
     pub spec: Spec,
     /// This and the rest are `None` after a restore, until it is trained.
     pub trained_at: Option<i64>,
@@ -42,15 +42,15 @@ pub struct Entry {
 
 /// A model whose values the executor can read.
 pub struct Ready {
-    pub model: Model,
+    pub model: TableModel,
     values: Vec<Held>,
 }
 
 /// A table, an id and a time of training.
-type Key = (Oid, i32, i64);
+type CacheKey = (Oid, i32, i64);
 
 thread_local! {
-    static CACHE: RefCell<Vec<(Key, Rc<Ready>)>> = const { RefCell::new(Vec::new()) };
+    static CACHE: RefCell<Vec<(CacheKey, Rc<Ready>)>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Spec {
@@ -79,7 +79,7 @@ impl Spec {
             .is_some_and(|columns| catalog::may_read_every_value(self.table, &columns, pg::current_role()))
     }
 
-    pub fn store(&self, trained: &Checkpoint) -> Outcome<()> {
+    pub fn store(&self, trained: &Checkpoint) -> PgResult<()> {
         remove(self.table, Some(self.id))?;
         tidy()?;
         let sql = format!(
@@ -91,22 +91,22 @@ impl Spec {
     }
 }
 
-impl Entry {
+impl StoredModel {
     /// `None` if it is untrained, or cannot be read.
-    pub fn load(&self) -> Outcome<Option<Rc<Ready>>> {
+    pub fn load(&self) -> PgResult<Option<Rc<Ready>>> {
         let Some(key) = self.trained_at.map(|time| (self.spec.table, self.spec.id, time)) else { return Ok(None) };
         if let Some(ready) = CACHE.with_borrow(|cache| cache.iter().find(|it| it.0 == key).map(|it| it.1.clone())) {
             return Ok(Some(ready));
         }
         let sql = format!("SELECT model FROM {DATA} WHERE (rel, id) = ($1, $2) ORDER BY trained_at DESC LIMIT 1");
-        let read = |row: spi::Row| Model::from_bytes(&row.get::<Bytes>(0).0).ok();
+        let read = |row: spi::Row| TableModel::from_bytes(&row.get::<Bytes>(0).0).ok();
         let model = with_tables(|| spi::map(&sql, &[&self.spec.table, &self.spec.id], read).pop())?;
         let Some(model) =
             model.flatten().filter(|it| it.origin.columns.iter().all(|it| catalog::type_row(it.1.into()).is_some()))
         else {
             return Ok(None);
         };
-        let hold = |(column, origin): (&approx::model::Column, &(i16, u32, i32))| {
+        let hold = |(column, origin): (&approx::model::ModelColumn, &(i16, u32, i32))| {
             Held::new(
                 Layout::of(origin.1.into()),
                 column.values.iter().map(|value| value.as_deref().map(Vec::as_slice)),
@@ -129,12 +129,12 @@ impl Ready {
     }
 }
 
-fn with_tables<T>(work: impl FnOnce() -> T) -> Outcome<T> {
+fn with_tables<T>(work: impl FnOnce() -> T) -> PgResult<T> {
     catalog::with_own_table("stis_approx_data", work)
 }
 
 /// Of one table or of all; the oldest first. A standby has none.
-pub fn list(table: Option<Oid>) -> Outcome<Vec<Entry>> {
+pub fn list(table: Option<Oid>) -> PgResult<Vec<StoredModel>> {
     if pg::is_standby() {
         return Ok(Vec::new());
     }
@@ -145,7 +145,7 @@ pub fn list(table: Option<Oid>) -> Outcome<Vec<Entry>> {
     let entry = |row: spi::Row| {
         let [columns, group_by] = [2, 3].map(|at| row.get::<Array<String>>(at).into_iter().flatten().collect());
         let spec = Spec { table: row.get(0), id: row.get(1), columns, group_by };
-        Entry {
+        StoredModel {
             spec,
             trained_at: row.optional(4).map(|Timestamp(time)| time),
             device: row.optional(5),
@@ -158,17 +158,17 @@ pub fn list(table: Option<Oid>) -> Outcome<Vec<Entry>> {
     Ok(entries.collect_vec().into_iter().rev().collect())
 }
 
-pub fn are_any() -> Outcome<bool> {
+pub fn are_any() -> PgResult<bool> {
     with_tables(|| spi::single::<bool>(&format!("SELECT true FROM {SPECS} LIMIT 1"), &[]).is_some())
 }
 
 /// One model of the table, or all. Returns whether there was one.
-pub fn remove(table: Oid, id: Option<i32>) -> Outcome<bool> {
+pub fn remove(table: Oid, id: Option<i32>) -> PgResult<bool> {
     delete_where("(c.oid, id) = ($1, coalesce($2, id))", &[&table, &id])
 }
 
 /// Removes the models of dropped tables, and follows those that were renamed.
-pub fn tidy() -> Outcome<()> {
+pub fn tidy() -> PgResult<()> {
     let sql = format!(
         "UPDATE {SPECS} s SET table_name = rel::regclass FROM {DATA} d WHERE d.id = s.id AND table_name <> rel::regclass::text"
     );
@@ -176,7 +176,7 @@ pub fn tidy() -> Outcome<()> {
     with_tables(|| spi::run(&sql, &[]))
 }
 
-fn delete_where(condition: &str, arguments: &[&dyn ToSql]) -> Outcome<bool> {
+fn delete_where(condition: &str, arguments: &[&dyn ToSql]) -> PgResult<bool> {
     let sql = format!(
         "WITH gone AS (SELECT id FROM {WITH_TABLES} WHERE {condition}), data AS (DELETE FROM {DATA} WHERE id IN (TABLE gone))
          DELETE FROM {SPECS} WHERE id IN (TABLE gone) RETURNING id"

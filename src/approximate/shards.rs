@@ -4,51 +4,50 @@ use approx::Estimate;
 use pgrx::pg_sys::{self, Oid};
 
 use super::models::Spec;
-use super::{Answer, Question, Source, Trained};
-use crate::pg::foreign::{Remote, Row};
+use super::{AggregateQuery, EstimateSource, GroupedEstimates, Trained};
+use crate::pg::foreign::{Remote, RemoteRow};
 use crate::pg::node::Node;
 use crate::pg::postgis;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{catalog, text};
 
 /// With `now()` and the like worked out here. `None` if it calls what might mean something else there, or do there what
 /// the caller may not do here: the user mapping can have more rights.
-pub fn shippable(question: &Question) -> Option<Question> {
+pub fn shippable(query: &AggregateQuery) -> Option<AggregateQuery> {
     let all =
-        |question: &Question, test: &dyn Fn(Node) -> bool| question.expressions().flat_map(Node::descendants).all(test);
+        |query: &AggregateQuery, test: &dyn Fn(Node) -> bool| query.expressions().flat_map(Node::descendants).all(test);
     let is_known =
         |function: Oid| catalog::is_built_in(function) || postgis::is_member(pg_sys::ProcedureRelationId, function);
     // Working out the constants would lose both of these.
     let is_lost = |node: Node| matches!(node.type_, pg_sys::NodeTag::T_CollateExpr | pg_sys::NodeTag::T_CoerceToDomain);
-    let question = all(question, &|node| !is_lost(node) && node.own_functions().into_iter().all(is_known))
-        .then(|| question.with_each(Node::as_of_now))?;
+    let query = all(query, &|node| !is_lost(node) && node.own_functions().into_iter().all(is_known))
+        .then(|| query.with_each(Node::as_of_now))?;
     // These depend on the time zone and the style of dates, which are sent along.
     let is_about_time = |function: Oid| {
         catalog::is_built_in(function)
             && catalog::signature(function).contains(&pg_sys::TIMESTAMPTZOID)
             && !catalog::function_name(function).starts_with("pg_")
     };
-    all(&question, &|node| node.own_functions().into_iter().all(|it| catalog::is_immutable(it) || is_about_time(it)))
-        .then_some(question)
+    all(&query, &|node| node.own_functions().into_iter().all(|it| catalog::is_immutable(it) || is_about_time(it)))
+        .then_some(query)
 }
 
-pub fn ask(shard: Remote, question: &Question) -> Outcome<Answer> {
-    let arguments =
-        [question.sql(&shard.name(), false)?, sandbox::setting(c"TimeZone"), sandbox::setting(c"DateStyle")];
+pub fn ask(shard: Remote, query: &AggregateQuery) -> PgResult<GroupedEstimates> {
+    let arguments = [query.sql(&shard.name(), false)?, sandbox::setting(c"TimeZone"), sandbox::setting(c"DateStyle")];
     let sql = format!(
         "SELECT * FROM stis_internal.stis_approx_part({})",
         arguments.map(|it| text::quote_literal(&it)).join(", ")
     );
-    let mut source = Source::Exact;
-    let read = |row: Row| {
-        source = source.max(row.get::<String>(1).and_then(|name| name.parse().ok()).unwrap_or(Source::Sample));
+    let mut source = EstimateSource::Exact;
+    let read = |row: RemoteRow| {
+        source = source.max(row.get::<String>(1).and_then(|name| name.parse().ok()).unwrap_or(EstimateSource::Sample));
         let numbers: Vec<f64> = row.get::<Vec<Option<f64>>>(2).into_iter().flatten().flatten().collect();
-        assert_eq!(numbers.len(), Estimate::NUMBERS * question.wanted.len(), "the shard has another release of stis");
+        assert_eq!(numbers.len(), Estimate::NUMBERS * query.wanted.len(), "the shard has another release of stis");
         (row.get(0).unwrap_or_default(), numbers.as_chunks().0.iter().copied().map(Estimate::from_numbers).collect())
     };
     let mut groups: Vec<(String, Vec<_>)> =
         sandbox::attempt(|| Ok(shard.query(&sql, &[pg_sys::TEXTOID, pg_sys::TEXTOID, pg_sys::FLOAT8ARRAYOID], read)))?;
-    Ok(Answer { source, unseen: groups.pop().map(|last| last.1).unwrap_or_default(), groups })
+    Ok(GroupedEstimates { source, unseen: groups.pop().map(|last| last.1).unwrap_or_default(), groups })
 }
 
 /// The model is committed there with the caller's transaction.

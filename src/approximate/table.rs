@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use approx::Model;
-use approx::model::{Leaf, Origin};
+use approx::TableModel;
+use approx::model::{Leaf, SampleOrigin};
 use pgrx::pg_sys::{self, Oid};
 use traffic::Microseconds;
 
 use crate::pg::foreign::Remote;
 use crate::pg::heap::Heap;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::types::Timestamp;
 use crate::pg::{self, catalog, spi};
 
@@ -31,7 +31,7 @@ const LEAVES: &str = "
                THEN greatest(pg_stat_get_db_stat_reset_time($2), pg_stat_get_bgwriter_stat_reset_time()) END
     FROM pg_class c WHERE c.oid = ANY ($1) ORDER BY 1";
 
-pub struct Table {
+pub struct TableLayout {
     pub oid: Oid,
     /// Those on this server.
     pub leaves: Vec<Leaf>,
@@ -43,7 +43,7 @@ pub struct Table {
 /// Each with its leaf.
 pub type Pages = Vec<(Oid, Range<u32>)>;
 
-pub struct Change {
+pub struct TableChange {
     pub new_pages: Pages,
     /// Those in the new pages among them.
     pub inserted: f64,
@@ -55,9 +55,9 @@ pub fn page_count(pages: &Pages) -> u64 {
     pages.iter().map(|(_, range)| range.len() as u64).sum()
 }
 
-impl Table {
+impl TableLayout {
     /// Locks all of it. `None` if some of its rows are in neither a plain table nor one of postgres_fdw.
-    pub fn open(oid: Oid, is_only: bool) -> Outcome<Option<Self>> {
+    pub fn open(oid: Oid, is_only: bool) -> PgResult<Option<Self>> {
         let (mut local, mut shards) = (Vec::new(), Vec::new());
         catalog::lock(oid);
         for member in if is_only { vec![oid] } else { catalog::with_descendants(oid) } {
@@ -89,8 +89,8 @@ impl Table {
     }
 
     /// `None` if that cannot be told, or is too much. For use inside a sandbox.
-    pub fn change_since(&self, model: &Model) -> Option<Change> {
-        let Origin { columns, leaves, counters_since, .. } = &model.origin;
+    pub fn change_since(&self, model: &TableModel) -> Option<TableChange> {
+        let SampleOrigin { columns, leaves, counters_since, .. } = &model.origin;
         let is_as_it_was = |&(column, type_oid, modifier): &(i16, u32, i32)| {
             catalog::column_type(self.oid, column) == Some((type_oid.into(), modifier))
         };
@@ -114,11 +114,11 @@ impl Table {
         let growth = page_count(&new_pages) as f64 / leaves.iter().map(|leaf| f64::from(leaf.pages)).sum::<f64>();
         (growth <= MOST_GROWTH).then(|| {
             let updated_or_deleted = (updated_or_deleted as f64).max(self.share_gone(&model.origin) * model.table_rows);
-            Change { new_pages, inserted: inserted as f64, updated_or_deleted, growth }
+            TableChange { new_pages, inserted: inserted as f64, updated_or_deleted, growth }
         })
     }
 
-    fn share_gone(&self, origin: &Origin) -> f64 {
+    fn share_gone(&self, origin: &SampleOrigin) -> f64 {
         let gone = |probes: &[(u32, u32, u16)]| {
             let leaf = find(&self.leaves, probes[0].0).unwrap_or_default();
             Heap::read(self.oid, leaf.table.into(), &[], |heap| {
@@ -129,8 +129,8 @@ impl Table {
     }
 }
 
-impl Change {
-    pub fn calls_for_training(&self, model: &Model, age: Microseconds) -> bool {
+impl TableChange {
+    pub fn calls_for_training(&self, model: &TableModel, age: Microseconds) -> bool {
         // New pages are taken to be a little fuller than the old.
         let in_old_pages = (self.inserted - 1.2 * self.growth * model.table_rows).max(0.0);
         self.growth > GROWTH_TO_RETRAIN

@@ -7,11 +7,11 @@ use pgrx::pg_sys::Oid;
 
 use crate::pg::foreign::{self, Remote};
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::types::FromSql;
 use crate::pg::{self, alarm, spi};
 
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A shard is a server with a partition or a child of some table.
 const NODES: &str = "
@@ -23,7 +23,7 @@ const NODES: &str = "
       AND (t.relnamespace = to_regnamespace('stis_standby') OR t.oid IN (SELECT inhrelid FROM pg_inherits))
     GROUP BY 1, 3, 4, 5 ORDER BY 3, 1";
 
-pub struct Node {
+pub struct RemoteServer {
     pub server: String,
     pub is_standby: bool,
     pub owner: Oid,
@@ -32,8 +32,8 @@ pub struct Node {
     may_be_used: bool,
 }
 
-pub fn all() -> Outcome<Vec<Node>> {
-    let node = |row: spi::Row| Node {
+pub fn all() -> PgResult<Vec<RemoteServer>> {
+    let node = |row: spi::Row| RemoteServer {
         server: row.get(0),
         table: row.get(1),
         is_standby: row.get(2),
@@ -43,16 +43,16 @@ pub fn all() -> Outcome<Vec<Node>> {
     sandbox::neutral(pg::current_role(), || Ok(spi::map(NODES, &[], node)))
 }
 
-impl Node {
+impl RemoteServer {
     /// The rows of a view or a call there, as JSON, which lets its release have other columns. Once it has shown that it
     /// is alive, it may take its time.
-    pub fn ask(&self, source: &str) -> Outcome<Vec<String>> {
+    pub fn ask(&self, source: &str) -> PgResult<Vec<String>> {
         in_time(|| sandbox::attempt(|| self.query::<bool>("SELECT true")))?;
         sandbox::attempt(|| self.query(&format!("SELECT pg_catalog.to_jsonb(answer) FROM {source} answer")))
     }
 
     /// With USAGE on the server, the caller could have made a foreign table for the same.
-    pub fn query<T: FromSql + Default>(&self, sql: &str) -> Outcome<Vec<T>> {
+    pub fn query<T: FromSql + Default>(&self, sql: &str) -> PgResult<Vec<T>> {
         let Some(remote) = Remote::through(self.table) else { return Err(self.refusal()) };
         if !self.may_be_used {
             return Err(self.refusal());
@@ -67,7 +67,7 @@ impl Node {
 }
 
 /// For an exchange with a node. `work` must roll back what an error breaks.
-pub fn in_time<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
-    let late = || Err(Message::new(ERRCODE_CONNECTION_FAILURE, format!("it did not answer in {PATIENCE:?}")));
-    alarm::within(PATIENCE, || foreign::connecting_within(PATIENCE, work)).unwrap_or_else(late)
+pub fn in_time<T>(work: impl FnOnce() -> PgResult<T>) -> PgResult<T> {
+    let late = || Err(Message::new(ERRCODE_CONNECTION_FAILURE, format!("it did not answer in {TIMEOUT:?}")));
+    alarm::within(TIMEOUT, || foreign::connecting_within(TIMEOUT, work)).unwrap_or_else(late)
 }

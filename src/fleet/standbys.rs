@@ -4,27 +4,27 @@
 use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys;
 use traffic::Microseconds;
-use tuning::standbys::{FORMAT, News, Origin, Streams};
+use tuning::standbys::{FORMAT, ServerIdentity, StandbyReport, Streams};
 
-use super::nodes::{self, Node, PATIENCE};
+use super::nodes::{self, RemoteServer, TIMEOUT};
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::types::{Bytes, Timestamp};
 use crate::pg::{self, catalog, index, spi, text, transaction};
 use crate::{capture, settings};
 
 /// What the named standbys say, and what that leaves unknown.
-pub struct Census {
+pub struct StandbyPoll {
     pub listed: Vec<String>,
     /// Each by its name. One that has two names is here once.
-    pub heard: Vec<(String, News)>,
+    pub heard: Vec<(String, StandbyReport)>,
     /// The last that did not answer.
     pub silent: Option<(String, Message)>,
     pub has_unnamed: bool,
 }
 
 /// It must answer now, to the role that the worker has.
-pub fn add(server: &str) -> Outcome<()> {
+pub fn add(server: &str) -> PgResult<()> {
     let name = require_superuser(server)?;
     let lacks = "SELECT true FROM pg_foreign_server s WHERE srvname = $1::name AND NOT EXISTS (
                      SELECT FROM pg_options_to_table(s.srvoptions) WHERE option_name = $2)";
@@ -36,7 +36,7 @@ pub fn add(server: &str) -> Outcome<()> {
         );
         // Some of libpq's waits for a host that is down cannot be cancelled.
         for (option, value) in
-            [("connect_timeout", PATIENCE.as_secs().into()), ("tcp_user_timeout", PATIENCE.as_millis())]
+            [("connect_timeout", TIMEOUT.as_secs().into()), ("tcp_user_timeout", TIMEOUT.as_millis())]
         {
             if spi::finds_any(lacks, &[&server, &option]) {
                 spi::run(&format!("ALTER SERVER {name} OPTIONS (ADD {option} '{value}')"), &[]);
@@ -50,40 +50,40 @@ pub fn add(server: &str) -> Outcome<()> {
     let fault = || Message::new(ERRCODE_WRONG_OBJECT_TYPE, format!("{name} is not a server of postgres_fdw"));
     let node = listed?.into_iter().find(|it| it.server == server).ok_or_else(fault)?;
     let fault = || refusal("it is this very server");
-    sandbox::as_owner(pg_sys::BOOTSTRAP_SUPERUSERID.into(), || news_of(&node))?.ok_or_else(fault)?;
+    sandbox::as_owner(pg_sys::BOOTSTRAP_SUPERUSERID.into(), || report_of(&node))?.ok_or_else(fault)?;
     Ok(())
 }
 
-pub fn remove(server: &str) -> Outcome<()> {
+pub fn remove(server: &str) -> PgResult<()> {
     let name = require_superuser(server)?;
     sandbox::as_owner(pg::current_role(), || spi::run(&format!("DROP FOREIGN TABLE stis_standby.{name}"), &[]));
     Ok(())
 }
 
 /// Returns the name, quoted.
-fn require_superuser(server: &str) -> Outcome<String> {
+fn require_superuser(server: &str) -> PgResult<String> {
     let fault = Message::new(ERRCODE_INSUFFICIENT_PRIVILEGE, "must be superuser to change the list of standbys");
     if catalog::is_superuser(pg::current_role()) { Ok(text::quote_identifier(server)) } else { Err(fault) }
 }
 
-fn all() -> Outcome<Vec<Node>> {
+fn all() -> PgResult<Vec<RemoteServer>> {
     Ok(nodes::all()?.into_iter().filter(|node| node.is_standby).collect())
 }
 
 /// For the worker, outside a transaction. A cancel ends it.
-pub fn census() -> Outcome<Census> {
+pub fn poll() -> PgResult<StandbyPoll> {
     let (nodes, ages) = transaction::run(|| all().map(|nodes| (nodes, sender_ages())))?;
     let starts = |ages: &[Option<Microseconds>]| ages.iter().map(|age| Some(pg::clock() - (*age)?)).collect::<Vec<_>>();
     let mut streams = Streams { senders: starts(&ages), receivers: Vec::new() };
-    let (mut heard, mut silent) = (Vec::<(String, News)>::new(), None);
+    let (mut heard, mut silent) = (Vec::<(String, StandbyReport)>::new(), None);
     for node in &nodes {
         let asked_at = pg::clock();
-        let fetch = || nodes::in_time(|| transaction::run(|| news_of(node)));
+        let fetch = || nodes::in_time(|| transaction::run(|| report_of(node)));
         match transaction::catching(fetch) {
-            Ok(Some(news)) if heard.iter().all(|known| known.1.origin != news.origin) => {
-                streams.senders.extend(starts(&news.sender_ages));
-                streams.receivers.extend(news.receiver_age.map(|age| asked_at - age));
-                heard.push((node.server.clone(), news));
+            Ok(Some(report)) if heard.iter().all(|known| known.1.origin != report.origin) => {
+                streams.senders.extend(starts(&report.sender_ages));
+                streams.receivers.extend(report.receiver_age.map(|age| asked_at - age));
+                heard.push((node.server.clone(), report));
             }
             Ok(_) => {}
             Err(fault) if fault.is_cancel() => return Err(fault),
@@ -91,24 +91,24 @@ pub fn census() -> Outcome<Census> {
         }
     }
     let listed = nodes.into_iter().map(|node| node.server).collect();
-    Ok(Census { listed, heard, silent, has_unnamed: streams.reach_an_unnamed_standby() })
+    Ok(StandbyPoll { listed, heard, silent, has_unnamed: streams.reach_an_unnamed_standby() })
 }
 
 /// `None` if the node is this server, as after a promotion.
 /// Its statements are planned with their roles' rights and its values are read as they are, so it must be trusted.
-fn news_of(node: &Node) -> Outcome<Option<News>> {
+fn report_of(node: &RemoteServer) -> PgResult<Option<StandbyReport>> {
     if !catalog::is_superuser(node.owner) {
         return Err(refusal("its foreign server does not belong to a superuser"));
     }
     let bytes = node.query::<Bytes>("SELECT stis_internal.stis_standby_news()")?.pop().unwrap_or_default();
-    let news: News = FORMAT.decode(&bytes.0).map_err(|cause| refusal(&format!("of its answer, {cause}")))?;
-    let (own, other) = (origin(), news.origin);
+    let report: StandbyReport = FORMAT.decode(&bytes.0).map_err(|cause| refusal(&format!("of its answer, {cause}")))?;
+    let (own, other) = (origin(), report.origin);
     if (own.system, own.database) != (other.system, other.database) {
         Err(refusal("it is not a physical copy of this database"))
     } else if own == other {
         Ok(None)
     } else if other.is_standby {
-        Ok(Some(news))
+        Ok(Some(report))
     } else {
         Err(refusal("it has been promoted"))
     }
@@ -118,13 +118,13 @@ fn refusal(cause: &str) -> Message {
     Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, format!("the server cannot be used as a standby: {cause}"))
 }
 
-fn origin() -> Origin {
+fn origin() -> ServerIdentity {
     let (system, started_at) = (pg::system_identifier(), pg::server_start());
-    Origin { system, database: pg::current_database().to_u32(), started_at, is_standby: pg::is_standby() }
+    ServerIdentity { system, database: pg::current_database().to_u32(), started_at, is_standby: pg::is_standby() }
 }
 
 /// What a standby tells its primary. A part of it would be taken for the whole, so it is all or an error.
-pub fn own_news() -> Outcome<Vec<u8>> {
+pub fn own_report() -> PgResult<Vec<u8>> {
     let store = capture::store().ok_or_else(capture::not_preloaded)?;
     if !catalog::may_see_all_statements() {
         return Err(refusal("its user mapping lacks pg_read_all_stats"));
@@ -146,7 +146,7 @@ pub fn own_news() -> Outcome<Vec<u8>> {
         let receiver_age =
             spi::single(&format!("SELECT {AGE} FROM pg_stat_wal_receiver JOIN pg_stat_activity a USING (pid)"), &[]);
         let (origin, sender_ages) = (origin(), sender_ages());
-        Ok(FORMAT.encode(&News { origin, receiver_age, sender_ages, entries, scans, indexes, released }))
+        Ok(FORMAT.encode(&StandbyReport { origin, receiver_age, sender_ages, entries, scans, indexes, released }))
     })
 }
 

@@ -2,17 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use advisor::search::{CLEAR_SLOWDOWN, CandidateId, Lessons};
+use advisor::search::{CLEAR_SLOWDOWN, CandidateId, TrainingSet};
 use itertools::Itertools;
 use learning::Model;
-use learning::experience::{Experience, Outline, Signature, Timing};
+use learning::history::{Outline, PlanHistory, Signature, Timing};
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashSet;
 
-use crate::advise::{Inventory, Method, Oracle, Study, Workload};
+use crate::advise::{AdviceMethod, AdvisorSession, Inventory, WhatIfPlanner, Workload};
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, alarm, catalog, spi};
 
 /// A statement that takes longer without new indexes is not timed.
@@ -37,7 +37,7 @@ pub struct Stopwatch {
 }
 
 impl Stopwatch {
-    pub fn start(workload: &Workload, experience: &mut Experience) -> Outcome<Self> {
+    pub fn start(workload: &Workload, history: &mut PlanHistory) -> PgResult<Self> {
         let may_run = |number: &usize| {
             let statement = &workload.statements[*number];
             statement.writes.is_empty()
@@ -48,7 +48,7 @@ impl Stopwatch {
         let with_time = |&number: &usize| {
             let time = fastest_run(workload, number, &[], LONGEST_RUN).filter(|&time| time < LONGEST_RUN)?;
             let signature = Signature::of(&workload.statements[number]);
-            experience.start_timing(&signature, time.as_secs_f64() * 1000.0);
+            history.start_timing(&signature, time.as_secs_f64() * 1000.0);
             Some((number, signature, time))
         };
         let timed = readers.iter().filter_map(with_time).collect_vec();
@@ -69,20 +69,20 @@ impl Stopwatch {
     /// Those that the searches chose, and then random ones.
     pub fn time_sets(
         &self,
-        oracle: &mut Oracle,
-        lessons: &Lessons,
+        planner: &mut WhatIfPlanner,
+        training_set: &TrainingSet,
         budget_bytes: u64,
         seed: u64,
-        experience: &mut Experience,
-    ) -> Outcome<()> {
+        history: &mut PlanHistory,
+    ) -> PgResult<()> {
         let (mut random, mut count) = (fastrand::Rng::with_seed(seed), 0);
-        let others = std::iter::repeat_with(|| lessons.random_set(budget_bytes, &mut random));
-        for (number, set) in (1..=MOST_SETS).zip(lessons.sets.iter().cloned().chain(others)) {
-            let timings = self.time_new_plans(oracle, &set, experience)?;
+        let others = std::iter::repeat_with(|| training_set.random_set(budget_bytes, &mut random));
+        for (number, set) in (1..=MOST_SETS).zip(training_set.sets.iter().cloned().chain(others)) {
+            let timings = self.time_new_plans(planner, &set, history)?;
             Message::plain(format!("timed {} plans under index set {number}", timings.len())).notice();
             count += timings.len();
-            timings.into_iter().for_each(|(signature, timing)| experience.note_timing(signature, timing));
-            if number > lessons.sets.len() && count >= ENOUGH_PLANS * self.timed.len() {
+            timings.into_iter().for_each(|(signature, timing)| history.note_timing(signature, timing));
+            if number > training_set.sets.len() && count >= ENOUGH_PLANS * self.timed.len() {
                 break;
             }
         }
@@ -90,12 +90,12 @@ impl Stopwatch {
     }
 
     /// Tries the model's own advice, and teaches it the plans that turn out slower, until none does.
-    pub fn rule_out_slowdowns(&self, study: &mut Study<Inventory>, model: &mut Model) -> Outcome<()> {
+    pub fn rule_out_slowdowns(&self, session: &mut AdvisorSession<Inventory>, model: &mut Model) -> PgResult<()> {
         for _ in 0..MOST_TRIES {
-            study.workload.consult(model.clone().load());
-            let (advice, mut oracle) = study.search(Method::Auto);
+            session.workload.consult(model.clone().load());
+            let (advice, mut planner) = session.search(AdviceMethod::Auto);
             let set = advice.choices.iter().map(|choice| choice.id).sorted().collect_vec();
-            let timings = self.time_new_plans(&mut oracle, &set, &model.experience)?;
+            let timings = self.time_new_plans(&mut planner, &set, &model.history)?;
             let slower = timings.iter().filter(|it| f64::from(it.1.latency) > CLEAR_SLOWDOWN).count();
             Message::plain(format!("tried the advice: {slower} of its {} new plans were slower", timings.len()))
                 .notice();
@@ -103,7 +103,7 @@ impl Stopwatch {
             if slower == 0 {
                 break;
             }
-            timings.into_iter().for_each(|(signature, timing)| model.experience.note_timing(signature, timing));
+            timings.into_iter().for_each(|(signature, timing)| model.history.note_timing(signature, timing));
             model.tried = Some(advice.recipe);
         }
         Ok(())
@@ -111,18 +111,18 @@ impl Stopwatch {
 
     fn time_new_plans(
         &self,
-        oracle: &mut Oracle,
+        planner: &mut WhatIfPlanner,
         set: &[CandidateId],
-        experience: &Experience,
-    ) -> Outcome<Vec<(&Signature, Timing)>> {
-        let is_new = |signature, plan: &Outline| experience.of(signature).is_some_and(|it| !it.has_timed(plan));
+        history: &PlanHistory,
+    ) -> PgResult<Vec<(&Signature, Timing)>> {
+        let is_new = |signature, plan: &Outline| history.of(signature).is_some_and(|it| !it.has_timed(plan));
         let planned = self.timed.iter().filter_map(|timed @ (number, signature, _)| {
-            Some((timed, super::outline(oracle, *number, signature, set).filter(|plan| is_new(signature, plan))?))
+            Some((timed, super::outline(planner, *number, signature, set).filter(|plan| is_new(signature, plan))?))
         });
-        let (planned, workload) = (planned.collect_vec(), oracle.workload);
+        let (planned, workload) = (planned.collect_vec(), planner.workload);
         let is_needed =
             |index: &&advisor::Index| planned.iter().any(|(timed, _)| workload.statements[timed.0].may_use(index));
-        let indexes = set.iter().map(|&id| oracle.index(id)).filter(is_needed).collect_vec();
+        let indexes = set.iter().map(|&id| planner.index(id)).filter(is_needed).collect_vec();
         sandbox::attempt(|| {
             sandbox::leave_no_statistics();
             let built = build(&indexes);

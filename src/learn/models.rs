@@ -3,7 +3,7 @@
 use learning::{Loaded, Model};
 
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::types::{Bytes, Timestamp};
 use crate::pg::{self, catalog, spi};
 
@@ -17,23 +17,23 @@ pub struct Summary {
     pub corrects: Option<bool>,
 }
 
-fn select<T>(columns: &str, condition: &str, read: impl FnMut(spi::Row) -> T) -> Outcome<Option<T>> {
+fn select<T>(columns: &str, condition: &str, read: impl FnMut(spi::Row) -> T) -> PgResult<Option<T>> {
     let sql = format!("SELECT {columns} FROM {MODELS} WHERE kind = 'index' AND {condition} ORDER BY trained_at");
     // The caller may use the model without the right to read it.
     sandbox::neutral(pg::current_role(), || catalog::with_own_table("stis_models", || spi::map(&sql, &[], read).pop()))
 }
 
 /// One that cannot be read counts as none, with a notice.
-pub fn load() -> Outcome<Option<Loaded>> {
+pub fn load() -> PgResult<Option<Loaded>> {
     load_where("true")
 }
 
 /// Only if it has timings, which spares the others the reading.
-pub fn load_timed() -> Outcome<Option<Loaded>> {
+pub fn load_timed() -> PgResult<Option<Loaded>> {
     load_where("timings > 0")
 }
 
-fn load_where(condition: &str) -> Outcome<Option<Loaded>> {
+fn load_where(condition: &str) -> PgResult<Option<Loaded>> {
     let model = select("model", condition, |row| Loaded::from_bytes(&row.get::<Bytes>(0).0))?;
     let report = |cause| {
         Message::plain(format!("the index model cannot be read: {cause}")).hint("stis_train() replaces it.").notice()
@@ -42,11 +42,11 @@ fn load_where(condition: &str) -> Outcome<Option<Loaded>> {
 }
 
 /// Changes whenever the model does.
-pub fn stamp() -> Outcome<Option<i64>> {
+pub fn stamp() -> PgResult<Option<i64>> {
     select("xmin::text::int8", "true", |row| row.get(0))
 }
 
-pub fn summary() -> Outcome<Summary> {
+pub fn summary() -> PgResult<Summary> {
     Ok(select("device, trained_at, timings, corrects", "true", |row| Summary {
         device: row.optional(0),
         trained_at: row.optional(1),
@@ -57,7 +57,7 @@ pub fn summary() -> Outcome<Summary> {
 }
 
 /// In place of the last. If that one cannot be read it is set aside, since another release may know its format.
-pub fn store(model: &Model, device: &str) -> Outcome<()> {
+pub fn store(model: &Model, device: &str) -> PgResult<()> {
     let is_unreadable =
         select("model", "true", |row| Loaded::from_bytes(&row.get::<Bytes>(0).0).is_err())? == Some(true);
     let sql = format!(
@@ -65,7 +65,7 @@ pub fn store(model: &Model, device: &str) -> Outcome<()> {
               set_aside AS (UPDATE {MODELS} SET kind = 'unreadable index' WHERE kind = 'index' AND $1)
          INSERT INTO {MODELS} (kind, device, timings, corrects, model) VALUES ('index', $2, $3, $4, $5)"
     );
-    let (timings, corrects, bytes) = (model.experience.timings() as i64, model.proof.holds(), model.to_bytes());
+    let (timings, corrects, bytes) = (model.history.timings() as i64, model.validation.holds(), model.to_bytes());
     catalog::with_own_table("stis_models", || {
         spi::run(&sql, &[&is_unreadable, &device, &timings, &corrects, &&bytes[..]])
     })

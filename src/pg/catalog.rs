@@ -6,7 +6,7 @@ use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
 use super::node::Ptr;
 use super::report::Message;
-use super::sandbox::{self, Outcome};
+use super::sandbox::{self, PgResult};
 use super::text::{self, quote_identifier};
 pub use super::version::owns;
 use super::{ffi, spi};
@@ -438,7 +438,7 @@ pub fn own_table(name: &str) -> Option<OwnTable> {
 }
 
 /// Runs SQL on one of them for a caller who has no rights on it.
-pub fn with_own_table<T>(name: &str, work: impl FnOnce() -> T) -> Outcome<T> {
+pub fn with_own_table<T>(name: &str, work: impl FnOnce() -> T) -> PgResult<T> {
     let table = sandbox::neutral(super::current_role(), || Ok(own_table(name)))?.ok_or_else(dropped)?;
     Ok(sandbox::as_owner(table.owner, || {
         table.hold();

@@ -19,7 +19,7 @@ pub struct Remote {
     options: *mut pg_sys::List,
 }
 
-pub struct Row(Ptr<pg_sys::TupleTableSlot>);
+pub struct RemoteRow(Ptr<pg_sys::TupleTableSlot>);
 
 impl Remote {
     /// Of a foreign table. `None` if it has another wrapper, or its columns have other names there.
@@ -60,7 +60,7 @@ impl Remote {
     }
 
     /// `types` are those of its columns. No rights on the table are checked.
-    pub fn query<T>(self, sql: &str, types: &[Oid], mut read: impl FnMut(Row) -> T) -> Vec<T> {
+    pub fn query<T>(self, sql: &str, types: &[Oid], mut read: impl FnMut(RemoteRow) -> T) -> Vec<T> {
         let (sql, mut rows) = (text::encode(sql), Vec::new());
         let numbered = || (1_i16..).zip(types.iter().copied());
         // SAFETY: a complete plan, with the private list that postgres_fdw.c's FdwScanPrivateIndex lays out. After an
@@ -111,7 +111,7 @@ impl Remote {
                     .filter(|slot| slot.tts_flags & pg_sys::TTS_FLAG_EMPTY as u16 == 0)
                 {
                     pg_sys::slot_getallattrs(slot.raw());
-                    rows.push(read(Row(slot)));
+                    rows.push(read(RemoteRow(slot)));
                 }
             });
         }
@@ -119,7 +119,7 @@ impl Remote {
     }
 }
 
-impl Row {
+impl RemoteRow {
     pub fn get<T: FromSql>(&self, column: usize) -> Option<T> {
         assert!(column < self.0.tts_nvalid as usize);
         let columns = self.0.at(|it| it.tts_tupleDescriptor).expect("a descriptor");

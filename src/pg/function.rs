@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use pgrx::pg_sys::{self, Datum, Oid};
 
 use super::node::{Node, Ptr};
-use super::sandbox::Outcome;
+use super::sandbox::PgResult;
 use super::types::{self, FromSql, SqlType, ToSql};
 use super::{catalog, version};
 
@@ -79,7 +79,7 @@ macro_rules! sql_function {
     ($($name:ident $position:literal),*) => {
         impl<F, R: ToSql + SqlType, $($name: Argument),*> SqlFunction<($($name,)*)> for F
         where
-            F: FnOnce($($name),*) -> Outcome<R>,
+            F: FnOnce($($name),*) -> PgResult<R>,
         {
             fn invoke(self, call: &Call) -> Datum {
                 call.check_types(&[$($name::TYPES),*], R::TYPES);
@@ -108,13 +108,13 @@ impl Call {
     }
 
     /// Runs a trigger for each row.
-    pub fn trigger(&self, body: fn(Ptr<pg_sys::TriggerData>) -> Outcome<pg_sys::HeapTuple>) -> Datum {
+    pub fn trigger(&self, body: fn(Ptr<pg_sys::TriggerData>) -> PgResult<pg_sys::HeapTuple>) -> Datum {
         let trigger = self.info.at(|it| it.context).and_then(Ptr::cast).expect("it is called as a trigger");
         body(trigger).unwrap_or_else(|fault| fault.raise()).into()
     }
 
     /// Runs an event trigger on its statement.
-    pub fn event_trigger(&self, body: fn(Node) -> Outcome<()>) -> Datum {
+    pub fn event_trigger(&self, body: fn(Node) -> PgResult<()>) -> Datum {
         let trigger = self.info.at(|it| it.context).and_then(Ptr::cast::<pg_sys::EventTriggerData>);
         if let Some(statement) = trigger.and_then(|it| it.at(|it| it.parsetree)) {
             body(statement).unwrap_or_else(|fault| fault.raise());
@@ -123,7 +123,7 @@ impl Call {
     }
 
     /// Runs a function of one text, which returns a set with columns of its own choosing.
-    pub fn records(&self, body: fn(&str, Ptr<pg_sys::ReturnSetInfo>) -> Outcome<()>) -> Datum {
+    pub fn records(&self, body: fn(&str, Ptr<pg_sys::ReturnSetInfo>) -> PgResult<()>) -> Datum {
         (|name: Option<String>| body(&name.unwrap_or_default(), self.result_info())).invoke(self)
     }
 

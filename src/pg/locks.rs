@@ -13,9 +13,9 @@ pub fn waiters() -> Vec<i32> {
         let event = (&raw const (*process).wait_event_info).read_volatile();
         let waits = kinds.iter().any(|kind| event == pg_sys::PG_WAIT_LOCK | kind);
         let flags = u32::from((&raw const (*process).statusFlags).read_volatile());
-        let is_chore =
+        let is_routine =
             flags & (pg_sys::PROC_IS_AUTOVACUUM | pg_sys::PROC_VACUUM_FOR_WRAPAROUND) == pg_sys::PROC_IS_AUTOVACUUM;
-        (waits && !is_chore).then(|| (&raw const (*process).pid).read_volatile())
+        (waits && !is_routine).then(|| (&raw const (*process).pid).read_volatile())
     };
     // SAFETY: set once, when the server starts.
     (0..unsafe { (*pg_sys::ProcGlobal).allProcCount } as usize).filter_map(waiting).collect()

@@ -134,7 +134,7 @@ pub fn notify(channel: &str) {
     unsafe { ffi::Async_Notify(text::encode(channel).as_ptr(), c"".as_ptr()) }
 }
 
-pub fn require_writable(function: &str) -> sandbox::Outcome<()> {
+pub fn require_writable(function: &str) -> sandbox::PgResult<()> {
     // SAFETY: reads a variable.
     if unsafe { pg_sys::XactReadOnly } {
         let place = if is_standby() { "on a standby" } else { "in a read-only transaction" };

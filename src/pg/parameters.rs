@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Datum, NodeTag, Oid};
-use traffic::{Parameter, Sample, Value};
+use traffic::{Parameter, ParameterValue, Sample};
 
 use super::datum::{self, Layout};
 use super::node::{Node, Ptr, make_list};
@@ -28,22 +28,22 @@ pub fn save(list: Ptr<pg_sys::ParamListInfoData>, mut room: usize) -> Vec<Parame
     (1..=list.numParams).filter_map(parameter).collect()
 }
 
-fn copy(given: pg_sys::ParamExternData, room: &mut usize) -> Value {
+fn copy(given: pg_sys::ParamExternData, room: &mut usize) -> ParameterValue {
     if given.isnull {
-        return Value::Null;
+        return ParameterValue::Null;
     }
     if !has_fixed_format(given.ptype) {
-        return Value::Omitted;
+        return ParameterValue::Omitted;
     }
     let layout = Layout::of(given.ptype);
     if layout.by_value {
-        return Value::ByValue(given.value.value() as u64);
+        return ParameterValue::ByValue(given.value.value() as u64);
     }
     // SAFETY: the value has the type that came with it, and lives as long as the statement.
     let value = unsafe { datum::Value::new(given.value, layout) };
-    let Some(left) = room.checked_sub(value.full_size()) else { return Value::Omitted };
+    let Some(left) = room.checked_sub(value.full_size()) else { return ParameterValue::Omitted };
     *room = left;
-    value.detached().map_or(Value::Omitted, |bytes| Value::ByReference(bytes.into()))
+    value.detached().map_or(ParameterValue::Omitted, |bytes| ParameterValue::ByReference(bytes.into()))
 }
 
 /// A row type can be altered, and bytes kept from before would then be misread.
@@ -117,9 +117,9 @@ fn restore(parameter: &Parameter) -> Option<pg_sys::ParamExternData> {
     let ptype = catalog::type_row(parameter.type_oid.into())?.oid;
     let layout = Layout::of(ptype);
     let value = match &parameter.value {
-        Value::Null => None,
-        Value::ByValue(word) if layout.by_value => Some(Datum::from(*word)),
-        Value::ByReference(bytes)
+        ParameterValue::Null => None,
+        ParameterValue::ByValue(word) if layout.by_value => Some(Datum::from(*word)),
+        ParameterValue::ByReference(bytes)
             if !layout.by_value && (layout.length < 0 || layout.length as usize == bytes.len()) =>
         {
             Some(super::node::allocate_array(bytes.iter().copied()).into())

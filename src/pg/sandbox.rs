@@ -12,7 +12,7 @@ use super::node::{Ptr, current_memory};
 use super::report::{self, Message};
 use super::{conflict, placeholder, version};
 
-pub type Outcome<T> = Result<T, Message>;
+pub type PgResult<T> = Result<T, Message>;
 
 /// Shorter than the default `deadlock_timeout`, so that in a lock cycle it is stis that gives way.
 const LOCK_TIMEOUT: &CStr = c"250ms";
@@ -40,7 +40,7 @@ const PARSER_SETTINGS: [&CStr; 8] = [
 ];
 
 /// Turns an error into a value. A cancel or a statement timeout still ends the caller.
-pub fn attempt<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+pub fn attempt<T>(work: impl FnOnce() -> PgResult<T>) -> PgResult<T> {
     // SAFETY: only this thread writes it.
     let (memory, owner) = (current_memory(), unsafe { pg_sys::CurrentResourceOwner });
     let (shield, lent) = (conflict::Shield::raise(), placeholder::count_lent());
@@ -72,7 +72,7 @@ pub fn attempt<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
 }
 
 /// As `attempt`, with the rights of `role` alone, read-only and security-restricted.
-pub fn as_role<T>(role: Oid, work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+pub fn as_role<T>(role: Oid, work: impl FnOnce() -> PgResult<T>) -> PgResult<T> {
     attempt(|| {
         add_restrictions(role, pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION);
         // SAFETY: the rollback restores it, and a subtransaction cannot turn it off.
@@ -83,7 +83,7 @@ pub fn as_role<T>(role: Oid, work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
 }
 
 /// As `as_role`, for SQL that stis wrote itself.
-pub fn neutral<T>(role: Oid, work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+pub fn neutral<T>(role: Oid, work: impl FnOnce() -> PgResult<T>) -> PgResult<T> {
     as_role(role, || {
         use_neutral_settings();
         work()

@@ -10,7 +10,7 @@ use pgrx::pg_sys::{self, Datum, Oid, TM_Result};
 
 use super::node::{self, Node, Ptr};
 use super::report::Message;
-use super::sandbox::Outcome;
+use super::sandbox::PgResult;
 use super::types::FromSql;
 use super::{catalog, table, text, version};
 
@@ -24,7 +24,7 @@ thread_local! {
 }
 
 /// After an error the abort closes it.
-struct Store(Ptr<pg_sys::RelationData>);
+struct MatViewStore(Ptr<pg_sys::RelationData>);
 
 /// A row that another transaction has changed meanwhile is passed over. So this runs `change` again, on what is there
 /// now, until none was. It must do no harm to run it twice.
@@ -44,10 +44,10 @@ pub fn skipping_locked_rows<T>(change: impl FnOnce() -> T) -> T {
 }
 
 /// The trigger on a view that has its store's columns and then `ctid`. Returns the row, unless it was passed over.
-pub fn change_row(trigger: Ptr<pg_sys::TriggerData>) -> Outcome<pg_sys::HeapTuple> {
+pub fn change_row(trigger: Ptr<pg_sys::TriggerData>) -> PgResult<pg_sys::HeapTuple> {
     let view = trigger.at(|it| it.tg_relation).expect("a trigger has a relation");
     let name = catalog::relation_name(view.rd_id).unwrap_or_default();
-    let store = Store::open(&format!("{name}_rows"), pg_sys::RowExclusiveLock)?;
+    let store = MatViewStore::open(&format!("{name}_rows"), pg_sys::RowExclusiveLock)?;
     let columns = view.at(|it| it.rd_att).expect("a descriptor");
     let (wanted, count) = (types(store.columns()).chain([pg_sys::TIDOID]), store.columns().natts as usize);
     assert!(types(columns).take(count + 1).eq(wanted), "the view does not match its store");
@@ -78,7 +78,7 @@ pub fn change_row(trigger: Ptr<pg_sys::TriggerData>) -> Outcome<pg_sys::HeapTupl
 }
 
 /// The trigger on `stis_dump`, which keeps no row itself.
-pub fn restore_row(trigger: Ptr<pg_sys::TriggerData>) -> Outcome<pg_sys::HeapTuple> {
+pub fn restore_row(trigger: Ptr<pg_sys::TriggerData>) -> PgResult<pg_sys::HeapTuple> {
     let columns = trigger.at(|it| it.tg_relation).and_then(|it| it.at(|it| it.rd_att)).expect("a descriptor");
     assert!(types(columns).eq([pg_sys::INT4OID, pg_sys::TEXTOID, pg_sys::TEXTOID]), "stis_dump has been altered");
     // SAFETY: the row has those types.
@@ -95,7 +95,7 @@ pub fn restore_row(trigger: Ptr<pg_sys::TriggerData>) -> Outcome<pg_sys::HeapTup
         }
         return Ok(null_mut());
     }
-    let store = Store::open(&name, pg_sys::RowExclusiveLock)?;
+    let store = MatViewStore::open(&name, pg_sys::RowExclusiveLock)?;
     store.require(pg_sys::ACL_INSERT)?;
     // SAFETY: the function returns a row of the store's type, or raises.
     unsafe {
@@ -112,8 +112,8 @@ pub fn restore_row(trigger: Ptr<pg_sys::TriggerData>) -> Outcome<pg_sys::HeapTup
 }
 
 /// Returns a store's rows from a function that may have any columns.
-pub fn return_rows(name: &str, result: Ptr<pg_sys::ReturnSetInfo>) -> Outcome<()> {
-    let store = Store::open(name, pg_sys::AccessShareLock)?;
+pub fn return_rows(name: &str, result: Ptr<pg_sys::ReturnSetInfo>) -> PgResult<()> {
+    let store = MatViewStore::open(name, pg_sys::AccessShareLock)?;
     store.require(pg_sys::ACL_SELECT)?;
     let (relation, memory) = (store.0.raw(), result.at(|it| it.econtext).expect("a context").ecxt_per_query_memory);
     // SAFETY: the steps of a function that returns its set at once, around a scan of the open relation.
@@ -203,7 +203,7 @@ pub fn is_view_of_store(name: Ptr<pg_sys::RangeVar>) -> bool {
 }
 
 /// A store's definition has its name, by which a restore fills it.
-pub fn refuse_new_name(statement: Node) -> Outcome<()> {
+pub fn refuse_new_name(statement: Node) -> PgResult<()> {
     let renamed = statement.cast::<pg_sys::RenameStmt>().and_then(|it| it.at(|it| it.relation));
     let moved = statement.cast::<pg_sys::AlterObjectSchemaStmt>().and_then(|it| it.at(|it| it.relation));
     let Some(row) = renamed.or(moved).and_then(|name| own_relation(name, pg_sys::RELKIND_MATVIEW)) else {
@@ -229,9 +229,9 @@ fn parse_name(name: &str) -> Ptr<pg_sys::RangeVar> {
     parsed.expect("it raises rather than return null")
 }
 
-impl Store {
+impl MatViewStore {
     /// `name` is quoted, with its schema.
-    fn open(name: &str, lock: u32) -> Outcome<Self> {
+    fn open(name: &str, lock: u32) -> PgResult<Self> {
         // SAFETY: finds and opens the relation, or raises. It is closed when this is dropped.
         let store = unsafe { Ptr::new(pg_sys::relation_openrv(parse_name(name).raw(), lock as _)) };
         let store = Self(store.expect("it raises rather than return null"));
@@ -249,7 +249,7 @@ impl Store {
         self.0.at(|it| it.rd_att).expect("a descriptor")
     }
 
-    fn require(&self, privilege: u32) -> Outcome<()> {
+    fn require(&self, privilege: u32) -> PgResult<()> {
         if catalog::has_privilege(self.0.rd_id, privilege) {
             return Ok(());
         }
@@ -274,7 +274,7 @@ impl Store {
     }
 
     /// Returns whether it is still there as it was.
-    fn lock_row(&self, place: pg_sys::ItemPointerData) -> Outcome<bool> {
+    fn lock_row(&self, place: pg_sys::ItemPointerData) -> PgResult<bool> {
         match table::lock_row(self.0, place, WAITS.get()) {
             TM_Result::TM_Ok => Ok(true),
             TM_Result::TM_Updated | TM_Result::TM_Deleted if super::has_fixed_snapshot() => Err(Message::new(
@@ -289,7 +289,7 @@ impl Store {
     }
 }
 
-impl Drop for Store {
+impl Drop for MatViewStore {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             // SAFETY: opened above, and not used again.

@@ -35,7 +35,7 @@ pub enum Access {
     WriteLatest,
 }
 
-pub struct Table {
+pub struct DirectTable {
     relation: Ptr<pg_sys::RelationData>,
     schema: &'static Schema,
     access: Access,
@@ -52,10 +52,10 @@ struct Indexes {
 
 /// Where a row was put. It may have moved since, and another may be there.
 #[derive(Clone, Copy)]
-pub struct Place(pg_sys::ItemPointerData);
+pub struct RowLocation(pg_sys::ItemPointerData);
 
 #[derive(Clone, Copy)]
-pub enum Test<'a> {
+pub enum ScanKey<'a> {
     Below(i64),
     AtMost(i64),
     Is(i64),
@@ -63,15 +63,15 @@ pub enum Test<'a> {
     AnyOf(&'a [i64]),
 }
 
-pub struct Scan<'a> {
+pub struct OrderedScan<'a> {
     descriptor: pg_sys::SysScanDesc,
-    table: &'a Table,
+    table: &'a DirectTable,
     direction: ScanDirection::Type,
-    row: Option<Row>,
+    row: Option<HeapRow>,
 }
 
 /// It points into a page that is kept pinned.
-pub struct Row {
+pub struct HeapRow {
     place: pg_sys::ItemPointerData,
     header: pg_sys::HeapTupleHeader,
     values: Values,
@@ -86,9 +86,9 @@ struct Values {
 }
 
 /// A column, counted from zero, and its value.
-pub type Cell<'a> = (usize, &'a dyn ToSql);
+pub type Assignment<'a> = (usize, &'a dyn ToSql);
 
-impl Table {
+impl DirectTable {
     /// `None` if it has been dropped.
     pub fn open(oid: Oid, schema: &'static Schema, access: Access) -> Option<Self> {
         // SAFETY: it is opened under a lock, and closed when this is dropped.
@@ -131,22 +131,22 @@ impl Table {
 
     /// `index` is a place in the schema, and each test is of one of its columns, in their order. It sees what this
     /// transaction wrote before the table's first scan.
-    pub fn scan<const N: usize>(&self, index: usize, tests: [(usize, Test); N]) -> Scan<'_> {
+    pub fn scan<const N: usize>(&self, index: usize, tests: [(usize, ScanKey); N]) -> OrderedScan<'_> {
         let mut keys = tests.map(|(column, test)| test.key(column));
         // SAFETY: the index is the table's, and the server copies the keys.
         let descriptor = unsafe {
             let (table, index) = (self.relation.raw(), self.indexes().scanned[index].raw());
             pg_sys::systable_beginscan_ordered(table, index, self.snapshot(), N as _, keys.as_mut_ptr())
         };
-        Scan { descriptor, table: self, direction: ScanDirection::ForwardScanDirection, row: None }
+        OrderedScan { descriptor, table: self, direction: ScanDirection::ForwardScanDirection, row: None }
     }
 
     /// Calls `visit` with the rows that are at these places.
-    pub fn fetch(&self, places: impl Iterator<Item = Place>, mut visit: impl FnMut(&Row)) {
+    pub fn fetch(&self, places: impl Iterator<Item = RowLocation>, mut visit: impl FnMut(&HeapRow)) {
         let table = self.relation.raw();
         // SAFETY: the table is open, and its lock keeps it from shrinking.
         let pages = unsafe { pg_sys::RelationGetNumberOfBlocksInFork(table, pg_sys::ForkNumber::MAIN_FORKNUM) };
-        for Place(place) in places.filter(|place| item_pointer_get_both(place.0).0 < pages) {
+        for RowLocation(place) in places.filter(|place| item_pointer_get_both(place.0).0 < pages) {
             let (mut tuple, mut buffer) = (pg_sys::HeapTupleData { t_self: place, ..Default::default() }, 0);
             // SAFETY: the page exists, and stays pinned while its row is in use.
             unsafe {
@@ -159,12 +159,12 @@ impl Table {
     }
 
     /// Other columns are NULL.
-    pub fn insert(&self, cells: &[Cell]) {
+    pub fn insert(&self, cells: &[Assignment]) {
         self.insert_all([self.prepare(cells)]);
     }
 
     /// A copy of the values, for `insert_all`.
-    pub fn prepare(&self, cells: &[Cell]) -> NewRow {
+    pub fn prepare(&self, cells: &[Assignment]) -> NewRow {
         self.form(Values::EMPTY.with(cells))
     }
 
@@ -199,7 +199,7 @@ impl Table {
     }
 
     /// Fails, and never waits, if anyone has locked or changed the row. The primary key stays.
-    pub fn try_update(&self, row: &Row, cells: &[Cell]) -> Option<Place> {
+    pub fn try_update(&self, row: &HeapRow, cells: &[Assignment]) -> Option<RowLocation> {
         // Such a server asserts that an update never gives up on a row, so there the row is locked first.
         static HAS_ASSERTIONS: LazyLock<bool> = LazyLock::new(|| sandbox::setting(c"debug_assertions") == "on");
         if *HAS_ASSERTIONS && !self.try_lock(row) {
@@ -216,11 +216,11 @@ impl Table {
         if !is_heap_only {
             self.enter(&new, new.0.t_self, true);
         }
-        Some(Place(new.0.t_self))
+        Some(RowLocation(new.0.t_self))
     }
 
     /// As `try_update`, but says only whether it could.
-    pub fn try_delete(&self, row: &Row) -> bool {
+    pub fn try_delete(&self, row: &HeapRow) -> bool {
         let delete = |waits| {
             let (mut place, mut failure) = (row.place, Default::default());
             // SAFETY: the row is one of the table's.
@@ -236,7 +236,7 @@ impl Table {
         }
     }
 
-    fn try_lock(&self, row: &Row) -> bool {
+    fn try_lock(&self, row: &HeapRow) -> bool {
         lock_row(self.relation, row.place, false) == TM_Result::TM_Ok
     }
 
@@ -250,19 +250,19 @@ impl Table {
 
     /// # Safety
     /// It is of the table's type, and outlives the result.
-    unsafe fn row(&self, tuple: pg_sys::HeapTuple) -> Row {
+    unsafe fn row(&self, tuple: pg_sys::HeapTuple) -> HeapRow {
         let Values { mut data, mut nulls } = Values::EMPTY;
         // SAFETY: the caller's, and the arrays are as long as the schema.
         unsafe {
             pg_sys::heap_deform_tuple(tuple, self.relation.rd_att, data.as_mut_ptr(), nulls.as_mut_ptr());
-            Row { place: (*tuple).t_self, header: (*tuple).t_data, values: Values { data, nulls } }
+            HeapRow { place: (*tuple).t_self, header: (*tuple).t_data, values: Values { data, nulls } }
         }
     }
 
     /// In every index.
     fn enter(&self, row: &NewRow, mut place: pg_sys::ItemPointerData, is_update: bool) {
         // SAFETY: `form` made it.
-        let (Indexes { all, scanned }, Row { values, .. }) = (self.indexes(), unsafe { self.row(row.0.raw()) });
+        let (Indexes { all, scanned }, HeapRow { values, .. }) = (self.indexes(), unsafe { self.row(row.0.raw()) });
         for &index in all.iter().filter(|&&index| description(index).indisready) {
             let Values { mut data, mut nulls } = Values::EMPTY;
             for (key, column) in columns(index).enumerate() {
@@ -303,7 +303,7 @@ impl Table {
     }
 }
 
-impl Drop for Table {
+impl Drop for DirectTable {
     fn drop(&mut self) {
         if std::thread::panicking() {
             return;
@@ -382,7 +382,7 @@ pub(super) fn is_plain(index: Ptr<pg_sys::RelationData>) -> bool {
         && unsafe { pg_sys::RelationGetIndexPredicate(index.raw()) }.is_null()
 }
 
-impl Test<'_> {
+impl ScanKey<'_> {
     fn key(self, column: usize) -> pg_sys::ScanKeyData {
         let (strategy, function, value) = match self {
             Self::Below(value) => (pg_sys::BTLessStrategyNumber, pg_sys::F_INT8LT, value.into()),
@@ -403,14 +403,14 @@ impl Test<'_> {
     }
 }
 
-impl Scan<'_> {
+impl OrderedScan<'_> {
     pub fn backwards(mut self) -> Self {
         self.direction = ScanDirection::BackwardScanDirection;
         self
     }
 
     /// Not to be called again once it has found nothing.
-    pub fn advance(&mut self) -> Option<&Row> {
+    pub fn advance(&mut self) -> Option<&HeapRow> {
         super::check_for_interrupts();
         // SAFETY: the scan is open, and keeps its row until it moves.
         self.row = unsafe {
@@ -421,17 +421,17 @@ impl Scan<'_> {
     }
 
     /// The one that it stands on.
-    pub fn row(&self) -> Option<&Row> {
+    pub fn row(&self) -> Option<&HeapRow> {
         self.row.as_ref()
     }
 
     /// What `read` makes of each row. The result must not point into it.
-    pub fn map<T>(mut self, mut read: impl FnMut(&Row) -> T) -> impl Iterator<Item = T> {
+    pub fn map<T>(mut self, mut read: impl FnMut(&HeapRow) -> T) -> impl Iterator<Item = T> {
         std::iter::from_fn(move || self.advance().map(&mut read)).fuse()
     }
 }
 
-impl Drop for Scan<'_> {
+impl Drop for OrderedScan<'_> {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             // SAFETY: the scan is open, and not used again.
@@ -440,7 +440,7 @@ impl Drop for Scan<'_> {
     }
 }
 
-impl Row {
+impl HeapRow {
     /// `T` goes with the schema's type for the column.
     pub fn get<T: FromSql>(&self, column: usize) -> Option<T> {
         // SAFETY: as above.
@@ -457,7 +457,7 @@ impl Row {
 impl Values {
     const EMPTY: Self = Self { data: [Datum::null(); MOST_COLUMNS], nulls: [true; MOST_COLUMNS] };
 
-    fn with(mut self, cells: &[Cell]) -> Self {
+    fn with(mut self, cells: &[Assignment]) -> Self {
         for &(column, value) in cells {
             let datum = value.to_sql();
             (self.data[column], self.nulls[column]) = (datum.unwrap_or(Datum::null()), datum.is_none());

@@ -9,7 +9,7 @@ use pgrx::pg_sys;
 
 use super::node::{Items, Memory, Ptr, current_memory};
 use super::report::Message;
-use super::sandbox::Outcome;
+use super::sandbox::PgResult;
 use super::{process, text, version};
 
 /// Commits, unless `work` raises.
@@ -37,7 +37,7 @@ fn without_snapshot<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Turns any error into a value, a cancel included, and ends the transaction that it broke.
-pub fn catching<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+pub fn catching<T>(work: impl FnOnce() -> PgResult<T>) -> PgResult<T> {
     let memory = current_memory();
     let recover = |caught| {
         // SAFETY: the context outlives transactions.
@@ -55,7 +55,7 @@ pub fn catching<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
 /// One utility statement, as a client would send it. SPI refuses those that commit on the way, as CONCURRENTLY does.
 ///
 /// Event triggers do not fire: one that writes makes a concurrent drop impossible.
-pub fn run_alone(sql: &str) -> Outcome<()> {
+pub fn run_alone(sql: &str) -> PgResult<()> {
     process::show_activity(sql);
     process::pin(c"session_replication_role", c"replica");
     let outcome = catching(|| {

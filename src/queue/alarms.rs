@@ -4,7 +4,7 @@
 use std::sync::LazyLock;
 
 use pgrx::pg_sys::Oid;
-use schedule::{Item, Lane};
+use schedule::{Item, PriorityClass};
 
 use super::counts::Count;
 use super::pending;
@@ -19,7 +19,7 @@ pub fn count(table: Oid) -> Option<u64> {
 
 /// This transaction has made the item wait.
 pub fn note(table: Oid, item: Item) {
-    if item.shelf.lane() == Lane::ALARMS {
+    if item.bucket.priority_class() == PriorityClass::ALARMS {
         pending::update(table, |it| it.has_new_alarm = true);
     }
 }

@@ -13,8 +13,8 @@ use super::grants;
 use super::row::SCHEMA;
 use crate::capture::Pause;
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
-use crate::pg::table::{Access, Table};
+use crate::pg::sandbox::{self, PgResult};
+use crate::pg::table::{Access, DirectTable};
 use crate::pg::{self, catalog, locks, spi, text};
 
 pub const CHANNELS: &CStr = c"stis_channel";
@@ -40,10 +40,10 @@ pub enum Right {
     Manage,
 }
 
-pub struct Channel(Table);
+pub struct Channel(DirectTable);
 
 impl Name {
-    pub fn new(name: Option<String>) -> Outcome<Self> {
+    pub fn new(name: Option<String>) -> PgResult<Self> {
         let name = name.unwrap_or_default().trim_ascii().to_ascii_lowercase();
         let fault = match text::encode(&name).count_bytes() {
             1..=LONGEST_NAME => return Ok(Self(name)),
@@ -59,13 +59,13 @@ impl Name {
         catalog::relation_named(CHANNELS, &text::encode(&self.0))
     }
 
-    pub fn require(&self) -> Outcome<Oid> {
+    pub fn require(&self) -> PgResult<Oid> {
         let fault = || Message::new(ERRCODE_UNDEFINED_OBJECT, format!("channel \"{}\" does not exist", self.0));
         self.find().ok_or_else(|| fault().hint("The view stis_queue lists the channels."))
     }
 
     /// A second maker waits for the first one's transaction, and then finds its table.
-    fn make(&self) -> Outcome<Oid> {
+    fn make(&self) -> PgResult<Oid> {
         let _pause = Pause::new();
         self.require_right_to_make()?;
         locks::claim_name(&self.0);
@@ -126,7 +126,7 @@ impl Name {
         Ok(made)
     }
 
-    fn require_right_to_make(&self) -> Outcome<()> {
+    fn require_right_to_make(&self) -> PgResult<()> {
         let sql = "SELECT has_schema_privilege('stis_channel', 'CREATE')";
         if sandbox::neutral(pg::current_role(), || Ok(spi::single(sql, &[])))? == Some(true) {
             return Ok(());
@@ -151,7 +151,7 @@ impl Right {
         }
     }
 
-    pub fn require(self, table: Oid) -> Outcome<()> {
+    pub fn require(self, table: Oid) -> PgResult<()> {
         // One that has just been dropped is for the caller to notice.
         if self.is_held(table) || catalog::relation(table).is_none() {
             return Ok(());
@@ -170,15 +170,15 @@ impl Right {
 impl Channel {
     /// `None` if it has been dropped. It checks no rights.
     pub fn open(table: Oid, access: Access) -> Option<Self> {
-        Table::open(table, &SCHEMA, access).map(Self)
+        DirectTable::open(table, &SCHEMA, access).map(Self)
     }
 
     /// For going through many: it keeps no lock or memory, and one that is locked or altered is only a value.
-    pub fn glance<T>(table: Oid, read: impl FnOnce(&Self) -> T) -> Outcome<Option<T>> {
+    pub fn glance<T>(table: Oid, read: impl FnOnce(&Self) -> T) -> PgResult<Option<T>> {
         sandbox::as_role(pg::current_role(), || Ok(Self::open(table, Access::Read).map(|channel| read(&channel))))
     }
 
-    pub fn find_or_make(name: &Name, right: Right, access: Access) -> Outcome<Self> {
+    pub fn find_or_make(name: &Name, right: Right, access: Access) -> PgResult<Self> {
         loop {
             let table = name.find().map_or_else(|| name.make(), Ok)?;
             right.require(table)?;
@@ -188,7 +188,7 @@ impl Channel {
         }
     }
 
-    pub fn drop_named(name: &Name) -> Outcome<()> {
+    pub fn drop_named(name: &Name) -> PgResult<()> {
         let table = name.require()?;
         Right::Manage.require(table)?;
         locks::keep_everyone_out_of(table);
@@ -209,9 +209,9 @@ fn kind_of(channel: Oid) -> &'static str {
 }
 
 impl Deref for Channel {
-    type Target = Table;
+    type Target = DirectTable;
 
-    fn deref(&self) -> &Table {
+    fn deref(&self) -> &DirectTable {
         &self.0
     }
 }
@@ -243,7 +243,7 @@ pub fn name_of(table: Oid) -> String {
 }
 
 /// By name.
-pub fn all() -> Outcome<Vec<Oid>> {
+pub fn all() -> PgResult<Vec<Oid>> {
     sandbox::neutral(pg::current_role(), || {
         sandbox::see_latest_commits();
         Ok(spi::map(ALL, &[], |row| row.get(0)))

@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::channel::Channel;
 use super::row::*;
-use crate::pg::table::Test;
+use crate::pg::table::ScanKey;
 use crate::pg::{catalog, sequence};
 
 /// A row that was put in by hand must not use up the ids of every channel.
@@ -25,7 +25,7 @@ pub fn reserve(channel: &Channel, count: usize) -> Range<i64> {
     }
     // A channel that was copied from another database can be ahead of the sequence.
     let next = sequence::reserve(sequence, 0, 1).start;
-    let ids = |from, to| channel.scan(BY_ID, [(ID, Test::AtLeast(from)), (ID, Test::AtMost(to))]);
+    let ids = |from, to| channel.scan(BY_ID, [(ID, ScanKey::AtLeast(from)), (ID, ScanKey::AtMost(to))]);
     let ends = [ids(next, HIGHEST_COPIED).backwards(), ids(-HIGHEST_COPIED, -next)];
     let highest = ends.into_iter().filter_map(|scan| scan.map(|row| row.item().id.abs()).next()).max();
     let reserved = sequence::reserve(sequence, count, highest.unwrap_or(0) + 1);

@@ -1,9 +1,10 @@
 //! The transfer queue. Each channel is a table, so its items commit, survive a crash and are dumped as any rows are.
 
 mod alarms;
+mod buckets;
 mod channel;
+mod consumer;
 mod counts;
-mod desk;
 pub mod grants;
 mod ids;
 pub mod journal;
@@ -12,12 +13,11 @@ pub mod policy;
 pub mod receipts;
 mod row;
 pub mod sending;
-mod shelves;
 pub mod status;
 mod wake;
 
 pub use channel::{Channel, Name, Right, hand_over_channels, is_channel};
-pub use desk::{Handed, Wish, take};
+pub use consumer::{DequeueOptions, LeasedItem, take};
 
 pub fn reserve_shared_memory() {
     journal::reserve_shared_memory();

@@ -5,35 +5,35 @@ use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_sys::Oid;
 use schedule::journal::Delivery;
 use schedule::training::{LEAST_DELIVERIES, MOST_DELIVERIES, Recording};
-use schedule::{Model, Order};
+use schedule::{ChannelModel, DispatchOrder};
 use traffic::Microseconds;
 
 use super::channel::Channel;
 use super::row::*;
-use super::{desk, ids, journal};
+use super::{consumer, ids, journal};
 use crate::pg::report::Message;
-use crate::pg::sandbox::Outcome;
-use crate::pg::table::{Access, Row, Scan, Test};
+use crate::pg::sandbox::PgResult;
+use crate::pg::table::{Access, HeapRow, OrderedScan, ScanKey};
 use crate::pg::types::{Blob, Bytes};
 use crate::trainer;
 use crate::{pg, settings};
 
 /// The newest first.
-fn rows(channel: &Channel) -> Scan<'_> {
-    channel.scan(BY_SHELF, [(SHELF, Test::Is(MODEL.0))])
+fn rows(channel: &Channel) -> OrderedScan<'_> {
+    channel.scan(BY_BUCKET, [(BUCKET, ScanKey::Is(MODEL.0))])
 }
 
-fn read(row: &Row) -> Option<Model> {
-    Model::from_bytes(&row.get::<Bytes>(PAYLOAD)?.0).ok()
+fn read(row: &HeapRow) -> Option<ChannelModel> {
+    ChannelModel::from_bytes(&row.get::<Bytes>(PAYLOAD)?.0).ok()
 }
 
 /// One that cannot be read counts as none.
-pub fn load(channel: &Channel) -> Option<Model> {
+pub fn load(channel: &Channel) -> Option<ChannelModel> {
     rows(channel).advance().and_then(read)
 }
 
 /// Reads the model only if its row is not the known one.
-pub(super) fn refresh(channel: &Channel, known: &mut Option<i64>, order: &mut Order) {
+pub(super) fn refresh(channel: &Channel, known: &mut Option<i64>, order: &mut DispatchOrder) {
     let mut rows = rows(channel);
     let row = rows.advance();
     if std::mem::replace(known, row.map(|row| row.item().id)) != *known {
@@ -42,7 +42,7 @@ pub(super) fn refresh(channel: &Channel, known: &mut Option<i64>, order: &mut Or
 }
 
 /// Trains now, and waits.
-pub fn train(table: Oid) -> Outcome<(Model, usize)> {
+pub fn train(table: Oid) -> PgResult<(ChannelModel, usize)> {
     let deliveries = journal::by_channel().remove(&table).unwrap_or_default();
     let count = deliveries.len().min(MOST_DELIVERIES);
     if count < LEAST_DELIVERIES {
@@ -54,20 +54,20 @@ pub fn train(table: Oid) -> Outcome<(Model, usize)> {
 }
 
 /// `deliveries` has the newest first.
-pub fn job(table: Oid, mut deliveries: Vec<Delivery>) -> Outcome<Job> {
+pub fn job(table: Oid, mut deliveries: Vec<Delivery>) -> PgResult<Job> {
     deliveries.truncate(MOST_DELIVERIES);
     let recording = Recording { deliveries, max_wait: settings::max_wait().as_micros() as Microseconds };
     Ok(Job::new(Subject::Channel(table.to_u32()), &recording, Vec::new(), settings::device(), trainer::seed()?))
 }
 
 /// Unless the channel is gone.
-pub fn store(table: Oid, trained: &Checkpoint) -> Outcome<Model> {
-    let model = Model::from_bytes(&trained.state).map_err(trainer::unusable)?;
+pub fn store(table: Oid, trained: &Checkpoint) -> PgResult<ChannelModel> {
+    let model = ChannelModel::from_bytes(&trained.state).map_err(trainer::unusable)?;
     if let Some(channel) = Channel::open(table, Access::WriteLatest) {
         rows(&channel).map(|row| channel.try_delete(row)).for_each(drop);
         let (id, payload) = (-ids::reserve(&channel, 1).start, Blob::new(&trained.state));
-        channel.insert(&[(ID, &id), (SHELF, &MODEL.0), (SENT_AT, &pg::clock()), (PAYLOAD, &payload)]);
-        desk::outdate(table);
+        channel.insert(&[(ID, &id), (BUCKET, &MODEL.0), (SENT_AT, &pg::clock()), (PAYLOAD, &payload)]);
+        consumer::outdate(table);
     }
     Ok(model)
 }

@@ -11,11 +11,11 @@ use traffic::Microseconds;
 
 use super::channel::{self, Channel, Name, Right};
 use super::row::*;
-use super::{alarms, desk, journal, wake};
+use super::{alarms, consumer, journal, wake};
 use crate::pg;
 use crate::pg::report::Message;
-use crate::pg::sandbox::Outcome;
-use crate::pg::table::{self, Access, Place, Row, Test};
+use crate::pg::sandbox::PgResult;
+use crate::pg::table::{self, Access, HeapRow, RowLocation, ScanKey};
 
 const MOST_EXPECTED: usize = 20_000;
 
@@ -23,10 +23,10 @@ thread_local! {
     /// A batch crosses the link item by item, so each one's time on it starts no sooner than this.
     static LAST_ACK: Cell<Microseconds> = const { Cell::new(0) };
     /// The channel and the place of each item that this session has leased, which spares its receipt the index.
-    static EXPECTED: RefCell<FxHashMap<i64, (Oid, Place)>> = RefCell::default();
+    static EXPECTED: RefCell<FxHashMap<i64, (Oid, RowLocation)>> = RefCell::default();
 }
 
-pub(super) fn expect(id: i64, table: Oid, place: Place) {
+pub(super) fn expect(id: i64, table: Oid, place: RowLocation) {
     EXPECTED.with_borrow_mut(|expected| {
         if expected.len() >= MOST_EXPECTED {
             expected.clear();
@@ -36,12 +36,12 @@ pub(super) fn expect(id: i64, table: Oid, place: Place) {
 }
 
 /// Returns how many it ended, or moved on by a piece.
-pub fn acknowledge(ids: &[i64], upto: Option<u32>, name: Option<&Name>) -> Outcome<usize> {
+pub fn acknowledge(ids: &[i64], upto: Option<u32>, name: Option<&Name>) -> PgResult<usize> {
     let now = pg::clock();
     let last_ack = LAST_ACK.replace(now);
     for_each_taken(ids, name, |channel, row| {
-        let (Item { id, shelf, sent_at }, (start, size)) = (row.item(), row.extent());
-        if shelf == SET_ASIDE && upto.is_none() {
+        let (Item { id, bucket, sent_at }, (start, size)) = (row.item(), row.extent());
+        if bucket == SET_ASIDE && upto.is_none() {
             return channel.try_delete(row);
         }
         let end = row.piece_bytes().map_or(size, |bytes| size.min(start.saturating_add(bytes)));
@@ -71,9 +71,9 @@ pub fn acknowledge(ids: &[i64], upto: Option<u32>, name: Option<&Name>) -> Outco
 }
 
 /// Ends a lease, or gives an item that was set aside new tries.
-pub fn retry(id: i64, name: Option<&Name>) -> Outcome<bool> {
-    let again = |channel: &Channel, row: &Row| {
-        let ((start, size), tries) = (row.extent(), if row.item().shelf == SET_ASIDE { 0 } else { row.tries() });
+pub fn retry(id: i64, name: Option<&Name>) -> PgResult<bool> {
+    let again = |channel: &Channel, row: &HeapRow| {
+        let ((start, size), tries) = (row.extent(), if row.item().bucket == SET_ASIDE { 0 } else { row.tries() });
         let is_back = put_back(channel, row, size - start, tries, &[]);
         if is_back {
             wake::at_commit(channel.oid(), wake::ALWAYS);
@@ -83,12 +83,12 @@ pub fn retry(id: i64, name: Option<&Name>) -> Outcome<bool> {
     Ok(for_each_taken(&[id], name, again)? > 0)
 }
 
-fn put_back(channel: &Channel, row: &Row, bytes_left: u32, tries: u32, others: &[table::Cell]) -> bool {
-    let (item, tries) = (Item { shelf: row.lane().shelf_for(bytes_left), ..row.item() }, tries as i32);
-    let own: [table::Cell; 3] = [(SHELF, &item.shelf.0), (LEASED_UNTIL, &None::<i64>), (TRIES, &tries)];
+fn put_back(channel: &Channel, row: &HeapRow, bytes_left: u32, tries: u32, others: &[table::Assignment]) -> bool {
+    let (item, tries) = (Item { bucket: row.priority_class().bucket_for(bytes_left), ..row.item() }, tries as i32);
+    let own: [table::Assignment; 3] = [(BUCKET, &item.bucket.0), (LEASED_UNTIL, &None::<i64>), (TRIES, &tries)];
     let is_back = channel.try_update(row, &[&own, others].concat()).is_some();
     if is_back {
-        desk::note(channel.oid(), item);
+        consumer::note(channel.oid(), item);
     }
     is_back
 }
@@ -98,7 +98,7 @@ fn seconds_between(from: Microseconds, to: Microseconds) -> f64 {
 }
 
 /// Counts those for which `act` holds. Without a name it looks in every channel that the caller may take from.
-fn for_each_taken(ids: &[i64], name: Option<&Name>, act: impl FnMut(&Channel, &Row) -> bool) -> Outcome<usize> {
+fn for_each_taken(ids: &[i64], name: Option<&Name>, act: impl FnMut(&Channel, &HeapRow) -> bool) -> PgResult<usize> {
     let missing = ids.iter().copied().filter(|&id| id > 0).sorted().dedup().collect_vec();
     let (mut search, named) = (Search { missing, count: 0, act }, name.and_then(Name::find));
     named.into_iter().try_for_each(|table| Right::Take.require(table))?;
@@ -107,14 +107,14 @@ fn for_each_taken(ids: &[i64], name: Option<&Name>, act: impl FnMut(&Channel, &R
     for run in expected.chunk_by(|a, b| a.0 == b.0).filter(|run| may_look_in(&run[0].0)) {
         search.look(run[0].0, Some(run));
     }
-    let known = std::iter::once_with(desk::known_channels).flatten().map(Ok);
+    let known = std::iter::once_with(consumer::known_channels).flatten().map(Ok);
     let mut tables = named.map(Ok).into_iter().chain(known).chain(std::iter::once_with(channel::all).flatten_ok());
     let mut tables = tables.by_ref().take(name.map_or(usize::MAX, |_| named.iter().len()));
     while !search.missing.is_empty()
         && let Some(table) = tables.next().transpose()?
     {
         if may_look_in(&table) && search.has_any_in(table) {
-            desk::remember(table);
+            consumer::remember(table);
             search.look(table, None);
         }
     }
@@ -128,27 +128,28 @@ struct Search<F> {
     act: F,
 }
 
-impl<F: FnMut(&Channel, &Row) -> bool> Search<F> {
+impl<F: FnMut(&Channel, &HeapRow) -> bool> Search<F> {
     /// At these places, or else by the index.
-    fn look(&mut self, table: Oid, places: Option<&[(Oid, Place)]>) {
+    fn look(&mut self, table: Oid, places: Option<&[(Oid, RowLocation)]>) {
         let Some(channel) = Channel::open(table, Access::Write) else { return };
         alarms::before_taking(table);
         let mut is_found = vec![false; self.missing.len()];
-        let visit = |row: &Row| {
+        let visit = |row: &HeapRow| {
             if self.missing.binary_search(&row.item().id).is_ok_and(|at| !std::mem::replace(&mut is_found[at], true)) {
                 self.count += usize::from(row.tries() > 0 && (self.act)(&channel, row));
             }
         };
         match places {
             Some(places) => channel.fetch(places.iter().map(|it| it.1), visit),
-            None => channel.scan(BY_ID, [(ID, Test::AnyOf(&self.missing))]).map(visit).for_each(drop),
+            None => channel.scan(BY_ID, [(ID, ScanKey::AnyOf(&self.missing))]).map(visit).for_each(drop),
         }
         let mut is_found = is_found.into_iter();
         self.missing.retain(|_| is_found.next() == Some(false));
     }
 
     fn has_any_in(&self, table: Oid) -> bool {
-        let has_any = |channel: &Channel| channel.scan(BY_ID, [(ID, Test::AnyOf(&self.missing))]).advance().is_some();
+        let has_any =
+            |channel: &Channel| channel.scan(BY_ID, [(ID, ScanKey::AnyOf(&self.missing))]).advance().is_some();
         Channel::glance(table, has_any).is_ok_and(|found| found == Some(true))
     }
 }

@@ -3,14 +3,14 @@
 //! This is a stored format: a change needs a step in the extension's upgrade script.
 
 use pgrx::pg_sys::{BYTEAOID, FLOAT8OID, INT4OID, INT8OID, TEXTOID, TIMESTAMPTZOID};
-use schedule::{Interest, Item, Lane, Level, Shelf};
+use schedule::{Interest, Item, Level, PriorityClass, SizeBucket};
 use traffic::Microseconds;
 
-use crate::pg::table::{Row, Schema};
+use crate::pg::table::{HeapRow, Schema};
 use crate::pg::types::Blob;
 
 pub const ID: usize = 0;
-pub const SHELF: usize = 1;
+pub const BUCKET: usize = 1;
 pub const SENT_AT: usize = 2;
 pub const LEASED_AT: usize = 3;
 pub const LEASED_UNTIL: usize = 4;
@@ -24,7 +24,7 @@ pub const CLASS: usize = 11;
 pub const PAYLOAD: usize = 12;
 
 pub const BY_ID: usize = 0;
-pub const BY_SHELF: usize = 1;
+pub const BY_BUCKET: usize = 1;
 
 /// As `stis_internal.stis_channel_template` declares it.
 pub static SCHEMA: Schema = Schema {
@@ -43,25 +43,25 @@ pub static SCHEMA: Schema = Schema {
         TEXTOID,
         BYTEAOID,
     ],
-    indexes: &[&[ID], &[SHELF, ID]],
+    indexes: &[&[ID], &[BUCKET, ID]],
     altered: super::channel::altered,
 };
 
-/// These lie before every lane.
-pub const SET_ASIDE: Shelf = Shelf(0);
-pub const MODEL: Shelf = Shelf(1);
+/// These lie before every priority class.
+pub const SET_ASIDE: SizeBucket = SizeBucket(0);
+pub const MODEL: SizeBucket = SizeBucket(1);
 
-pub fn shelf_of_accesses(lane: Lane) -> Shelf {
-    Shelf(-lane.first_shelf().0)
+pub fn bucket_of_accesses(priority_class: PriorityClass) -> SizeBucket {
+    SizeBucket(-priority_class.first_bucket().0)
 }
 
 /// Whoever may send can also insert any values by hand, so none is trusted.
 pub trait Stored {
-    fn row(&self) -> &Row;
+    fn row(&self) -> &HeapRow;
 
     fn item(&self) -> Item {
-        let [id, shelf, sent_at] = [ID, SHELF, SENT_AT].map(|column| self.row().get(column).unwrap_or(0));
-        Item { id, shelf: Shelf(shelf), sent_at }
+        let [id, bucket, sent_at] = [ID, BUCKET, SENT_AT].map(|column| self.row().get(column).unwrap_or(0));
+        Item { id, bucket: SizeBucket(bucket), sent_at }
     }
 
     fn payload(&self) -> Blob {
@@ -90,11 +90,11 @@ pub trait Stored {
     }
 
     /// Where it waits when it is not leased.
-    fn lane(&self) -> Lane {
+    fn priority_class(&self) -> PriorityClass {
         match self.level() {
-            Level::ALARM => Lane::ALARMS,
-            Level::REQUESTED => Lane::REQUESTED,
-            _ => Lane::of_class(&self.row().get::<String>(CLASS).unwrap_or_default()),
+            Level::ALARM => PriorityClass::ALARMS,
+            Level::REQUESTED => PriorityClass::REQUESTED,
+            _ => PriorityClass::of_class(&self.row().get::<String>(CLASS).unwrap_or_default()),
         }
     }
 
@@ -103,12 +103,15 @@ pub trait Stored {
     }
 
     fn is_free(&self, now: Microseconds) -> bool {
-        self.item().id > 0 && self.item().shelf >= Lane::ALARMS.first_shelf() && !self.is_leased(now)
+        self.item().id > 0 && self.item().bucket >= PriorityClass::ALARMS.first_bucket() && !self.is_leased(now)
     }
 
-    fn interest(&self) -> (Lane, Interest) {
+    fn interest(&self) -> (PriorityClass, Interest) {
         let accesses = self.row().get::<f64>(ACCESSES).filter(|it| it.is_finite()).unwrap_or(0.0);
-        (Shelf(self.item().shelf.0.saturating_neg()).lane(), Interest { accesses, last_at: self.item().sent_at })
+        (
+            SizeBucket(self.item().bucket.0.saturating_neg()).priority_class(),
+            Interest { accesses, last_at: self.item().sent_at },
+        )
     }
 
     fn count(&self, column: usize) -> u32 {
@@ -116,8 +119,8 @@ pub trait Stored {
     }
 }
 
-impl Stored for Row {
-    fn row(&self) -> &Row {
+impl Stored for HeapRow {
+    fn row(&self) -> &HeapRow {
         self
     }
 }

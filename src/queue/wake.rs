@@ -14,7 +14,7 @@ use super::channel::{self, Channel};
 use super::counts::Count;
 use super::pending;
 use super::row::*;
-use crate::pg::table::{Access, Test};
+use crate::pg::table::{Access, ScanKey};
 use crate::pg::{self, locks};
 
 /// No item comes before this id.
@@ -70,7 +70,7 @@ fn has_backlog(table: Oid, before: i64) -> bool {
 /// Only an item that no consumer has touched is sure to have woken them.
 fn finds_backlog(table: Oid, before: i64) -> bool {
     Channel::open(table, Access::WriteLatest).is_some_and(|channel| {
-        let earlier = channel.scan(BY_ID, [(ID, Test::Below(before))]).backwards();
+        let earlier = channel.scan(BY_ID, [(ID, ScanKey::Below(before))]).backwards();
         earlier
             .map(|row| row.is_untouched() && row.get::<i64>(LEASED_AT).is_none() && row.is_free(0))
             .take(LOOK_BACK)

@@ -11,7 +11,7 @@ use super::{Hazard, operand, stored};
 use crate::pg::classes::{self, Class, Classes};
 use crate::pg::node::{Memory, Node, Ptr};
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::support::{self, ClassOptions};
 use crate::pg::{catalog, parser, spi, text};
 
@@ -55,7 +55,7 @@ pub struct Options {
 
 impl Definition {
     /// For use inside a sandbox, whose settings it leaves neutral. With `table`, the name in the text is not looked up.
-    pub fn resolve(sql: &str, table: Option<Oid>, classes: &Classes, memory: &Memory) -> Outcome<Self> {
+    pub fn resolve(sql: &str, table: Option<Oid>, classes: &Classes, memory: &Memory) -> PgResult<Self> {
         let sql = text::encode(sql);
         let parsed = parser::parse(&sql, pg_sys::RawParseMode::RAW_PARSE_DEFAULT).exactly_one().ok();
         let parsed = parsed.and_then(|raw| raw.at(|it| it.stmt)?.cast::<pg_sys::IndexStmt>());
@@ -70,7 +70,7 @@ impl Definition {
             keys.chain(statement.list(|it| it.indexIncludingParams).of_type().map(|element| (element, false)));
         let resolver = Resolver { table, method, routine, classes, memory };
         let mut columns =
-            elements.map(|(element, is_key)| resolver.column(element, is_key)).collect::<Outcome<Vec<_>>>()?;
+            elements.map(|(element, is_key)| resolver.column(element, is_key)).collect::<PgResult<Vec<_>>>()?;
         let predicate =
             statement.at(|it| it.whereClause).map(|clause| conjuncts(clause, memory)).transpose()?.unwrap_or_default();
         let options = options(statement, routine, &columns, method);
@@ -89,13 +89,13 @@ impl Definition {
 
     /// That of an existing index. As for `resolve`, and the sandbox must be neutral and the table owner's: resolving
     /// folds constants, which runs functions that the owner chose.
-    pub fn of_index(index: Oid, table: Oid, classes: &Classes, memory: &Memory) -> Outcome<Self> {
+    pub fn of_index(index: Oid, table: Oid, classes: &Classes, memory: &Memory) -> PgResult<Self> {
         let sql: Option<String> = spi::single("SELECT pg_get_indexdef($1)", &[&index]);
         Self::resolve(&sql.unwrap_or_default(), Some(table), classes, memory)
     }
 
     /// As for `resolve`.
-    pub fn of(index: &Index, table: Oid, classes: &Classes, memory: &Memory) -> Outcome<Self> {
+    pub fn of(index: &Index, table: Oid, classes: &Classes, memory: &Memory) -> PgResult<Self> {
         Self::resolve(&format!("CREATE INDEX ON candidate {}", index.definition()), Some(table), classes, memory)
     }
 
@@ -127,7 +127,7 @@ impl Column {
     }
 }
 
-fn lock_table(statement: Ptr<pg_sys::IndexStmt>, known: Option<Oid>) -> Outcome<Oid> {
+fn lock_table(statement: Ptr<pg_sys::IndexStmt>, known: Option<Oid>) -> PgResult<Oid> {
     let table = known.unwrap_or_else(|| catalog::lock_named(statement.at(|it| it.relation).expect("it names a table")));
     catalog::lock(table);
     let row =
@@ -139,7 +139,7 @@ fn lock_table(statement: Ptr<pg_sys::IndexStmt>, known: Option<Oid>) -> Outcome<
     Ok(table)
 }
 
-fn access_method(statement: Ptr<pg_sys::IndexStmt>) -> Outcome<(Method, pg_sys::IndexAmRoutine)> {
+fn access_method(statement: Ptr<pg_sys::IndexStmt>) -> PgResult<(Method, pg_sys::IndexAmRoutine)> {
     let (oid, routine) = statement.access_method();
     let Some(method) = Method::ALL.into_iter().find(|&method| classes::method_oid(method) == oid) else {
         let known = Method::ALL.map(Method::name).join(", ");
@@ -161,7 +161,7 @@ fn unsupported_by(method: Method, feature: &str) -> Message {
 }
 
 /// Simplified as the planner's own copy of an index expression is, or it would match no query.
-fn checked(expression: Node) -> Outcome<Node> {
+fn checked(expression: Node) -> PgResult<Node> {
     let simplified = expression.simplified();
     if !simplified.is_immutable() {
         Err(Message::new(ERRCODE_INVALID_OBJECT_DEFINITION, "functions in an index must be marked IMMUTABLE"))
@@ -172,7 +172,7 @@ fn checked(expression: Node) -> Outcome<Node> {
     }
 }
 
-fn conjuncts(clause: Node, memory: &Memory) -> Outcome<Vec<Node>> {
+fn conjuncts(clause: Node, memory: &Memory) -> PgResult<Vec<Node>> {
     let conjuncts = checked(clause)?.conjuncts();
     Ok(memory.hold(|| conjuncts.map(Ptr::copy).collect()))
 }
@@ -204,7 +204,7 @@ struct Resolver<'a> {
 }
 
 impl Resolver<'_> {
-    fn column(&self, element: Ptr<pg_sys::IndexElem>, is_key: bool) -> Outcome<Column> {
+    fn column(&self, element: Ptr<pg_sys::IndexElem>, is_key: bool) -> PgResult<Column> {
         let is_ordered = element.ordering != SortByDir::SORTBY_DEFAULT
             || element.nulls_ordering != SortByNulls::SORTBY_NULLS_DEFAULT;
         if !is_key
@@ -247,7 +247,7 @@ impl Resolver<'_> {
         })
     }
 
-    fn variable(&self, element: Ptr<pg_sys::IndexElem>) -> Outcome<Node> {
+    fn variable(&self, element: Ptr<pg_sys::IndexElem>) -> PgResult<Node> {
         let name = text::decode(element.string(|it| it.name).unwrap_or_default().to_bytes());
         let missing = || Message::new(ERRCODE_UNDEFINED_COLUMN, format!("column \"{name}\" does not exist"));
         Ok(Node::column(self.table, catalog::column_number(self.table, &name).ok_or_else(missing)?))
@@ -258,7 +258,7 @@ impl Resolver<'_> {
         self.classes.get(oid).expect("an operator class was created during this call").clone()
     }
 
-    fn class_options(&self, element: Ptr<pg_sys::IndexElem>, class: &Class) -> Outcome<ClassOptions> {
+    fn class_options(&self, element: Ptr<pg_sys::IndexElem>, class: &Class) -> PgResult<ClassOptions> {
         let Some(declare) = class.function(self.routine.amoptsprocnum.into()) else {
             let fault = || {
                 Message::new(ERRCODE_INVALID_PARAMETER_VALUE, format!("operator class {} has no options", class.name))

@@ -13,13 +13,13 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::definition::{Column, Definition};
 use super::family::{Family, Member};
 use super::hypothetical::{Extent, Hypothetical};
-use super::sample::{Cells, Samples, Source};
+use super::sample::{SampleSource, SampledKeys, Samples};
 use super::stored::Encoding;
 use crate::pg::classes::Classes;
 use crate::pg::datum::Layout;
 use crate::pg::node::Memory;
 use crate::pg::planner::DEFAULT_RANGE_PAGES;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::statistics::{self, StatisticsRow};
 use crate::pg::{self, catalog, text};
 
@@ -34,13 +34,13 @@ pub enum Purpose {
 }
 
 /// What one call to stis learns about tables, and the memory that its hypothetical indexes live in.
-pub struct Workshop {
+pub struct WhatIfContext {
     pub classes: Classes,
     pub memory: Memory,
     families: FxHashMap<Oid, Rc<Family>>,
     samples: Samples,
     statistics: FxHashMap<(Oid, std::sync::Arc<str>, Oid), Option<StatisticsRow>>,
-    checks: FxHashMap<String, Outcome<f64>>,
+    checks: FxHashMap<String, PgResult<f64>>,
     next_oid: u32,
 }
 
@@ -55,8 +55,8 @@ pub(super) struct Profile {
     order: f64,
 }
 
-impl Workshop {
-    pub fn new() -> Outcome<Self> {
+impl WhatIfContext {
+    pub fn new() -> PgResult<Self> {
         Ok(Self {
             classes: sandbox::neutral(pg::current_role(), || Ok(Classes::load()))?,
             memory: Memory::new(),
@@ -68,7 +68,7 @@ impl Workshop {
         })
     }
 
-    pub fn family(&mut self, table: Oid) -> Outcome<Rc<Family>> {
+    pub fn family(&mut self, table: Oid) -> PgResult<Rc<Family>> {
         if let Some(family) = self.families.get(&table) {
             return Ok(family.clone());
         }
@@ -84,7 +84,7 @@ impl Workshop {
         proposer: Oid,
         name: &str,
         purpose: Purpose,
-    ) -> Outcome<Hypothetical> {
+    ) -> PgResult<Hypothetical> {
         let family = self.family(definition.table)?;
         let is_partitioned = catalog::is_partitioned(definition.table);
         let gets_it =
@@ -93,7 +93,7 @@ impl Workshop {
         if sampled.is_empty() {
             sampled.extend(family.members.iter().find(gets_it));
         }
-        let sources = sampled.iter().map(|member| Source::open(member, proposer, sampled.len())).collect_vec();
+        let sources = sampled.iter().map(|member| SampleSource::open(member, proposer, sampled.len())).collect_vec();
 
         let mut profiles = Vec::new();
         for (member, source) in sampled.iter().zip(&sources) {
@@ -140,8 +140,8 @@ impl Workshop {
         &mut self,
         definition: &Definition,
         column: &Column,
-        source: Option<Source>,
-    ) -> Outcome<Option<StatisticsRow>> {
+        source: Option<SampleSource>,
+    ) -> PgResult<Option<StatisticsRow>> {
         let Some(source) = source.filter(|_| !column.operand.is_column() && definition.predicate.is_empty()) else {
             return Ok(None);
         };
@@ -158,12 +158,12 @@ impl Workshop {
         Ok(made)
     }
 
-    fn profile(&mut self, definition: &Definition, source: Source) -> Outcome<Profile> {
+    fn profile(&mut self, definition: &Definition, source: SampleSource) -> PgResult<Profile> {
         let predicate = definition.index.predicate_sql();
         let pages = self.samples.pages(source)?;
         let passing = predicate.as_ref().map(|predicate| self.samples.passing(source, predicate)).transpose()?;
         let stored = |column: &Column| self.samples.stored(source, &values_sql(column, predicate.as_deref()), column);
-        let columns: Vec<Rc<Cells>> = definition.columns.iter().map(stored).try_collect()?;
+        let columns: Vec<Rc<SampledKeys>> = definition.columns.iter().map(stored).try_collect()?;
 
         let member = source.member;
         let rows = if member.analysed && !source.is_whole() {
@@ -213,7 +213,7 @@ impl Workshop {
     }
 
     /// By how often a key is above the one before it. A type that cannot be compared counts as random.
-    fn order(&mut self, definition: &Definition, source: Source) -> f64 {
+    fn order(&mut self, definition: &Definition, source: SampleSource) -> f64 {
         if definition.method != Method::Gist || is_presorted(definition) {
             return 0.0;
         }
@@ -226,7 +226,7 @@ impl Workshop {
     }
 
     /// The one number that `sql` gives, remembered.
-    pub(super) fn check(&mut self, source: Source, sql: String) -> Outcome<f64> {
+    pub(super) fn check(&mut self, source: SampleSource, sql: String) -> PgResult<f64> {
         let run = |sql: &String| source.query(sql, None, |rows| rows.iter().next().map_or(0.0, |row| row.get(0)));
         self.checks.entry(sql).or_insert_with_key(run).clone()
     }

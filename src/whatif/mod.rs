@@ -1,8 +1,8 @@
 //! Hypothetical indexes: their definitions, sizes and statistics, and planning with them.
 
+mod adjusted_cost;
 mod definition;
 mod demotion;
-mod effort;
 mod family;
 mod hazard;
 mod hypothetical;
@@ -17,6 +17,6 @@ mod vetting;
 pub use definition::Definition;
 pub use hazard::Hazard;
 pub use hypothetical::Hypothetical;
-pub use measure::{Purpose, Workshop};
+pub use measure::{Purpose, WhatIfContext};
 pub use planning::{PlannedTable, Planning};
-pub use statement::{Planned, Scenario, Statement};
+pub use statement::{PlannableStatement, Planned, Scenario};

@@ -12,7 +12,7 @@ use super::stored::Encoding;
 use crate::pg::datum::{Layout, Value};
 use crate::pg::node::Memory;
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::support::Encoder;
 use crate::pg::{self, catalog, spi};
 
@@ -35,7 +35,7 @@ pub struct Cell {
 }
 
 #[derive(Default)]
-pub struct Cells {
+pub struct SampledKeys {
     /// One for each row, or any number for GIN.
     pub cells: Vec<Cell>,
     /// How many rows of the sample they cover.
@@ -44,13 +44,13 @@ pub struct Cells {
 
 /// The right to sample one table.
 #[derive(Clone, Copy)]
-pub struct Source<'a> {
+pub struct SampleSource<'a> {
     pub member: &'a Member,
     pub percent: f64,
     role: Oid,
 }
 
-impl<'a> Source<'a> {
+impl<'a> SampleSource<'a> {
     /// Even planning a query runs functions that the table's owner chose, and the sample runs those of the index. So
     /// it is read as the owner, as ANALYZE does, if the caller has the owner's rights; as the caller, if the index is
     /// the caller's own idea and every row is theirs to read; and otherwise not at all.
@@ -76,7 +76,7 @@ impl<'a> Source<'a> {
     }
 
     /// `column` is the one whose values `sql` yields, if `read` takes them apart.
-    pub fn query<T>(&self, sql: &str, column: Option<&Column>, read: impl FnOnce(&spi::Rows) -> T) -> Outcome<T> {
+    pub fn query<T>(&self, sql: &str, column: Option<&Column>, read: impl FnOnce(&spi::Rows) -> T) -> PgResult<T> {
         // No lock is held between queries, so the names in `sql` may have come to mean something else.
         let changed = || {
             Message::new(PgSqlErrorCode::ERRCODE_OBJECT_IN_USE, "its table was altered meanwhile").hint("Try again.")
@@ -98,13 +98,13 @@ impl<'a> Source<'a> {
 
 #[derive(Default)]
 pub struct Samples {
-    cached: FxHashMap<(Oid, String, Encoding), Rc<Cells>>,
+    cached: FxHashMap<(Oid, String, Encoding), Rc<SampledKeys>>,
     cached_cells: usize,
 }
 
 impl Samples {
     /// Each row's page number, as its hash.
-    pub fn pages(&mut self, source: Source) -> Outcome<Rc<Cells>> {
+    pub fn pages(&mut self, source: SampleSource) -> PgResult<Rc<SampledKeys>> {
         self.fetch(source, "ctid", None, |rows| {
             // A row's address starts with the two halves of its page number.
             each_row(rows, |address| (u32::from_ne_bytes(*address.bytes().first_chunk().unwrap_or(&[0; 4])), 0))
@@ -112,12 +112,12 @@ impl Samples {
     }
 
     /// NULL where the condition does not hold.
-    pub fn passing(&mut self, source: Source, condition: &str) -> Outcome<Rc<Cells>> {
+    pub fn passing(&mut self, source: SampleSource, condition: &str) -> PgResult<Rc<SampledKeys>> {
         self.fetch(source, &format!("CASE WHEN {condition} THEN true END"), None, |rows| each_row(rows, |_| (0, 1)))
     }
 
     /// `sql` yields the column's values.
-    pub fn stored(&mut self, source: Source, sql: &str, column: &Column) -> Outcome<Rc<Cells>> {
+    pub fn stored(&mut self, source: SampleSource, sql: &str, column: &Column) -> PgResult<Rc<SampledKeys>> {
         let plain = |value: Value| (value.hash(), value.stored_size() as u32);
         self.fetch(source, sql, Some(column), |rows| match Encoding::of(column) {
             Encoding::Plain => each_row(rows, plain),
@@ -138,11 +138,11 @@ impl Samples {
 
     fn fetch(
         &mut self,
-        source: Source,
+        source: SampleSource,
         sql: &str,
         column: Option<&Column>,
-        read: impl FnOnce(&spi::Rows) -> Cells,
-    ) -> Outcome<Rc<Cells>> {
+        read: impl FnOnce(&spi::Rows) -> SampledKeys,
+    ) -> PgResult<Rc<SampledKeys>> {
         let query = format!("SELECT {sql} FROM {}", source.sampled());
         let key = (source.member.oid, query, column.map_or(Encoding::Plain, Encoding::of));
         if let Some(cells) = self.cached.get(&key) {
@@ -158,16 +158,16 @@ impl Samples {
     }
 }
 
-fn each_row(rows: &spi::Rows, describe: impl Fn(Value) -> (u32, u32)) -> Cells {
+fn each_row(rows: &spi::Rows, describe: impl Fn(Value) -> (u32, u32)) -> SampledKeys {
     let cell = |(row, values): (u32, spi::Row)| {
         let (hash, bytes) = values.value(0).map_or((0, 0), &describe);
         Cell { row, hash, bytes }
     };
-    Cells { cells: (0..).zip(rows.iter()).map(cell).collect(), rows: rows.iter().len() }
+    SampledKeys { cells: (0..).zip(rows.iter()).map(cell).collect(), rows: rows.iter().len() }
 }
 
-fn decode(rows: &spi::Rows, mut keys_of: impl FnMut(Value) -> Vec<(u32, u32)>) -> Cells {
-    let (memory, mut decoded, mut result) = (Memory::new(), 0, Cells::default());
+fn decode(rows: &spi::Rows, mut keys_of: impl FnMut(Value) -> Vec<(u32, u32)>) -> SampledKeys {
+    let (memory, mut decoded, mut result) = (Memory::new(), 0, SampledKeys::default());
     for (row, values) in (0..).zip(rows.iter()) {
         pg::check_for_interrupts();
         let value = values.value(0);

@@ -14,10 +14,10 @@ use rustc_hash::FxHashSet;
 use traffic::Sample;
 
 use super::planning::{PlannedTable, Planning};
-use super::{Hypothetical, demotion, effort};
+use super::{Hypothetical, adjusted_cost, demotion};
 use crate::pg::node::{Node, Ptr};
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, catalog, executor, parameters, parser, text, version};
 
 /// PL/pgSQL also sends bare expressions and assignments, which the parser takes in modes of their own.
@@ -29,16 +29,16 @@ const PARSE_MODES: [RawParseMode::Type; 5] = [
     RawParseMode::RAW_PARSE_PLPGSQL_ASSIGN3,
 ];
 
-pub struct Statement {
+pub struct PlannableStatement {
     /// The one that ran it, unless `demotion` has called for a lesser one.
     role: Cell<Oid>,
     sample: Sample,
-    origin: Origin,
+    origin: StatementOrigin,
     parse_mode: Cell<Option<RawParseMode::Type>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Origin {
+enum StatementOrigin {
     /// With its settings.
     Captured,
     /// Without them, so it takes the caller's.
@@ -53,7 +53,7 @@ pub struct Scenario<'a> {
     pub hidden: &'a [Oid],
     /// Is shown every table that the planner looked at, while what it knows of them still holds.
     pub(super) inspect: Option<Inspector<'a>>,
-    /// Only `Statement::execute` sets it.
+    /// Only `PlannableStatement::execute` sets it.
     is_to_run: bool,
 }
 
@@ -90,22 +90,22 @@ impl<'a> Scenario<'a> {
     }
 }
 
-impl Statement {
+impl PlannableStatement {
     pub fn captured(role: Oid, sample: Sample) -> Self {
-        Self { role: Cell::new(role), sample, origin: Origin::Captured, parse_mode: Cell::new(None) }
+        Self { role: Cell::new(role), sample, origin: StatementOrigin::Captured, parse_mode: Cell::new(None) }
     }
 
     pub fn given(sql: &str) -> Self {
         let sample = Sample { text: text::encode(sql).into_bytes().into(), ..Sample::default() };
         let parse_mode = Cell::new(Some(RawParseMode::RAW_PARSE_DEFAULT));
-        Self { role: Cell::new(pg::current_role()), sample, origin: Origin::Given, parse_mode }
+        Self { role: Cell::new(pg::current_role()), sample, origin: StatementOrigin::Given, parse_mode }
     }
 
     pub fn from_statistics(role: Oid, sql: &str) -> Self {
-        let mut statement = Self { role: Cell::new(role), origin: Origin::Statistics, ..Self::given(sql) };
+        let mut statement = Self { role: Cell::new(role), origin: StatementOrigin::Statistics, ..Self::given(sql) };
         // With a search path of their choosing, the caller could choose what runs as that role.
         if !catalog::has_rights_of(pg::current_role(), role) {
-            statement.origin = Origin::Captured;
+            statement.origin = StatementOrigin::Captured;
             statement.sample.settings = vec![(b"search_path".to_vec().into(), b"\"$user\", public".to_vec().into())];
         }
         statement
@@ -115,9 +115,9 @@ impl Statement {
         self.role.get()
     }
 
-    pub fn plan<T>(&self, scenario: Scenario, read: impl Fn(&Planned) -> Outcome<T>) -> Outcome<T> {
+    pub fn plan<T>(&self, scenario: Scenario, read: impl Fn(&Planned) -> PgResult<T>) -> PgResult<T> {
         self.require_plannable()?;
-        if self.origin == Origin::Given {
+        if self.origin == StatementOrigin::Given {
             return self.plan_in_any_mode(scenario, &read);
         }
         loop {
@@ -130,14 +130,14 @@ impl Statement {
     }
 
     /// Read-only, and not if it calls a volatile function, whose effects a rollback may not undo.
-    pub fn execute(&self, hidden: &[Oid]) -> Outcome<()> {
+    pub fn execute(&self, hidden: &[Oid]) -> PgResult<()> {
         self.plan(Scenario { hidden, is_to_run: true, ..Scenario::default() }, |planned| {
             planned.plans.iter().for_each(|&plan| executor::execute(plan, planned.text, planned.values));
             Ok(())
         })
     }
 
-    fn plan_in_any_mode<T>(&self, scenario: Scenario, read: impl Fn(&Planned) -> Outcome<T>) -> Outcome<T> {
+    fn plan_in_any_mode<T>(&self, scenario: Scenario, read: impl Fn(&Planned) -> PgResult<T>) -> PgResult<T> {
         let in_mode = |mode| sandbox::as_role(self.role(), || self.plan_here(mode, scenario, &read));
         if let Some(mode) = self.parse_mode.get() {
             return in_mode(mode);
@@ -156,7 +156,7 @@ impl Statement {
         Err(faults.swap_remove(telling.unwrap_or(0)))
     }
 
-    fn require_plannable(&self) -> Outcome<()> {
+    fn require_plannable(&self) -> PgResult<()> {
         if self.sample.cut {
             let limit = Sample::LONGEST_TEXT >> 20;
             Err(Message::new(
@@ -176,9 +176,9 @@ impl Statement {
         &self,
         mode: RawParseMode::Type,
         scenario: Scenario,
-        read: impl Fn(&Planned) -> Outcome<T>,
-    ) -> Outcome<T> {
-        if self.origin == Origin::Captured {
+        read: impl Fn(&Planned) -> PgResult<T>,
+    ) -> PgResult<T> {
+        if self.origin == StatementOrigin::Captured {
             sandbox::adopt_settings(self.sample.settings.iter().map(|(name, value)| (&name[..], &value[..])));
         }
         let text = CString::new(self.sample.text.to_vec()).unwrap_or_default();
@@ -212,7 +212,7 @@ impl Planned<'_> {
         let trees = self.plans.iter().filter_map(|plan| plan.at(|it| it.planTree));
         Price {
             cost: trees.map(|tree| tree.total_cost).sum(),
-            effort: self.plans.iter().map(|&plan| effort::of(plan)).sum(),
+            adjusted_cost: self.plans.iter().map(|&plan| adjusted_cost::of(plan)).sum(),
         }
     }
 
@@ -230,7 +230,7 @@ impl Planned<'_> {
         self.plans.iter().map(|&plan| executor::explain(plan, self.text, self.values)).collect()
     }
 
-    pub fn refuse_temporary_tables(&self) -> Outcome<()> {
+    pub fn refuse_temporary_tables(&self) -> PgResult<()> {
         let mut entries =
             self.plans.iter().flat_map(|plan| plan.list(|it| it.rtable).of_type::<pg_sys::RangeTblEntry>());
         if entries.any(|it| it.relid != Oid::INVALID && catalog::is_temporary(it.relid)) {

@@ -7,11 +7,11 @@ use pgrx::{PgSqlErrorCode, pg_sys};
 
 use super::definition::{Column, Definition};
 use super::family::Member;
-use super::measure::{Profile, TUPLE_HEADER, Workshop, values_sql};
-use super::sample::Source;
+use super::measure::{Profile, TUPLE_HEADER, WhatIfContext, values_sql};
+use super::sample::SampleSource;
 use super::stored::Encoding;
 use crate::pg::report::Message;
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::PgResult;
 
 /// A table up to this size (128 MB) is read in full where one odd row could fail the build.
 const MOST_CHECKED_PAGES: u32 = 16_384;
@@ -24,14 +24,14 @@ const LONGEST_RADIX_KEY: f64 = 65_536.0;
 /// The share of all values that one BRIN range may span.
 const WIDEST_RANGE: f64 = 0.15;
 
-impl Workshop {
+impl WhatIfContext {
     pub(super) fn vet(
         &mut self,
         definition: &Definition,
         profile: &Profile,
-        source: Option<Source>,
+        source: Option<SampleSource>,
         member: &Member,
-    ) -> Outcome<()> {
+    ) -> PgResult<()> {
         let refuse = |why: &str| Err(Message::new(PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED, why));
         let predicate = definition.index.predicate_sql();
         let unbounded = !definition.is_bounded();

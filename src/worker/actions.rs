@@ -6,21 +6,21 @@ use std::sync::atomic::Ordering::SeqCst;
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 
-use super::dropping::{self, Delay, Progress};
+use super::dropping::{self, Delay, DropProgress};
 use super::ledger::{Action, Decision, IndexState, Intent};
 use super::obstacles;
 use super::owned::{self, Owned};
-use super::plan::{Build, Plan};
+use super::plan::{ChangePlan, PlannedBuild};
 use super::retirement::Retirement;
 use super::status::Activity;
 use super::tuner::Tuner;
-use super::{events, memory};
+use super::{events, state};
 use crate::advise::index_name;
 use crate::pg::classes::Classes;
 use crate::pg::locks::SessionLock;
 use crate::pg::node::Memory;
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{catalog, process, spi, text, transaction};
 use crate::whatif::Definition;
 
@@ -28,14 +28,14 @@ use crate::whatif::Definition;
 const WAITS_IN_A_BUILD: u32 = 20;
 
 /// Why a step was not taken, if it was not.
-type Hindrance = Option<String>;
+type Obstacle = Option<String>;
 
 impl Tuner {
     /// Returns why some of it was left undone.
-    pub fn carry_out(&mut self, plan: Plan, is_requested: bool) -> Outcome<Hindrance> {
+    pub fn carry_out(&mut self, plan: ChangePlan, is_requested: bool) -> PgResult<Obstacle> {
         let (mut succeeded, mut idle): (Vec<_>, Vec<_>) =
             plan.retirements.into_iter().partition(|it| it.awaits_successor);
-        let (mut free, mut hindrance) = (plan.free_bytes, None);
+        let (mut free, mut blocker) = (plan.free_bytes, None);
         idle.reverse();
         let rivals = plan.builds.iter().flat_map(|build| build.decision.statements.clone()).collect_vec();
         for build in &plan.builds {
@@ -46,7 +46,7 @@ impl Tuner {
                 }
                 let lock =
                     transaction::run(|| obstacles::before_build(table, bytes, build.milliseconds(bytes), is_requested));
-                let Ok(_lock) = lock.map_err(|obstacle| hindrance = Some(obstacle)) else { continue };
+                let Ok(_lock) = lock.map_err(|obstacle| blocker = Some(obstacle)) else { continue };
                 while let Some(victim) = idle.pop_if(|_| free < bytes as i64) {
                     if self.retire(&victim, rivals.clone())? {
                         free += victim.index.bytes as i64;
@@ -54,40 +54,45 @@ impl Tuner {
                 }
 
                 if free + succeeded.iter().map(|it| it.index.bytes as i64).sum::<i64>() < bytes as i64 {
-                    hindrance = Some("room in the budget".into());
+                    blocker = Some("room in the budget".into());
                 } else if let Some(built) = self.build(build, table, &mut trial)? {
                     free -= built as i64;
                 } else {
-                    hindrance = Some("another try at a build that failed".into());
+                    blocker = Some("another try at a build that failed".into());
                 }
             }
         }
-        if hindrance.is_some() {
+        if blocker.is_some() {
             succeeded.clear();
         }
         for victim in idle.iter().rev().chain(&succeeded) {
-            let is_due = !victim.is_for_room || free < 0 && hindrance.is_none();
+            let is_due = !victim.is_for_room || free < 0 && blocker.is_none();
             if is_due && self.retire(victim, rivals.clone())? {
                 free += victim.index.bytes as i64;
             }
         }
-        Ok(hindrance)
+        Ok(blocker)
     }
 
     /// Returns its size, or `None` if it is no longer right to build it. The caller has locked the table.
-    fn build(&mut self, build: &Build, table: Oid, trial: &mut Option<tuning::trial::Trial>) -> Outcome<Option<u64>> {
+    fn build(
+        &mut self,
+        build: &PlannedBuild,
+        table: Oid,
+        trial: &mut Option<tuning::trial::Trial>,
+    ) -> PgResult<Option<u64>> {
         let Some((name, ddl)) = transaction::run(|| self.write_intent(build, table)) else { return Ok(None) };
-        self.memory.trials.retain(|other| other.saved_ms_per_second.is_none() || !build.disturbs(other));
+        self.state.trials.retain(|other| other.saved_ms_per_second.is_none() || !build.disturbs(other));
         if let Some(trial) = trial {
-            self.memory
+            self.state
                 .trials
                 .retain(|earlier| trial.indexes.first().is_none_or(|first| !earlier.indexes.contains(first)));
             trial.indexes.push(name.clone());
-            self.memory.trials.push(trial.clone());
+            self.state.trials.push(trial.clone());
         }
-        self.memory.watch.note_change(build.affected.iter().copied());
-        self.memory.indexes.entry(name.clone()).or_default().serves.extend(&build.decision.statements);
-        memory::save(&self.memory)?;
+        self.state.tracker.note_change(build.affected.iter().copied());
+        self.state.indexes.entry(name.clone()).or_default().serves.extend(&build.decision.statements);
+        state::save(&self.state)?;
 
         self.set_activity(Activity::Building);
         process::limit_lock_waits(self.old_age() * WAITS_IN_A_BUILD);
@@ -95,7 +100,7 @@ impl Tuner {
         if let Err(fault) = transaction::run_alone(&ddl) {
             // Anyone can read the history, and a message about data may quote it.
             let cause = if fault.is_about_data() { "see the server's log" } else { &fault.text };
-            let stop = self.seat.reason_for_stop();
+            let stop = self.slot.reason_for_stop();
             let reason = stop.map_or(format!("The build failed: {cause}."), |it| format!("The build stopped: {it}."));
             transaction::run(|| self.abandon(&name, &reason));
             return Err(fault);
@@ -106,7 +111,7 @@ impl Tuner {
     }
 
     /// Returns the index's full name and its DDL. The table may have changed since the review, so it is checked again.
-    fn write_intent(&self, build: &Build, table: Oid) -> Option<(String, String)> {
+    fn write_intent(&self, build: &PlannedBuild, table: Oid) -> Option<(String, String)> {
         // An index that someone has just dropped must be on record first, or this could be its replacement.
         if self.ledger.misses_an_index() {
             return None;
@@ -134,12 +139,12 @@ impl Tuner {
         Some((full_name, format!("CREATE INDEX CONCURRENTLY {name} ON {table} {definition}")))
     }
 
-    fn finish_build(&mut self, name: &str, table: Oid, has_expressions: bool) -> Outcome<()> {
+    fn finish_build(&mut self, name: &str, table: Oid, has_expressions: bool) -> PgResult<()> {
         if self.analysed.insert(table) || has_expressions {
             let table = transaction::run(|| catalog::relation_name(table)).unwrap_or_default();
             self.tolerate(transaction::run_alone(&format!("ANALYZE {table}")))?;
         }
-        let (state, reason) = match self.memory.trials.iter().any(|trial| trial.indexes.iter().any(|it| it == name)) {
+        let (state, reason) = match self.state.trials.iter().any(|trial| trial.indexes.iter().any(|it| it == name)) {
             true => (IndexState::Trial, "Built, and now on trial."),
             false => (IndexState::Active, "Built."),
         };
@@ -148,7 +153,7 @@ impl Tuner {
     }
 
     /// Returns whether it could.
-    pub fn finish_interrupted_build(&mut self, index: &Owned) -> Outcome<bool> {
+    pub fn finish_interrupted_build(&mut self, index: &Owned) -> PgResult<bool> {
         let Some(_lock) = SessionLock::against_changes(index.table) else { return Ok(false) };
         let is_own = transaction::run(|| owned::is_own(index.oid));
         if is_own {
@@ -165,16 +170,16 @@ impl Tuner {
     }
 
     /// Returns whether it is out of use.
-    pub fn retire(&mut self, retirement: &Retirement, rivals: Vec<tuning::StatementId>) -> Outcome<bool> {
+    pub fn retire(&mut self, retirement: &Retirement, rivals: Vec<tuning::StatementId>) -> PgResult<bool> {
         let Retirement { index, reason, .. } = retirement;
         // A drop that had to wait could come long after the traffic that it was decided on.
         let Some(_lock) = SessionLock::against_changes(index.table) else { return Ok(false) };
-        let served = self.memory.indexes.get(&index.name).map(|it| it.serves.clone()).unwrap_or_default();
-        if retirement.is_for_room || !served.iter().all(|&id| self.memory.watch.is_expected(id)) {
-            self.memory.watch.note_drop(rivals);
+        let served = self.state.indexes.get(&index.name).map(|it| it.serves.clone()).unwrap_or_default();
+        if retirement.is_for_room || !served.iter().all(|&id| self.state.tracker.is_expected(id)) {
+            self.state.tracker.note_drop(rivals);
         }
-        self.memory.watch.note_change(served);
-        memory::save(&self.memory)?;
+        self.state.tracker.note_change(served);
+        state::save(&self.state)?;
         transaction::run(|| {
             self.ledger.decide(&index.name, IndexState::Dropping, &Decision::new(Action::Drop, reason))
         });
@@ -182,21 +187,21 @@ impl Tuner {
     }
 
     /// Carries out the decision to drop it that is in the ledger, as far as it can. Returns whether it is out of use.
-    pub fn finish_drop(&mut self, index: &Owned) -> Outcome<bool> {
+    pub fn finish_drop(&mut self, index: &Owned) -> PgResult<bool> {
         self.set_activity(Activity::Dropping);
-        if let Some(known) = self.memory.indexes.get(&index.name) {
-            self.memory.trials.iter_mut().for_each(|trial| trial.excuse(&known.serves));
+        if let Some(known) = self.state.indexes.get(&index.name) {
+            self.state.trials.iter_mut().for_each(|trial| trial.excuse(&known.serves));
         }
-        let (old, census) = (self.old_age(), &mut self.census);
-        let progress = transaction::catching(|| dropping::advance(index, old, census));
-        let progress = self.tolerate(progress)?.unwrap_or(Progress::Blocked);
+        let (old, poll) = (self.old_age(), &mut self.poll);
+        let progress = transaction::catching(|| dropping::advance(index, old, poll));
+        let progress = self.tolerate(progress)?.unwrap_or(DropProgress::Blocked);
         transaction::run(|| match &progress {
-            Progress::Gone => {
+            DropProgress::Gone => {
                 self.ledger.publish_once(&index.name);
                 self.ledger.close(&index.name);
             }
-            Progress::OutOfUse(_) => self.ledger.publish_once(&index.name),
-            Progress::Spared if owned::is_own(index.oid) => {
+            DropProgress::OutOfUse(_) => self.ledger.publish_once(&index.name),
+            DropProgress::Spared if owned::is_own(index.oid) => {
                 owned::release(index.oid);
                 self.ledger.record(
                     &index.name,
@@ -204,18 +209,18 @@ impl Tuner {
                     &Decision::new(Action::Keep, "Something has come to rely on it."),
                 );
             }
-            Progress::Spared | Progress::Blocked => {}
+            DropProgress::Spared | DropProgress::Blocked => {}
         });
         match progress {
-            Progress::Blocked => {
+            DropProgress::Blocked => {
                 self.has_unfinished_drop = true;
                 return Ok(false);
             }
-            Progress::OutOfUse(Delay { what, is_open_ended }) => {
+            DropProgress::OutOfUse(Delay { what, is_open_ended }) => {
                 self.has_unfinished_drop |= !is_open_ended;
                 self.drop_waits_for = Some(format!("{what}, before {} is dropped", index.name));
             }
-            Progress::Spared | Progress::Gone => {}
+            DropProgress::Spared | DropProgress::Gone => {}
         }
         Ok(true)
     }
@@ -223,10 +228,10 @@ impl Tuner {
     /// Puts in the history what the worker would do, once.
     pub fn advise(&mut self, table: Oid, index: Option<&str>, definition: &str, decision: Decision) {
         const MOST_REMEMBERED: usize = 10_000;
-        if self.memory.advised.len() >= MOST_REMEMBERED {
-            self.memory.advised.clear();
+        if self.state.advised.len() >= MOST_REMEMBERED {
+            self.state.advised.clear();
         }
-        if self.memory.advised.insert(rustc_hash::FxBuildHasher.hash_one((table.to_u32(), index, definition))) {
+        if self.state.advised.insert(rustc_hash::FxBuildHasher.hash_one((table.to_u32(), index, definition))) {
             transaction::run(|| {
                 self.ledger.advise(table, index, definition, &Decision { action: Action::Advise, ..decision })
             });
@@ -243,7 +248,7 @@ impl Tuner {
     }
 
     /// Logs a failure that need not end the cycle. A cancel still does.
-    fn tolerate<T>(&self, outcome: Outcome<T>) -> Outcome<Option<T>> {
+    fn tolerate<T>(&self, outcome: PgResult<T>) -> PgResult<Option<T>> {
         match outcome {
             Err(fault) if !fault.is_cancel() => {
                 Message { text: format!("stis goes on after an error: {}", fault.text), ..fault }.log();
@@ -254,6 +259,6 @@ impl Tuner {
     }
 
     pub fn set_activity(&self, activity: Activity) {
-        self.seat.activity.store(activity as u32, SeqCst);
+        self.slot.activity.store(activity as u32, SeqCst);
     }
 }

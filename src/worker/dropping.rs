@@ -9,16 +9,16 @@ use pgrx::pg_sys::Oid;
 
 use super::obstacles;
 use super::owned::{self, Owned};
-use crate::fleet::standbys::{self, Census};
+use crate::fleet::standbys::{self, StandbyPoll};
 use crate::pg::locks::{self, SessionLock};
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::PgResult;
 use crate::pg::types::Timestamp;
 use crate::pg::{self, index, process, spi, text, transaction};
 
 /// Most snapshots end within this time, which spares the drop another cycle.
 const BRIEF_WAIT: Duration = Duration::from_secs(1);
 
-pub enum Progress {
+pub enum DropProgress {
     /// Someone has its table locked, and nothing was done.
     Blocked,
     /// It is no longer the worker's, or something has come to rely on it.
@@ -41,13 +41,13 @@ impl Delay {
 }
 
 /// Takes the steps that it can. It waits for the transactions that have the table open, but only until they are `old`.
-/// `census` is taken when it is first needed.
-pub fn advance(index: &Owned, old: Duration, census: &mut Option<Census>) -> Outcome<Progress> {
+/// `poll` is taken when it is first needed.
+pub fn advance(index: &Owned, old: Duration, poll: &mut Option<StandbyPoll>) -> PgResult<DropProgress> {
     let Some(_locks) = SessionLock::against_changes(index.table).zip(SessionLock::against_changes(index.oid)) else {
-        return Ok(Progress::Blocked);
+        return Ok(DropProgress::Blocked);
     };
     let Some(index) = transaction::run(|| owned::find(index.oid)).filter(|it| !it.is_relied_on) else {
-        return Ok(Progress::Spared);
+        return Ok(DropProgress::Spared);
     };
     if index.is_valid {
         transaction::run(|| index::invalidate(index.table, index.oid, !standbys::sender_ages().is_empty()));
@@ -56,26 +56,26 @@ pub fn advance(index: &Owned, old: Duration, census: &mut Option<Census>) -> Out
     let began = Timestamp(pg::clock());
     if index.is_live {
         if let Some(delay) = transaction::run(|| scanners(&index, old)) {
-            return Ok(Progress::OutOfUse(delay));
+            return Ok(DropProgress::OutOfUse(delay));
         }
         transaction::run(|| locks::await_users_of(index.table));
         transaction::run(|| index::set_dead(index.table, index.oid));
-        *census = None;
+        *poll = None;
     }
     let delay = match on_this_server(&index, old, began) {
         None => on_standbys(
             index.oid,
-            match census {
-                Some(census) => census,
-                None => census.insert(standbys::census()?),
+            match poll {
+                Some(poll) => poll,
+                None => poll.insert(standbys::poll()?),
             },
         ),
         delay => delay,
     };
     if let Some(delay) = delay {
-        return Ok(Progress::OutOfUse(delay));
+        return Ok(DropProgress::OutOfUse(delay));
     }
-    transaction::run_alone(&format!("DROP INDEX CONCURRENTLY {}", index.name)).map(|()| Progress::Gone)
+    transaction::run_alone(&format!("DROP INDEX CONCURRENTLY {}", index.name)).map(|()| DropProgress::Gone)
 }
 
 /// Those that may still be reading it, and would miss rows once it is no longer kept up.
@@ -106,11 +106,11 @@ fn on_this_server(index: &Owned, old: Duration, began: Timestamp) -> Option<Dela
     if is_held { Delay::until("an old transaction to end") } else { None }
 }
 
-fn on_standbys(index: Oid, census: &Census) -> Option<Delay> {
-    let holder = census.heard.iter().find(|(_, news)| !news.released.contains(&index.to_u32())).map(|it| &it.0);
-    if let Some(name) = holder.or(census.silent.as_ref().map(|it| &it.0)) {
+fn on_standbys(index: Oid, poll: &StandbyPoll) -> Option<Delay> {
+    let holder = poll.heard.iter().find(|(_, report)| !report.released.contains(&index.to_u32())).map(|it| &it.0);
+    if let Some(name) = holder.or(poll.silent.as_ref().map(|it| &it.0)) {
         Delay::until(transaction::run(|| format!("standby {} to let go", text::quote_identifier(name))))
-    } else if census.has_unnamed {
+    } else if poll.has_unnamed {
         // Feedback tells of snapshots, but not of a transaction that idles between statements with its locks.
         Some(Delay { what: "every standby to be named with stis_add_standby()".into(), is_open_ended: true })
     } else {

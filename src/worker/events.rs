@@ -6,22 +6,22 @@ use std::time::{Duration, Instant};
 
 use pgrx::pg_sys::{self, Oid, SubTransactionId};
 
-use super::board::{Note, Stop, board};
 use super::owned;
+use super::shared::{LauncherRequest, Stop, shared};
 use crate::pg::hooks::{CatalogChange, TransactionEvent};
 use crate::pg::{self, catalog, process};
 
 thread_local! {
-    static AT_COMMIT: RefCell<Vec<(Oid, Note, SubTransactionId)>> = const { RefCell::new(Vec::new()) };
+    static AT_COMMIT: RefCell<Vec<(Oid, LauncherRequest, SubTransactionId)>> = const { RefCell::new(Vec::new()) };
     static IS_BUILDING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// A tuner that came sooner would not see what the transaction did.
-pub(super) fn post_at_commit(database: Oid, note: Note) {
+pub(super) fn post_at_commit(database: Oid, request: LauncherRequest) {
     let subtransaction = pg::current_subtransaction();
-    AT_COMMIT.with_borrow_mut(|notes| {
-        if !notes.iter().any(|it| (it.0, it.1) == (database, note)) {
-            notes.push((database, note, subtransaction));
+    AT_COMMIT.with_borrow_mut(|requests| {
+        if !requests.iter().any(|it| (it.0, it.1) == (database, request)) {
+            requests.push((database, request, subtransaction));
         }
     });
 }
@@ -35,16 +35,16 @@ pub fn on_transaction(event: TransactionEvent) {
     if event == TransactionEvent::PreCommit {
         return;
     }
-    let notes = AT_COMMIT.take();
+    let requests = AT_COMMIT.take();
     if event != TransactionEvent::Abort
-        && let Some(board) = board()
+        && let Some(shared) = shared()
     {
-        notes.into_iter().for_each(|(database, note, _)| board.post(database, note));
+        requests.into_iter().for_each(|(database, request, _)| shared.post(database, request));
     }
 }
 
 pub fn on_subtransaction_abort(id: SubTransactionId) {
-    AT_COMMIT.with_borrow_mut(|notes| notes.retain(|it| it.2 < id));
+    AT_COMMIT.with_borrow_mut(|requests| requests.retain(|it| it.2 < id));
 }
 
 pub fn on_catalog_change(change: CatalogChange) {
@@ -56,21 +56,21 @@ pub fn on_catalog_change(change: CatalogChange) {
         CatalogChange::Dropped { catalog: pg_sys::ExtensionRelationId, object }
             if Some(object) == catalog::extension(c"stis") =>
         {
-            post_at_commit(pg::current_database(), Note::Restart);
+            post_at_commit(pg::current_database(), LauncherRequest::Restart);
         }
         CatalogChange::Dropped { catalog: pg_sys::DatabaseRelationId, object } => send_tuner_away(object),
-        CatalogChange::DatabaseSetting(database) => post_at_commit(database, Note::Restart),
+        CatalogChange::DatabaseSetting(database) => post_at_commit(database, LauncherRequest::Restart),
         _ => {}
     }
 }
 
 /// DROP DATABASE ... WITH (FORCE) fails at once if it meets a process that its role may not end.
 fn send_tuner_away(database: Oid) {
-    let Some(seat) = board().and_then(|board| board.seat_in(database)) else { return };
-    let (pid, deadline) = (seat.pid.load(SeqCst), Instant::now() + Duration::from_secs(5));
-    while (seat.pid.load(SeqCst) == pid || process::is_present(pid)) && pid != 0 && Instant::now() < deadline {
-        if seat.pid.load(SeqCst) == pid {
-            seat.stop(Stop::Database as _);
+    let Some(slot) = shared().and_then(|shared| shared.slot_in(database)) else { return };
+    let (pid, deadline) = (slot.pid.load(SeqCst), Instant::now() + Duration::from_secs(5));
+    while (slot.pid.load(SeqCst) == pid || process::is_present(pid)) && pid != 0 && Instant::now() < deadline {
+        if slot.pid.load(SeqCst) == pid {
+            slot.stop(Stop::Database as _);
         }
         process::wait(Duration::from_millis(10));
     }

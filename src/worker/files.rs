@@ -6,25 +6,25 @@ use std::time::SystemTime;
 use pgrx::PgSqlErrorCode;
 use pgrx::pg_sys::Oid;
 
-use super::course::Course;
+use super::training_kind::TrainingKind;
 use crate::pg::report::Message;
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::PgResult;
 
 #[derive(Clone, Copy)]
 pub enum File {
-    Memory,
+    State,
     /// What a tuner has handed to the trainer.
-    Job(Course),
+    Job(TrainingKind),
     /// How far the trainer has got with it.
-    Checkpoint(Course),
+    Checkpoint(TrainingKind),
 }
 
 impl File {
     fn path(self, database: Oid) -> String {
         let ending = match self {
-            Self::Memory => "worker".into(),
-            Self::Job(course) => format!("{}.job", course as u8),
-            Self::Checkpoint(course) => format!("{}.checkpoint", course as u8),
+            Self::State => "worker".into(),
+            Self::Job(kind) => format!("{}.job", kind as u8),
+            Self::Checkpoint(kind) => format!("{}.checkpoint", kind as u8),
         };
         format!("pg_stat/stis.{}.{ending}", database.to_u32())
     }
@@ -41,7 +41,7 @@ impl File {
         fs::read(self.path(database)).ok()
     }
 
-    pub fn write(self, database: Oid, bytes: &[u8]) -> Outcome<()> {
+    pub fn write(self, database: Oid, bytes: &[u8]) -> PgResult<()> {
         let path = self.path(database);
         let unfinished = format!("{path}.tmp");
         let written = fs::write(&unfinished, bytes).and_then(|()| fs::rename(unfinished, &path));
@@ -57,5 +57,9 @@ impl File {
 }
 
 pub fn remove_all(database: Oid) {
-    Course::ALL.into_iter().flat_map(Course::files).chain([File::Memory]).for_each(|file| file.remove(database));
+    TrainingKind::ALL
+        .into_iter()
+        .flat_map(TrainingKind::files)
+        .chain([File::State])
+        .for_each(|file| file.remove(database));
 }

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 use nix::sys::signal::Signal;
 use pgrx::pg_sys::Oid;
-use schedule::chores::{self, Chore};
+use schedule::jobs::{self, JobPriority};
 
-use super::board::{Board, NOT_WANTED, Note, SEATS, Seat, Stop, board};
 use super::files;
+use super::shared::{LauncherRequest, NOT_WANTED, SLOTS, SharedState, Stop, WorkerSlot, shared};
 use super::status::Activity;
-use super::trainings::Trainings;
+use super::training_queue::TrainingQueue;
 use crate::pg::process::{self, Child};
 use crate::pg::report::Message;
 use crate::pg::{self, locks, transaction};
@@ -39,33 +39,33 @@ struct Schedule {
 }
 
 struct Launcher {
-    board: &'static Board,
+    shared: &'static SharedState,
     schedules: BTreeMap<u32, Schedule>,
     next_listing: Instant,
-    tuners: [Option<Child>; SEATS],
+    tuners: [Option<Child>; SLOTS],
 
-    trainings: Trainings,
+    trainings: TrainingQueue,
     is_short_of_workers: bool,
 }
 
 pub fn main(_: u64) {
-    let board = board().expect("workers start only when preloaded");
+    let shared = shared().expect("workers start only when preloaded");
     process::on_exit(leave);
     process::connect(Oid::INVALID);
-    while board.seats.iter().any(|seat| seat.pid.load(SeqCst) != 0) {
+    while shared.slots.iter().any(|slot| slot.pid.load(SeqCst) != 0) {
         process::wait(WATCH_INTERVAL);
     }
-    board.launcher.store(process::own_pid(), SeqCst);
+    shared.launcher.store(process::own_pid(), SeqCst);
     let (schedules, tuners, trainings, is_short_of_workers) = Default::default();
     let mut launcher =
-        Launcher { board, schedules, next_listing: Instant::now(), tuners, trainings, is_short_of_workers };
+        Launcher { shared, schedules, next_listing: Instant::now(), tuners, trainings, is_short_of_workers };
     loop {
         let before = settings::worker_signature();
         if process::reload_settings() && settings::worker_signature() != before {
-            board.post(Oid::INVALID, Note::Restart);
+            shared.post(Oid::INVALID, LauncherRequest::Restart);
         }
         launcher.collect_tuners();
-        launcher.read_notes();
+        launcher.read_requests();
         launcher.start_tuners();
         launcher.make_way();
         launcher.trainings.advance();
@@ -76,30 +76,30 @@ pub fn main(_: u64) {
 
 /// No tuner may run unwatched.
 fn leave() {
-    if let Some(board) = board() {
-        board.launcher.store(0, SeqCst);
-        board.seats.iter().for_each(|seat| process::signal(seat.pid.load(SeqCst), Signal::SIGTERM));
+    if let Some(shared) = shared() {
+        shared.launcher.store(0, SeqCst);
+        shared.slots.iter().for_each(|slot| process::signal(slot.pid.load(SeqCst), Signal::SIGTERM));
     }
 }
 
 impl Launcher {
-    fn seated(&self) -> impl Iterator<Item = (&'static Seat, u32)> {
-        let taken = self.board.seats.iter().zip(&self.tuners).filter(|(_, tuner)| tuner.is_some());
-        taken.map(|(seat, _)| (seat, seat.database.load(SeqCst)))
+    fn busy_slots(&self) -> impl Iterator<Item = (&'static WorkerSlot, u32)> {
+        let taken = self.shared.slots.iter().zip(&self.tuners).filter(|(_, tuner)| tuner.is_some());
+        taken.map(|(slot, _)| (slot, slot.database.load(SeqCst)))
     }
 
     fn collect_tuners(&mut self) {
-        for (seat, tuner) in self.board.seats.iter().zip(&mut self.tuners) {
+        for (slot, tuner) in self.shared.slots.iter().zip(&mut self.tuners) {
             let stopped = tuner.take_if(|tuner| tuner.has_stopped());
-            let database = seat.database.load(SeqCst);
+            let database = slot.database.load(SeqCst);
             let Some(schedule) = stopped.and(self.schedules.get_mut(&database)) else { continue };
             self.trainings.look_in(database.into());
             schedule
                 .requesters
-                .extend(Some(Oid::from(seat.requester.load(SeqCst))).filter(|&role| role != Oid::INVALID));
-            schedule.naptime = Some(Duration::from_millis(seat.naptime.load(SeqCst))).filter(|it| !it.is_zero());
+                .extend(Some(Oid::from(slot.requester.load(SeqCst))).filter(|&role| role != Oid::INVALID));
+            schedule.naptime = Some(Duration::from_millis(slot.naptime.load(SeqCst))).filter(|it| !it.is_zero());
             let (now, naptime) = (Instant::now(), schedule.naptime());
-            let visit = match seat.next_visit.load(SeqCst) {
+            let visit = match slot.next_visit.load(SeqCst) {
                 NOT_WANTED => None,
                 0 => Some(now + naptime.min(RETRY)),
                 milliseconds => Some(now + Duration::from_millis(milliseconds)),
@@ -111,26 +111,28 @@ impl Launcher {
         }
     }
 
-    fn read_notes(&mut self) {
-        let (notes, now) = (self.board.take_notes(), Instant::now());
-        if !notes.is_empty() || now >= self.next_listing {
+    fn read_requests(&mut self) {
+        let (requests, now) = (self.shared.take_requests(), Instant::now());
+        if !requests.is_empty() || now >= self.next_listing {
             self.list_databases();
         }
-        for (target, note) in notes {
+        for (target, request) in requests {
             let is_meant = |database: u32| target == Oid::INVALID || target.to_u32() == database;
             for (_, schedule) in self.schedules.iter_mut().filter(|(database, _)| is_meant(**database)) {
                 (schedule.next_visit, schedule.next_look) = (Some(now), now);
-                schedule.has_revert |= note == Note::Revert;
-                if let Note::Apply(role) = note
+                schedule.has_revert |= request == LauncherRequest::Revert;
+                if let LauncherRequest::Apply(role) = request
                     && !schedule.requesters.contains(&role)
                 {
                     schedule.requesters.push_back(role);
                 }
             }
-            for (seat, _) in self.seated().filter(|&(_, database)| is_meant(database)) {
-                match (note, Activity::at(seat)) {
-                    (Note::Restart, _) => seat.stop(Stop::Settings as _),
-                    (Note::Revert, _) | (Note::Apply(_), Activity::SamplingTable) => seat.stop(Stop::UrgentWork as _),
+            for (slot, _) in self.busy_slots().filter(|&(_, database)| is_meant(database)) {
+                match (request, Activity::at(slot)) {
+                    (LauncherRequest::Restart, _) => slot.stop(Stop::Settings as _),
+                    (LauncherRequest::Revert, _) | (LauncherRequest::Apply(_), Activity::SamplingTable) => {
+                        slot.stop(Stop::UrgentWork as _)
+                    }
                     _ => {}
                 }
             }
@@ -160,7 +162,7 @@ impl Launcher {
 
     /// Those without a tuner, the one that has waited longest first.
     fn due(&self, now: Instant) -> Vec<(u32, &Schedule)> {
-        let busy = self.seated().map(|(_, database)| database).collect_vec();
+        let busy = self.busy_slots().map(|(_, database)| database).collect_vec();
         let due = self
             .schedules
             .iter()
@@ -181,7 +183,7 @@ impl Launcher {
             }
         }
         while let Some(place) = self.tuners.iter().position(Option::is_none) {
-            let Some(database) = chores::next(self.due(now).into_iter().map(|(database, it)| (database, it.chore())))
+            let Some(database) = jobs::next(self.due(now).into_iter().map(|(database, it)| (database, it.priority())))
             else {
                 return;
             };
@@ -190,13 +192,13 @@ impl Launcher {
             if schedule.next_look <= now {
                 schedule.next_look = now + naptime;
             }
-            let seat = &self.board.seats[place];
-            seat.database.store(database, SeqCst);
-            seat.requester.store(schedule.requesters.front().map_or(0, |role| role.to_u32()), SeqCst);
-            seat.stopped_for.store(0, SeqCst);
-            seat.deadline.store(0, SeqCst);
-            seat.naptime.store(0, SeqCst);
-            seat.next_visit.store(0, SeqCst);
+            let slot = &self.shared.slots[place];
+            slot.database.store(database, SeqCst);
+            slot.requester.store(schedule.requesters.front().map_or(0, |role| role.to_u32()), SeqCst);
+            slot.stopped_for.store(0, SeqCst);
+            slot.deadline.store(0, SeqCst);
+            slot.naptime.store(0, SeqCst);
+            slot.next_visit.store(0, SeqCst);
             if !locks::is_database_claimed(database.into()) {
                 let argument = (process::own_pid() as u64) << 32 | place as u64;
                 self.tuners[place] = Child::start(process::describe("stis tuner", "stis_tuner_main"), argument);
@@ -217,42 +219,48 @@ impl Launcher {
         }
     }
 
-    /// Frees a seat for what a user is waiting for. Routine tuning waits its turn, or no long job would ever end.
+    /// Frees a slot for what a user is waiting for. Routine tuning waits its turn, or no long job would ever end.
     fn make_way(&self) {
-        if self.tuners.iter().any(Option::is_none) || self.seated().any(|(seat, _)| seat.is_stopped()) {
+        if self.tuners.iter().any(Option::is_none) || self.busy_slots().any(|(slot, _)| slot.is_stopped()) {
             return;
         }
-        let waiting =
-            self.due(Instant::now()).into_iter().map(|(_, it)| it.chore()).min().filter(|&it| it < Chore::Tuning);
-        let running =
-            self.seated().filter_map(|(seat, _)| Some((Activity::at(seat).chore()?, seat))).max_by_key(|it| it.0);
-        if let Some((_, (_, seat))) = waiting.zip(running).filter(|(waiting, running)| waiting.displaces(running.0)) {
-            seat.stop(Stop::UrgentWork as _);
+        let waiting = self
+            .due(Instant::now())
+            .into_iter()
+            .map(|(_, it)| it.priority())
+            .min()
+            .filter(|&it| it < JobPriority::Tuning);
+        let running = self
+            .busy_slots()
+            .filter_map(|(slot, _)| Some((Activity::at(slot).priority()?, slot)))
+            .max_by_key(|it| it.0);
+        if let Some((_, (_, slot))) = waiting.zip(running).filter(|(waiting, running)| waiting.displaces(running.0)) {
+            slot.stop(Stop::UrgentWork as _);
         }
     }
 
     fn watch_tuners(&self) {
-        for (seat, database) in self.seated() {
-            let (pid, deadline) = (seat.pid.load(SeqCst), seat.deadline.load(SeqCst));
+        for (slot, database) in self.busy_slots() {
+            let (pid, deadline) = (slot.pid.load(SeqCst), slot.deadline.load(SeqCst));
             let waiters = locks::waiters().into_iter().filter(|&waiter| waiter != pid).collect_vec();
             let is_blocked = |waiter: &i32| locks::blocks(pid, *waiter);
             if pid == 0 {
             } else if locks::is_database_claimed(database.into()) {
-                seat.stop(Stop::Database as _);
+                slot.stop(Stop::Database as _);
             } else if deadline != 0 && pg::clock() >= deadline {
-                seat.deadline.store(0, SeqCst);
-                seat.stop(Stop::Window as _);
+                slot.deadline.store(0, SeqCst);
+                slot.stop(Stop::Window as _);
             } else if !waiters.is_empty()
                 && let Some(waiter) = transaction::run(|| waiters.into_iter().find(is_blocked))
             {
-                seat.stop(waiter);
+                slot.stop(waiter);
             }
         }
     }
 
     fn time_to_sleep(&self) -> Duration {
         let due = self.schedules.values().filter_map(Schedule::due).fold(self.next_listing, Instant::min);
-        if self.seated().next().is_some() { WATCH_INTERVAL } else { due.saturating_duration_since(Instant::now()) }
+        if self.busy_slots().next().is_some() { WATCH_INTERVAL } else { due.saturating_duration_since(Instant::now()) }
     }
 }
 
@@ -261,11 +269,11 @@ impl Schedule {
         self.naptime.unwrap_or_else(settings::naptime)
     }
 
-    fn chore(&self) -> Chore {
+    fn priority(&self) -> JobPriority {
         match (self.has_revert, self.requesters.is_empty()) {
-            (true, _) => Chore::Revert,
-            (false, false) => Chore::Request,
-            (false, true) => Chore::Tuning,
+            (true, _) => JobPriority::Revert,
+            (false, false) => JobPriority::Request,
+            (false, true) => JobPriority::Tuning,
         }
     }
 

@@ -79,12 +79,12 @@ pub struct Intent<'a> {
     /// The table as statements name it.
     pub family: Oid,
     pub definition: &'a str,
-    /// See `Bars`.
+    /// See `Blocklist`.
     pub lead: Option<&'a str>,
     pub gain: Option<Gain>,
 }
 
-pub struct Row {
+pub struct LedgerRow {
     pub name: String,
     pub state: IndexState,
     pub is_own: bool,
@@ -96,7 +96,7 @@ pub struct Row {
 
 /// What is not to be tried again yet, each with its table's name.
 #[derive(Default, Hash)]
-pub struct Bars {
+pub struct Blocklist {
     /// Definitions whose builds failed or gave way.
     back_offs: Vec<(String, String)>,
     definitions: Vec<(String, String)>,
@@ -141,7 +141,7 @@ impl Ledger {
     }
 
     /// Those whose indexes may exist.
-    pub fn rows(&self) -> Vec<Row> {
+    pub fn rows(&self) -> Vec<LedgerRow> {
         let sql = format!(
             "SELECT l.index_name, l.state, own.oid IS NOT NULL, to_regclass(l.index_name) IS NOT NULL,
                     l.table_shape = {SHAPE}, l.predicted_ms_per_hour
@@ -149,7 +149,7 @@ impl Ledger {
              WHERE l.state <> 'gone' ORDER BY l.started_at",
             owned::source()
         );
-        self.query(&sql, &[], |row| Row {
+        self.query(&sql, &[], |row| LedgerRow {
             name: row.get(0),
             state: row.get::<String>(1).parse().unwrap_or(IndexState::Active),
             is_own: row.get(2),
@@ -264,7 +264,7 @@ impl Ledger {
                  ended_at < now() - $1 OR ended_at <= (
                      SELECT ended_at FROM {LEDGER} WHERE state = 'gone' ORDER BY ended_at DESC OFFSET {HISTORY_ROWS} LIMIT 1))"
         );
-        self.run(&sql, &[&(settings::patience() * 10)]);
+        self.run(&sql, &[&(settings::expiry() * 10)]);
     }
 
     pub fn note_gain(&self, index: &str, gain: Gain) {
@@ -289,14 +289,14 @@ impl Ledger {
         store::skipping_locked_rows(|| spi::run(&sql, &[&names, &counts]));
     }
 
-    /// Bars it for `settings::patience`, and twice as long for each time that it was struck before.
+    /// Bars it for `settings::expiry`, and twice as long for each time that it was struck before.
     pub fn strike(&self, index: &str, strikes: i32) {
-        self.bar(index, strikes, "$3 * 2 ^ least(earlier, 6)", settings::patience());
+        self.block(index, strikes, "$3 * 2 ^ least(earlier, 6)", settings::expiry());
     }
 
     /// After a build that failed or gave way: two naptimes and as long as it ran, and more each time.
     pub fn back_off(&self, index: &str) {
-        self.bar(
+        self.block(
             index,
             0,
             "$3 * least(2 ^ least(earlier + 1, 6), 30) + (now() - l.started_at) * (earlier + 1)",
@@ -304,7 +304,7 @@ impl Ledger {
         );
     }
 
-    fn bar(&self, index: &str, strikes: i32, length: &str, unit: Duration) {
+    fn block(&self, index: &str, strikes: i32, length: &str, unit: Duration) {
         let sql = format!(
             "UPDATE {LEDGER} l SET strikes = $2, barred_until = (
                  SELECT now() + {length} FROM (
@@ -315,10 +315,10 @@ impl Ledger {
         self.run(&sql, &[&index, &strikes, &unit]);
     }
 
-    pub fn bars(&self) -> Bars {
+    pub fn blocklist(&self) -> Blocklist {
         let barred = format!("FROM {LEDGER} WHERE barred_until > now()");
         let pairs = |sql: String| self.query(&sql, &[], |row| (row.get(0), row.get(1)));
-        Bars {
+        Blocklist {
             back_offs: pairs(format!("SELECT DISTINCT table_name, definition {barred} AND strikes = 0 ORDER BY 1, 2")),
             definitions: pairs(format!("SELECT DISTINCT family, definition {barred} AND strikes > 0 ORDER BY 1, 2")),
             leads: pairs(format!(
@@ -329,7 +329,7 @@ impl Ledger {
     }
 }
 
-impl Bars {
+impl Blocklist {
     pub fn lead_of(index: &advisor::Index) -> String {
         index.keys[0].operand.sql.to_string()
     }

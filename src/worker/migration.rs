@@ -12,7 +12,7 @@ use crate::capture::Pause;
 use crate::pg::classes::Classes;
 use crate::pg::node::{Memory, Node, Ptr};
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::types::ToSql;
 use crate::pg::{self, catalog, ddl, index, spi, text};
 use crate::whatif::Definition;
@@ -69,7 +69,7 @@ pub fn drop_index(index: Oid, why: &str) {
 fn drop_misfits(alter: Ptr<AlterTableStmt>, target: Oid) {
     let (_pause, commands) = (Pause::new(), || alter.commands(AlterTableType::AT_AlterColumnType));
     // If a type does not resolve, the statement is about to say so itself.
-    let Ok(changes) = sandbox::attempt(|| Ok(commands().filter_map(Change::of).collect_vec())) else { return };
+    let Ok(changes) = sandbox::attempt(|| Ok(commands().filter_map(TypeChange::of).collect_vec())) else { return };
     let cascades = commands().any(|command| command.behavior == pg_sys::DropBehavior::DROP_CASCADE);
     let typed = if cascades { typed_tables(target) } else { Vec::new() };
     typed.iter().copied().for_each(pg::locks::keep_everyone_out_of);
@@ -96,14 +96,14 @@ fn typed_tables(composite: Oid) -> Vec<Oid> {
     sandbox::neutral(pg::current_role(), find).unwrap_or_default()
 }
 
-struct Change {
+struct TypeChange {
     column: String,
     type_oid: Oid,
     modifier: i32,
     collation: Oid,
 }
 
-impl Change {
+impl TypeChange {
     fn of(command: Ptr<pg_sys::AlterTableCmd>) -> Option<Self> {
         let column = text::decode(command.string(|it| it.name)?.to_bytes());
         let (type_oid, modifier, collation) = command.at(|it| it.def)?.cast::<pg_sys::ColumnDef>()?.resolve();
@@ -120,7 +120,7 @@ impl Change {
 }
 
 /// Whether the server can make it from its definition with the new types, and the worker would then build it.
-fn survives(index: &Owned, changes: &[Change]) -> Outcome<bool> {
+fn survives(index: &Owned, changes: &[TypeChange]) -> PgResult<bool> {
     sandbox::attempt(|| {
         let (sql, classes) = sandbox::as_owner(pg_sys::BOOTSTRAP_SUPERUSERID.into(), || {
             let sql: Option<String> = spi::single("SELECT pg_get_indexdef($1)", &[&index.oid]);

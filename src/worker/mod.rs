@@ -1,16 +1,13 @@
 //! The background worker: a launcher, and the tuners and the trainer that it starts. docs/worker.md says what they do and when.
 
 mod actions;
-mod aftermath;
-mod board;
-mod course;
 mod dropping;
 pub mod events;
 mod files;
+mod follow_up;
 mod launcher;
 mod ledger;
 mod listening;
-mod memory;
 mod migration;
 mod obstacles;
 mod other_models;
@@ -20,17 +17,20 @@ mod recovery;
 pub mod requests;
 mod retirement;
 mod review;
+mod shared;
+mod snapshot;
+mod state;
 pub mod status;
-mod survey;
 mod trainer;
 mod training;
-mod trainings;
+mod training_kind;
+mod training_queue;
 mod tuner;
 mod verification;
 
 use std::time::Duration;
 
-pub use aftermath::Aftermath;
+pub use follow_up::DdlFollowUp;
 pub use migration::make_way_for;
 
 use crate::pg::process::{self, worker_main};
@@ -41,11 +41,11 @@ worker_main!(stis_trainer_main, trainer::main);
 
 /// Has a tuner look at this database, once it can see what the transaction did.
 pub fn visit_at_commit() {
-    events::post_at_commit(crate::pg::current_database(), board::Note::Visit);
+    events::post_at_commit(crate::pg::current_database(), shared::LauncherRequest::Visit);
 }
 
 pub fn register() {
-    board::reserve_shared_memory();
+    shared::reserve_shared_memory();
     if !crate::pg::is_being_upgraded() {
         process::describe("stis launcher", "stis_launcher_main").set_restart_time(Some(Duration::from_secs(1))).load();
     }

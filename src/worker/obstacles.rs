@@ -28,18 +28,18 @@ impl Tuner {
         if let Some(obstacle) = self.old_transaction().or_else(lagging_standby) {
             return Some(obstacle);
         }
-        let builder = self.board.builder.compare_exchange(0, process::own_pid(), SeqCst, SeqCst);
+        let builder = self.shared.builder.compare_exchange(0, process::own_pid(), SeqCst, SeqCst);
         if builder.is_err_and(|pid| pid != process::own_pid()) {
             return Some("a build in another database to end".into());
         }
-        self.seat.deadline.store(left.map_or(0, |left| pg::clock() + left.as_micros() as i64), SeqCst);
+        self.slot.deadline.store(left.map_or(0, |left| pg::clock() + left.as_micros() as i64), SeqCst);
         None
     }
 
     /// A build waits for every snapshot older than itself. Where long transactions overlap without end, only those
     /// from before the first wait count.
     fn old_transaction(&mut self) -> Option<String> {
-        let waited = self.memory.blocked_since.map_or(0, |since| (pg::clock() - since).max(0));
+        let waited = self.state.blocked_since.map_or(0, |since| (pg::clock() - since).max(0));
         let sql = "
             SELECT 'the old transaction of process ' || pid || ' to end' FROM pg_stat_activity
             WHERE datname = current_database() AND backend_type NOT IN ('autovacuum worker', 'stis tuner')
@@ -48,13 +48,13 @@ impl Tuner {
             SELECT 'a prepared transaction to end' FROM pg_prepared_xacts
             WHERE database = current_database() AND prepared < now() - $1";
         let obstacle = spi::single(sql, &[&self.old_age().max(Duration::from_micros(waited as u64))])?;
-        self.memory.blocked_since.get_or_insert(pg::clock());
+        self.state.blocked_since.get_or_insert(pg::clock());
         Some(obstacle)
     }
 
     /// Of a transaction. This one needs none.
     pub fn old_age(&self) -> Duration {
-        let times = self.memory.watch.expected().filter_map(|(_, habit)| habit.recent.ms_per_call());
+        let times = self.state.tracker.expected().filter_map(|(_, stats)| stats.recent.ms_per_call());
         old().max(3 * Duration::from_secs_f64(times.fold(0.0, f64::max) / 1000.0))
     }
 }

@@ -4,13 +4,13 @@ use neural::job::{Checkpoint, Job, Subject};
 use pgrx::pg_sys::Oid;
 use schedule::journal::Delivery;
 
-use super::course::Course;
-use super::memory;
+use super::snapshot::DatabaseSnapshot;
+use super::state;
 use super::status::Activity;
-use super::survey::Survey;
+use super::training_kind::TrainingKind;
 use super::tuner::Tuner;
-use crate::approximate::{self, Table, draw, models};
-use crate::pg::sandbox::{self, Outcome};
+use crate::approximate::{self, TableLayout, draw, models};
+use crate::pg::sandbox::{self, PgResult};
 
 use crate::pg::{self, process, transaction};
 use crate::queue::{self, Channel, journal, policy};
@@ -22,57 +22,57 @@ const NAPTIMES_A_POLICY: u32 = 60;
 
 impl Tuner {
     /// One at a time. Channels come first, since their training is short and seldom due.
-    pub fn train_other_models(&mut self, survey: &Survey) -> Outcome<()> {
+    pub fn train_other_models(&mut self, snapshot: &DatabaseSnapshot) -> PgResult<()> {
         self.has_table_models = transaction::run(models::are_any)?;
-        if Course::Other.is_under_way() || self.memory.other_training.rest(pg::clock()) > 0 {
+        if TrainingKind::Other.is_under_way() || self.state.other_training.rest(pg::clock()) > 0 {
             return Ok(());
         }
         let channel = transaction::run(channel_job)?;
         let stale = if channel.is_none() && self.has_table_models {
-            transaction::run(|| stale_models(survey))?
+            transaction::run(|| stale_models(snapshot))?
         } else {
             Vec::new()
         };
         if channel.is_none() && stale.is_empty() {
             return Ok(());
         }
-        self.memory.other_training.start(pg::clock());
-        memory::save(&self.memory)?;
+        self.state.other_training.start(pg::clock());
+        state::save(&self.state)?;
         let job = channel.or_else(|| stale.iter().find_map(|entry| self.table_job(entry)));
-        self.memory.other_training.end(pg::clock());
-        job.map_or(Ok(()), |job| Course::Other.hand_over(&job))
+        self.state.other_training.end(pg::clock());
+        job.map_or(Ok(()), |job| TrainingKind::Other.hand_over(&job))
     }
 
-    fn table_job(&self, entry: &models::Entry) -> Option<Job> {
+    fn table_job(&self, entry: &models::StoredModel) -> Option<Job> {
         self.set_activity(Activity::SamplingTable);
         process::show_activity("stis: sampling a table for stis_approx()");
         let draw = || {
-            Table::open(entry.spec.table, false)?
+            TableLayout::open(entry.spec.table, false)?
                 .filter(|it| it.counters_since.is_some())
                 .map_or(Ok(None), |it| draw::job(&entry.spec, &it))
         };
         transaction::run(|| sandbox::neutral(pg::current_role(), draw)).ok()?
     }
 
-    pub fn collect_other_model(&mut self) -> Outcome<()> {
-        if Course::Other.is_over() {
-            let trained = Course::Other.result();
-            Course::Other.call_off();
-            self.memory.other_training.end(pg::clock());
+    pub fn collect_other_model(&mut self) -> PgResult<()> {
+        if TrainingKind::Other.is_over() {
+            let trained = TrainingKind::Other.result();
+            TrainingKind::Other.call_off();
+            self.state.other_training.end(pg::clock());
             trained.iter().try_for_each(|trained| transaction::run(|| self.store(trained)))?;
         }
         Ok(())
     }
 
-    fn store(&self, trained: &Checkpoint) -> Outcome<()> {
+    fn store(&self, trained: &Checkpoint) -> PgResult<()> {
         match trained.subject {
             Subject::Channel(table) if queue::is_channel(table.into()) => {
                 policy::store(table.into(), trained).map(drop)
             }
             Subject::Table(table, id) => {
                 // It may have been dropped or trained again since the job began.
-                let is_waiting = |it: &models::Entry| {
-                    it.spec.id == id && it.trained_at < Some(self.memory.other_training.started_at())
+                let is_waiting = |it: &models::StoredModel| {
+                    it.spec.id == id && it.trained_at < Some(self.state.other_training.started_at())
                 };
                 models::list(Some(table.into()))?
                     .into_iter()
@@ -85,16 +85,18 @@ impl Tuner {
 }
 
 /// The oldest first.
-fn stale_models(survey: &Survey) -> Outcome<Vec<models::Entry>> {
+fn stale_models(snapshot: &DatabaseSnapshot) -> PgResult<Vec<models::StoredModel>> {
     models::tidy()?;
-    let is_stale = |it: &models::Entry| {
-        !survey.off_limits.contains(&it.spec.table) && it.spec.column_numbers().is_some() && !approximate::is_fresh(it)
+    let is_stale = |it: &models::StoredModel| {
+        !snapshot.off_limits.contains(&it.spec.table)
+            && it.spec.column_numbers().is_some()
+            && !approximate::is_fresh(it)
     };
     Ok(models::list(None)?.into_iter().filter(is_stale).collect())
 }
 
 /// For the one whose model is oldest.
-fn channel_job() -> Outcome<Option<Job>> {
+fn channel_job() -> PgResult<Option<Job>> {
     let recently = pg::clock() - (settings::naptime() * NAPTIMES_A_POLICY).as_micros() as i64;
     let if_due = |(table, deliveries): (Oid, Vec<Delivery>)| {
         let enough_since = deliveries.get(NEW_DELIVERIES - 1)?.ended_at();

@@ -3,17 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use advisor::search::{Choice, WORTH_A_CHANGE};
-use advisor::workload::Clock;
+use advisor::workload::CostCalibration;
 use advisor::{Index, upkeep};
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tuning::drift::Drift;
 use tuning::room;
-use tuning::trial::{Comparison, Part, Trial};
-use tuning::{Cycle, StatementId, Tally};
+use tuning::trial::{Comparison, Trial, TrialRole};
+use tuning::{Cycle, StatementId, TimingStats};
 
-use super::ledger::{Action, Bars, Decision, Gain, Row};
+use super::ledger::{Action, Blocklist, Decision, Gain, LedgerRow};
 use super::retirement::Retirement;
 use super::review::Review;
 use crate::advise::rounded;
@@ -29,8 +29,8 @@ const UNPROVEN_SHARE: f64 = 0.2;
 const LEAST_MS: f64 = 0.01;
 
 #[derive(Default)]
-pub struct Plan {
-    pub builds: Vec<Build>,
+pub struct ChangePlan {
+    pub builds: Vec<PlannedBuild>,
     /// In the order in which to give them up.
     pub retirements: Vec<Retirement>,
     /// Of the budget; negative if it is overspent.
@@ -43,7 +43,7 @@ pub struct Plan {
     pub headroom: BTreeMap<StatementId, f64>,
 }
 
-pub struct Build {
+pub struct PlannedBuild {
     pub index: Index,
     /// With its size on each.
     pub tables: Vec<(Oid, u64)>,
@@ -69,7 +69,7 @@ struct Times {
     cost_now: f64,
 }
 
-impl Build {
+impl PlannedBuild {
     /// For one of its tables.
     pub fn milliseconds(&self, bytes: u64) -> f64 {
         self.whole_ms * bytes as f64 / self.bytes().max(1) as f64
@@ -86,10 +86,10 @@ impl Build {
 
 impl Review<'_> {
     /// Inside the review's transaction.
-    pub fn plan(&self, drift: Drift, rows: &[Row]) -> Plan {
-        let mut plan = Plan {
-            free_bytes: self.scope.budget_bytes as i64 - self.scope.survey.used_bytes as i64,
-            ..Plan::default()
+    pub fn plan(&self, drift: Drift, rows: &[LedgerRow]) -> ChangePlan {
+        let mut plan = ChangePlan {
+            free_bytes: self.scope.budget_bytes as i64 - self.scope.snapshot.used_bytes as i64,
+            ..ChangePlan::default()
         };
         let times = self.times(&mut plan.users);
         let (mut seen, mut displaces) = (FxHashSet::default(), self.advice.displaces);
@@ -97,7 +97,7 @@ impl Review<'_> {
             let mut tables = self.scope.missing(index);
             // Its place is kept. Otherwise a lesser index would be built in its stead.
             let is_put_off =
-                |it: &mut (Oid, u64)| !self.scope.is_requested() && self.scope.bars.put_off(it.0, &choice.index);
+                |it: &mut (Oid, u64)| !self.scope.is_requested() && self.scope.blocklist.put_off(it.0, &choice.index);
             displaces &= tables.extract_if(.., is_put_off).count() == 0;
             // Statements may name a partition as well as its parent.
             tables.retain(|&(table, _)| seen.insert((table, choice.index.definition())));
@@ -113,13 +113,13 @@ impl Review<'_> {
         {
             plan.builds.retain(|build| build.trial.is_none());
         }
-        if plan.builds.iter().map(Build::bytes).sum::<u64>() as i64 > plan.free_bytes
+        if plan.builds.iter().map(PlannedBuild::bytes).sum::<u64>() as i64 > plan.free_bytes
             && self.is_still_arriving(&plan, &times)
         {
             (plan.builds, plan.look_again, displaces) = (Vec::new(), Some(ARRIVAL_CYCLES / 5), false);
         }
         for (number, statement) in self.workload.statements.iter().enumerate() {
-            let left = self.advice.least_efforts[number] / self.advice.prices[number].effort.max(1e-3);
+            let left = self.advice.least_adjusted_costs[number] / self.advice.prices[number].adjusted_cost.max(1e-3);
             *plan.headroom.entry(self.id(number)).or_default() += statement.share * (1.0 - left).max(0.0);
         }
         self.share_out_upkeep(&mut plan.builds);
@@ -128,7 +128,7 @@ impl Review<'_> {
     }
 
     fn times(&self, users: &mut FxHashMap<Oid, BTreeSet<StatementId>>) -> Vec<Times> {
-        let (workload, clock) = (&self.workload, Clock::calibrated_on(self.workload.statements.iter()));
+        let (workload, clock) = (&self.workload, CostCalibration::calibrated_on(self.workload.statements.iter()));
         let times = workload.statements.iter().enumerate().map(|(number, statement)| {
             pg::check_for_interrupts();
             let plan =
@@ -158,7 +158,7 @@ impl Review<'_> {
         tables: Vec<(Oid, u64)>,
         times: &[Times],
         drift: Drift,
-    ) -> Build {
+    ) -> PlannedBuild {
         let (scope, statements) = (&self.scope, &self.workload.statements);
         let helped = choice.helps.iter().map(|help| help.statement).collect_vec();
         // A statement may have a faster index now, which this one is to replace for its size.
@@ -170,9 +170,9 @@ impl Review<'_> {
             (times[it].now - times[it].then) / helpers.count() as f64
         };
         let watched = |it: usize| {
-            let (watch, id) = (&scope.memory.watch, self.id(it));
-            if watch.is_lively(id) {
-                watch.habit(id).map_or(0.0, |habit| habit.calls) * statements[it].share
+            let (tracker, id) = (&scope.state.tracker, self.id(it));
+            if tracker.is_lively(id) {
+                tracker.stats(id).map_or(0.0, |stats| stats.calls) * statements[it].share
             } else {
                 0.0
             }
@@ -201,7 +201,7 @@ impl Review<'_> {
             upkeep::build_milliseconds(choice.index.method, index.entries_per_row, rows(table))
         };
         let per_hour = if scope.is_requested() { f64::NAN } else { saves_ms };
-        Build {
+        PlannedBuild {
             index: choice.index.clone(),
             decision: Decision {
                 statements: ids,
@@ -209,9 +209,10 @@ impl Review<'_> {
                 ..Decision::new(Action::Start, format!("{finding}. Reviewed because {}.", drift.description()))
             },
             gain: (!is_extension).then_some(Gain(before / after, per_hour)),
-            lead: Some(Bars::lead_of(&choice.index)).filter(|lead| held.iter().all(|it| Bars::lead_of(it) != *lead)),
-            affected: comparisons.iter().filter(|(_, it)| it.part != Part::Bystander).map(|(&id, _)| id).collect(),
-            trial: (!is_extension).then(|| Trial::new(scope.memory.watch.cycle, comparisons, choice.upkeep)),
+            lead: Some(Blocklist::lead_of(&choice.index))
+                .filter(|lead| held.iter().all(|it| Blocklist::lead_of(it) != *lead)),
+            affected: comparisons.iter().filter(|(_, it)| it.part != TrialRole::Bystander).map(|(&id, _)| id).collect(),
+            trial: (!is_extension).then(|| Trial::new(scope.state.tracker.cycle, comparisons, choice.upkeep)),
             whole_ms: tables.iter().map(build_ms).sum(),
             tables,
             saves_ms,
@@ -229,40 +230,41 @@ impl Review<'_> {
         for (number, statement) in self.workload.statements.iter().enumerate() {
             let id = self.id(number);
             let part = match () {
-                () if helped.contains(&id) => Part::Helped,
-                () if statement.writes.iter().any(|write| write.table == table) => Part::Writer,
-                () if statement.scans.iter().any(|scan| scan.table == table) => Part::Reader,
-                () if bystanders < BYSTANDERS && statement.writes.is_empty() => Part::Bystander,
+                () if helped.contains(&id) => TrialRole::Helped,
+                () if statement.writes.iter().any(|write| write.table == table) => TrialRole::Writer,
+                () if statement.scans.iter().any(|scan| scan.table == table) => TrialRole::Reader,
+                () if bystanders < BYSTANDERS && statement.writes.is_empty() => TrialRole::Bystander,
                 () => continue,
             };
-            bystanders += usize::from(part == Part::Bystander);
+            bystanders += usize::from(part == TrialRole::Bystander);
             // Where it gives up a faster index on purpose, its old time is no measure.
             let is_sacrificed =
-                self.advice.displaces && times[number].then > times[number].now * 0.9 && part != Part::Writer;
+                self.advice.displaces && times[number].then > times[number].now * 0.9 && part != TrialRole::Writer;
             // Nor is a time from a much cheaper plan, as when an index has just gone.
-            let is_like_now = |it: &Tally| it.cost_per_call().is_none_or(|cost| cost * 4.0 >= times[number].cost_now);
+            let is_like_now =
+                |it: &TimingStats| it.cost_per_call().is_none_or(|cost| cost * 4.0 >= times[number].cost_now);
             let before = Some(self.recent_times(id)).filter(|it| !is_sacrificed && is_like_now(it)).unwrap_or_default();
             comparisons.entry(id).or_insert(Comparison::new(part, before));
         }
         comparisons
     }
 
-    fn recent_times(&self, id: StatementId) -> Tally {
-        let mut tally = self.scope.memory.watch.habit(id).map(|habit| habit.recent).unwrap_or_default();
-        if tally.cycles == 0.0
-            && let Some(entry) = self.scope.survey.entries.get(&id)
+    fn recent_times(&self, id: StatementId) -> TimingStats {
+        let mut timing = self.scope.state.tracker.stats(id).map(|stats| stats.recent).unwrap_or_default();
+        if timing.cycles == 0.0
+            && let Some(entry) = self.scope.snapshot.entries.get(&id)
         {
-            tally.add(entry.recent, 0.0);
+            timing.add(entry.recent, 0.0);
         }
-        tally
+        timing
     }
 
     /// A set that displaces others may repay itself as a whole. Returns whether nothing was deferred.
-    fn defer_what_does_not_repay(&self, plan: &mut Plan, displaces: bool) -> bool {
-        let total = |figure: fn(&Build) -> f64| plan.builds.iter().map(figure).sum::<f64>();
-        let is_proven = |build: &Build| {
+    fn defer_what_does_not_repay(&self, plan: &mut ChangePlan, displaces: bool) -> bool {
+        let total = |figure: fn(&PlannedBuild) -> f64| plan.builds.iter().map(figure).sum::<f64>();
+        let is_proven = |build: &PlannedBuild| {
             build.decision.statements.is_empty()
-                || build.decision.statements.iter().any(|&id| self.scope.memory.watch.is_lively(id))
+                || build.decision.statements.iter().any(|&id| self.scope.state.tracker.is_lively(id))
         };
         let stands_as_one = displaces
             && plan.builds.iter().all(is_proven)
@@ -271,8 +273,8 @@ impl Review<'_> {
         let served: FxHashSet<_> =
             if plan.free_bytes < 0 { plan.users.values().flatten().collect() } else { FxHashSet::default() };
         let is_successor =
-            |build: &Build| !served.is_empty() && build.decision.statements.iter().all(|id| served.contains(id));
-        let repayment = |build: &Build| match self.scope.is_requested()
+            |build: &PlannedBuild| !served.is_empty() && build.decision.statements.iter().all(|id| served.contains(id));
+        let repayment = |build: &PlannedBuild| match self.scope.is_requested()
             || stands_as_one
             || is_successor(build)
             || build.trial.is_none()
@@ -281,12 +283,12 @@ impl Review<'_> {
             false => room::repayment(build.would_have_saved_ms, build.whole_ms),
         };
         let deferred = plan.builds.extract_if(.., |build| repayment(build) < 1.0).collect_vec();
-        let cycles_to_go = |build: &Build| {
+        let cycles_to_go = |build: &PlannedBuild| {
             let tenures = build
                 .decision
                 .statements
                 .iter()
-                .filter_map(|&id| self.scope.memory.watch.habit(id))
+                .filter_map(|&id| self.scope.state.tracker.stats(id))
                 .map(|it| it.tenure());
             (f64::from(tenures.max().unwrap_or(0).max(1)) * (1.0 / repayment(build).max(0.5) - 1.0) * 1.1).ceil()
                 as Cycle
@@ -296,23 +298,23 @@ impl Review<'_> {
     }
 
     /// Whether a new mix has only begun to show, so that what would be given up for it might be wanted back at once.
-    fn is_still_arriving(&self, plan: &Plan, times: &[Times]) -> bool {
-        let (watch, statements) = (&self.scope.memory.watch, &self.workload.statements);
+    fn is_still_arriving(&self, plan: &ChangePlan, times: &[Times]) -> bool {
+        let (tracker, statements) = (&self.scope.state.tracker, &self.workload.statements);
         let time = |wanted: &dyn Fn(StatementId) -> bool| {
             (0..statements.len())
                 .filter(|&it| wanted(self.id(it)))
                 .map(|it| statements[it].calls * times[it].now)
                 .sum::<f64>()
         };
-        let is_new = |id: &StatementId| watch.habit(*id).is_some_and(|habit| habit.tenure() < ARRIVAL_CYCLES);
+        let is_new = |id: &StatementId| tracker.stats(*id).is_some_and(|stats| stats.tenure() < ARRIVAL_CYCLES);
         !self.scope.is_requested()
             && plan.builds.iter().any(|build| build.decision.statements.iter().all(is_new))
-            && time(&|id| !watch.is_expected(id)) > UNPROVEN_SHARE * time(&|_| true)
+            && time(&|id| !tracker.is_expected(id)) > UNPROVEN_SHARE * time(&|_| true)
     }
 
     /// Turns each trial's predicted upkeep into its part of all that is added to the table.
-    fn share_out_upkeep(&self, builds: &mut [Build]) {
-        let upkeep = |build: &Build| build.trial.as_ref().map_or(0.0, |trial| trial.share_of_upkeep) + 1e-12;
+    fn share_out_upkeep(&self, builds: &mut [PlannedBuild]) {
+        let upkeep = |build: &PlannedBuild| build.trial.as_ref().map_or(0.0, |trial| trial.share_of_upkeep) + 1e-12;
         let totals = builds.iter().map(|build| (build.index.table, upkeep(build))).into_grouping_map().sum();
         for build in builds {
             let share = upkeep(build) / totals[&build.index.table];

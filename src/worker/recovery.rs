@@ -1,18 +1,18 @@
 //! Brings the ledger and the catalog to agree. Every cycle starts here, so a crash, a cancel and a restore need no code
 //! of their own.
 
-use super::dropping::{self, Progress};
-use super::ledger::{Action, DISQUALIFYING_STRIKES, Decision, IndexState, Ledger, Row};
+use super::dropping::{self, DropProgress};
+use super::ledger::{Action, DISQUALIFYING_STRIKES, Decision, IndexState, Ledger, LedgerRow};
 use super::owned;
 use super::tuner::Tuner;
 use crate::pg::report::Message;
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::PgResult;
 use crate::pg::{store, transaction};
 use crate::queue;
 
 impl Tuner {
     /// Returns whether no build is left to finish.
-    pub fn recover(&mut self) -> Outcome<bool> {
+    pub fn recover(&mut self) -> PgResult<bool> {
         let (own, rows) = transaction::run(|| {
             store::finish_restore();
             queue::hand_over_channels();
@@ -40,7 +40,7 @@ impl Tuner {
                     self.finish_drop(index)?;
                 }
                 (IndexState::Trial, _)
-                    if !self.memory.trials.iter().any(|trial| trial.indexes.contains(&index.name)) =>
+                    if !self.state.trials.iter().any(|trial| trial.indexes.contains(&index.name)) =>
                 {
                     transaction::run(|| {
                         self.ledger.decide(&index.name, IndexState::Active, &Decision::new(Action::Create, ""))
@@ -53,7 +53,7 @@ impl Tuner {
     }
 }
 
-fn note_absence(ledger: &Ledger, row: &Row) {
+fn note_absence(ledger: &Ledger, row: &LedgerRow) {
     match (row.state, row.exists) {
         (IndexState::Kept, true) => return,
         (IndexState::Kept, false) => {}
@@ -84,20 +84,20 @@ fn note_absence(ledger: &Ledger, row: &Row) {
 }
 
 /// Where the extension was dropped during a build or a drop. Returns whether nothing is left that it can do.
-pub fn sweep_without_ledger() -> Outcome<bool> {
+pub fn sweep_without_ledger() -> PgResult<bool> {
     let invalid = transaction::run(owned::all).into_iter().filter(|index| !index.is_valid && !index.is_relied_on);
-    let (mut is_done, mut census) = (true, None);
+    let (mut is_done, mut poll) = (true, None);
     for index in invalid {
         let log = |news: &str| {
             Message::plain(format!("stis: abandon {}: The extension was dropped. {news}", index.name)).log()
         };
-        match dropping::advance(&index, super::obstacles::old(), &mut census)? {
-            Progress::Gone => log("So is the index."),
-            Progress::OutOfUse(delay) if delay.is_open_ended => {
+        match dropping::advance(&index, super::obstacles::old(), &mut poll)? {
+            DropProgress::Gone => log("So is the index."),
+            DropProgress::OutOfUse(delay) if delay.is_open_ended => {
                 log("A standby may hold the index, so it is left for you to drop.")
             }
-            Progress::OutOfUse(_) | Progress::Blocked => is_done = false,
-            Progress::Spared => {}
+            DropProgress::OutOfUse(_) | DropProgress::Blocked => is_done = false,
+            DropProgress::Spared => {}
         }
     }
     Ok(is_done)

@@ -3,15 +3,15 @@
 use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys::Oid;
 
-use super::board::{Note, board};
 use super::ledger::{Action, DISQUALIFYING_STRIKES, Decision, IndexState, Ledger};
+use super::shared::{LauncherRequest, shared};
 use super::{events, owned};
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, catalog};
 use crate::settings::{self, Mode};
 
-pub fn apply() -> Outcome<()> {
+pub fn apply() -> PgResult<()> {
     require_worker("stis_apply()")?;
     if settings::mode() == Mode::Off {
         let fault = Message::new(
@@ -20,11 +20,11 @@ pub fn apply() -> Outcome<()> {
         );
         return Err(fault.hint("Set it to advise or auto."));
     }
-    events::post_at_commit(pg::current_database(), Note::Apply(pg::current_role()));
+    events::post_at_commit(pg::current_database(), LauncherRequest::Apply(pg::current_role()));
     Ok(())
 }
 
-pub fn revert(index: Oid) -> Outcome<()> {
+pub fn revert(index: Oid) -> PgResult<()> {
     require_worker("stis_revert()")?;
     with_own(index, |ledger, name, caller| {
         if owned::find(index).is_some_and(|it| it.is_relied_on) {
@@ -39,12 +39,12 @@ pub fn revert(index: Oid) -> Outcome<()> {
         ) {
             ledger.strike(name, DISQUALIFYING_STRIKES);
         }
-        events::post_at_commit(pg::current_database(), Note::Revert);
+        events::post_at_commit(pg::current_database(), LauncherRequest::Revert);
         Ok(())
     })
 }
 
-pub fn keep(index: Oid) -> Outcome<()> {
+pub fn keep(index: Oid) -> PgResult<()> {
     pg::require_writable("stis_keep()")?;
     with_own(index, |ledger, name, caller| {
         if owned::find(index).is_some_and(|it| !it.is_valid) {
@@ -58,7 +58,7 @@ pub fn keep(index: Oid) -> Outcome<()> {
 }
 
 /// `change` gets the ledger, the index's name and the caller's.
-fn with_own(index: Oid, change: impl FnOnce(&Ledger, &str, &str) -> Outcome<()>) -> Outcome<()> {
+fn with_own(index: Oid, change: impl FnOnce(&Ledger, &str, &str) -> PgResult<()>) -> PgResult<()> {
     let (caller, missing) = (pg::current_role(), || Message::new(ERRCODE_UNDEFINED_OBJECT, "the index does not exist"));
     let name = catalog::relation_name(index).ok_or_else(missing)?;
     if !catalog::owns(index, caller) {
@@ -78,9 +78,9 @@ fn with_own(index: Oid, change: impl FnOnce(&Ledger, &str, &str) -> Outcome<()>)
     })
 }
 
-fn require_worker(function: &str) -> Outcome<()> {
+fn require_worker(function: &str) -> PgResult<()> {
     let fault =
         Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "stis has no worker, because it was not preloaded");
-    board().ok_or_else(|| fault.hint("Add stis to shared_preload_libraries and restart the server."))?;
+    shared().ok_or_else(|| fault.hint("Add stis to shared_preload_libraries and restart the server."))?;
     pg::require_writable(function)
 }

@@ -6,9 +6,9 @@ use rustc_hash::FxHashSet;
 use tuning::drift::Drift;
 use tuning::room::{self, Spare};
 
-use super::ledger::{IndexState, Row};
+use super::ledger::{IndexState, LedgerRow};
 use super::owned::Owned;
-use super::plan::{Build, Plan};
+use super::plan::{ChangePlan, PlannedBuild};
 use super::review::Review;
 
 pub struct Retirement {
@@ -28,7 +28,7 @@ impl Retirement {
 }
 
 impl Review<'_> {
-    pub fn retire(&self, plan: &mut Plan, rows: &[Row], displaces: bool, drift: Drift) {
+    pub fn retire(&self, plan: &mut ChangePlan, rows: &[LedgerRow], displaces: bool, drift: Drift) {
         let scope = &self.scope;
         let chosen = self.chosen.iter().flat_map(|index| {
             index
@@ -45,7 +45,7 @@ impl Review<'_> {
         let row = |index: &Owned| rows.iter().find(|row| row.name == index.name);
         let is_in_use = |index: &Owned| plan.users.contains_key(&index.oid);
         let needless = |index: &Owned| {
-            let served = &scope.memory.indexes.get(&index.name)?.serves;
+            let served = &scope.state.indexes.get(&index.name)?.serves;
             let definition = &scope.incumbents_on(index.table).find(|it| it.1.oid == index.oid)?.0;
             let is_heard = !served.is_empty() && served.iter().all(|id| self.ids.contains(id));
             let successors = chosen.iter().filter(|(it, _)| {
@@ -69,7 +69,7 @@ impl Review<'_> {
         // A predecessor waits for the review after its successor's trial.
         let is_quiet = plan.builds.is_empty() && (displaces || !drift.may_be_noise());
         let (mut retirements, mut spares) = (Vec::new(), Vec::new());
-        for index in scope.survey.own.iter().filter(is_spare) {
+        for index in scope.snapshot.own.iter().filter(is_spare) {
             match needless(index) {
                 Some(retirement) if is_quiet => retirements.push(retirement),
                 _ => spares.push(index),
@@ -77,7 +77,7 @@ impl Review<'_> {
         }
 
         let freed: u64 = retirements.iter().map(|it| it.index.bytes).sum();
-        let needed = plan.builds.iter().map(Build::bytes).sum::<u64>() as i64 - plan.free_bytes - freed as i64;
+        let needed = plan.builds.iter().map(PlannedBuild::bytes).sum::<u64>() as i64 - plan.free_bytes - freed as i64;
         let describe = |index: &&Owned| {
             let worth = row(index).map_or(0.0, |row| row.predicted_ms_per_hour);
             Spare { bytes: index.bytes, is_in_use: is_in_use(index), worth }

@@ -5,23 +5,23 @@ use std::time::{Duration, Instant};
 
 use advisor::Index;
 use advisor::search::Advice;
-use advisor::workload::Clock;
+use advisor::workload::CostCalibration;
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tuning::StatementId;
-use tuning::memory::{Findings, Memory};
+use tuning::state::{Findings, TunerState};
 use tuning::tables::SMALL_PAGES;
 
-use super::ledger::Bars;
+use super::ledger::Blocklist;
 use super::owned::Owned;
-use super::survey::Survey;
-use crate::advise::{self, Inventory, Method, Observed, Policy, Source, Study, Workload};
+use super::snapshot::DatabaseSnapshot;
+use crate::advise::{self, AdviceMethod, AdvisorSession, CandidateFilter, Inventory, Observed, Source, Workload};
 use crate::learn::models;
 use crate::pg::catalog;
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::PgResult;
 use crate::settings;
-use crate::whatif::{Definition, Hypothetical, Purpose, Workshop};
+use crate::whatif::{Definition, Hypothetical, Purpose, WhatIfContext};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
@@ -38,9 +38,9 @@ pub struct Review<'a> {
 
 /// What the worker may build, and what it has.
 pub struct Scope<'a> {
-    pub survey: &'a Survey,
-    pub memory: &'a Memory,
-    pub bars: &'a Bars,
+    pub snapshot: &'a DatabaseSnapshot,
+    pub state: &'a TunerState,
+    pub blocklist: &'a Blocklist,
     pub budget_bytes: u64,
     /// The roles that asked; with none, the worker acts by itself.
     requesters: &'a [Oid],
@@ -54,15 +54,15 @@ pub struct Scope<'a> {
 }
 
 /// With the statement behind each of the workload's sources.
-pub type Brief<'a> = (Study<Scope<'a>>, Vec<StatementId>);
+pub type PreparedReview<'a> = (AdvisorSession<Scope<'a>>, Vec<StatementId>);
 
 impl<'a> Review<'a> {
     /// Inside a transaction.
-    pub fn run((mut study, ids): Brief<'a>) -> Outcome<Self> {
-        study.workload.consult(models::load()?);
-        let (advice, oracle) = study.search(Method::Auto);
-        let (chosen, failures) = oracle.finish(&advice);
-        let Study { workload, policy: scope, .. } = study;
+    pub fn run((mut session, ids): PreparedReview<'a>) -> PgResult<Self> {
+        session.workload.consult(models::load()?);
+        let (advice, planner) = session.search(AdviceMethod::Auto);
+        let (chosen, failures) = planner.finish(&advice);
+        let AdvisorSession { workload, filter: scope, .. } = session;
         let skipped = workload.skipped.iter().chain(&failures).map(|(source, _)| source).unique().count();
         Ok(Self { scope, workload, ids, advice, chosen, skipped })
     }
@@ -70,7 +70,7 @@ impl<'a> Review<'a> {
     /// Those that do not depend on what the worker does about it.
     pub fn findings(&self) -> Findings {
         let statements = &self.workload.statements;
-        let clock = Clock::calibrated_on(statements.iter());
+        let clock = CostCalibration::calibrated_on(statements.iter());
         let time = |it: usize| statements[it].calls * clock.predict(&statements[it], statements[it].price);
         let readers = (0..statements.len()).filter(|&it| !statements[it].scans.is_empty());
         let unknown: f64 = readers.clone().filter(|&it| !self.advice.is_known[it]).map(time).sum();
@@ -84,33 +84,33 @@ impl<'a> Review<'a> {
 }
 
 /// Inside a transaction.
-pub fn brief<'a>(
-    survey: &'a Survey,
-    memory: &'a Memory,
-    bars: &'a Bars,
+pub fn prepare<'a>(
+    snapshot: &'a DatabaseSnapshot,
+    state: &'a TunerState,
+    blocklist: &'a Blocklist,
     requesters: &'a [Oid],
     budget_bytes: u64,
-) -> Outcome<Brief<'a>> {
-    let (deadline, mut workshop) = (Some(Instant::now() + TIME_LIMIT), Workshop::new()?);
+) -> PgResult<PreparedReview<'a>> {
+    let (deadline, mut context) = (Some(Instant::now() + TIME_LIMIT), WhatIfContext::new()?);
     let competing =
-        survey.own.iter().filter(|it| it.is_valid && !it.is_relied_on && may_change(survey, requesters, it.table));
+        snapshot.own.iter().filter(|it| it.is_valid && !it.is_relied_on && may_change(snapshot, requesters, it.table));
     let competing: FxHashMap<Oid, &Owned> = competing.map(|it| (it.oid, it)).collect();
-    let (ids, sources): (Vec<_>, _) = sources(survey, memory, !requesters.is_empty()).into_iter().unzip();
-    let mut workload = Workload::load(sources, competing.keys().copied().collect(), &workshop, deadline);
-    let (inventory, hidden, existing) = Inventory::under(&mut workload, &mut workshop, false)?;
+    let (ids, sources): (Vec<_>, _) = sources(snapshot, state, !requesters.is_empty()).into_iter().unzip();
+    let mut workload = Workload::load(sources, competing.keys().copied().collect(), &context, deadline);
+    let (inventory, hidden, existing) = Inventory::under(&mut workload, &mut context, false)?;
     let incumbents =
         hidden.into_iter().filter_map(|(table, it)| Some((table, (it.index?, competing[&it.oid])))).into_group_map();
 
     let planned: FxHashSet<_> = workload.origins.iter().map(|origin| ids[origin.source]).collect();
-    let is_unheard = |id: &StatementId| memory.watch.is_expected(*id) && !planned.contains(id);
-    let is_protected = |it: &&&Owned| memory.indexes.get(&it.name).is_some_and(|it| it.serves.iter().any(is_unheard));
+    let is_unheard = |id: &StatementId| state.tracker.is_expected(*id) && !planned.contains(id);
+    let is_protected = |it: &&&Owned| state.indexes.get(&it.name).is_some_and(|it| it.serves.iter().any(is_unheard));
     let protected: FxHashSet<Oid> = competing.values().filter(is_protected).map(|it| it.oid).collect();
     let at_stake: u64 = competing.values().filter(|it| !protected.contains(&it.oid)).map(|it| it.bytes).sum();
     let mut scope = Scope {
         as_named: FxHashMap::default(),
-        survey,
-        memory,
-        bars,
+        snapshot,
+        state,
+        blocklist,
         budget_bytes,
         requesters,
         inventory,
@@ -119,30 +119,30 @@ pub fn brief<'a>(
     };
 
     let mut incumbents = Vec::new();
-    for (table, family) in workload.tables().into_iter().filter_map(|table| Some((table, workshop.family(table).ok()?)))
+    for (table, family) in workload.tables().into_iter().filter_map(|table| Some((table, context.family(table).ok()?)))
     {
         let held = family.members.iter().filter_map(|member| scope.incumbents.get(&member.oid)).flatten();
         let named = held.map(|(index, own)| (own.oid, Index { table: table.to_u32(), ..index.clone() })).collect_vec();
         incumbents.extend(named.iter().map(|it| it.1.clone()).unique());
         scope.as_named.extend(named);
     }
-    let budget_bytes = budget_bytes.saturating_sub(survey.used_bytes - at_stake);
-    Ok((Study { workshop, workload, policy: scope, existing, incumbents, budget_bytes, deadline }, ids))
+    let budget_bytes = budget_bytes.saturating_sub(snapshot.used_bytes - at_stake);
+    Ok((AdvisorSession { context, workload, filter: scope, existing, incumbents, budget_bytes, deadline }, ids))
 }
 
 /// On request, all the captured traffic, as `stis_recommend()` takes it. Calls are those of an hour.
-fn sources(survey: &Survey, memory: &Memory, is_requested: bool) -> Vec<(StatementId, Source)> {
-    let wanted = survey.entries.iter().filter(|(id, _)| is_requested || memory.watch.is_likely(**id));
+fn sources(snapshot: &DatabaseSnapshot, state: &TunerState, is_requested: bool) -> Vec<(StatementId, Source)> {
+    let wanted = snapshot.entries.iter().filter(|(id, _)| is_requested || state.tracker.is_likely(**id));
     let served: FxHashSet<_> =
-        survey.own.iter().filter_map(|it| memory.indexes.get(&it.name)).flat_map(|it| &it.serves).collect();
+        snapshot.own.iter().filter_map(|it| state.indexes.get(&it.name)).flat_map(|it| &it.serves).collect();
     let source = |(&id, entry): (&StatementId, &traffic::Entry)| {
         let mut source = advise::captured_source(entry.clone());
-        if let Some(habit) = memory.watch.habit(id) {
-            source.observed = Observed::of(habit.recent.usage).or(source.observed);
-            source.unaided = Observed::of(habit.unaided.usage);
+        if let Some(stats) = state.tracker.stats(id) {
+            source.observed = Observed::of(stats.recent.usage).or(source.observed);
+            source.unaided = Observed::of(stats.unaided.usage);
             if !is_requested {
                 let rate =
-                    if served.contains(&id) { habit.calls_per_second_at_peak() } else { habit.calls_per_second() };
+                    if served.contains(&id) { stats.calls_per_second_at_peak() } else { stats.calls_per_second() };
                 source.calls = rate * 3600.0;
             }
         }
@@ -152,10 +152,10 @@ fn sources(survey: &Survey, memory: &Memory, is_requested: bool) -> Vec<(Stateme
     wanted.map(source).sorted_by(|a, b| time(b).total_cmp(&time(a))).collect()
 }
 
-fn may_change(survey: &Survey, requesters: &[Oid], table: Oid) -> bool {
+fn may_change(snapshot: &DatabaseSnapshot, requesters: &[Oid], table: Oid) -> bool {
     let is_theirs =
         |&role: &Oid| catalog::relation(table).is_some_and(|row| catalog::has_rights_of(role, row.relowner));
-    !survey.off_limits.contains(&table) && (requesters.is_empty() || requesters.iter().any(is_theirs))
+    !snapshot.off_limits.contains(&table) && (requesters.is_empty() || requesters.iter().any(is_theirs))
 }
 
 impl<'a> Scope<'a> {
@@ -177,7 +177,7 @@ impl<'a> Scope<'a> {
         let Definition { table: family, index: wanted, .. } = &index.definition;
         let is_needed = |table: Oid| {
             table == *family
-                || self.memory.tables.was_scanned_within(table.to_u32(), settings::patience().as_secs_f64())
+                || self.state.tables.was_scanned_within(table.to_u32(), settings::expiry().as_secs_f64())
                 || catalog::pages_if_free(table).is_some_and(|pages| pages < SMALL_PAGES)
         };
         let is_served = |table: Oid| {
@@ -187,11 +187,11 @@ impl<'a> Scope<'a> {
         };
         let lacking = index.extents.iter().filter(|&(&table, _)| !is_served(table) && is_needed(table));
         let lacking = lacking.map(|(&table, extent)| (table, extent.size.bytes())).sorted_by_key(|it| it.0.to_u32());
-        if self.bars.rule_out(*family, wanted) { Vec::new() } else { lacking.collect() }
+        if self.blocklist.rule_out(*family, wanted) { Vec::new() } else { lacking.collect() }
     }
 }
 
-impl Policy for Scope<'_> {
+impl CandidateFilter for Scope<'_> {
     fn purpose(&self, definition: &Definition) -> Option<Purpose> {
         let purpose = if self.incumbent(definition.table, &definition.index).is_some() {
             Purpose::Incumbent
@@ -202,7 +202,7 @@ impl Policy for Scope<'_> {
     }
 
     fn fit(&self, index: &mut Hypothetical) -> Option<u64> {
-        index.extents.retain(|&table, _| may_change(self.survey, self.requesters, table));
+        index.extents.retain(|&table, _| may_change(self.snapshot, self.requesters, table));
         let held = index.extents.keys().filter_map(|&table| self.incumbent(table, &index.definition.index));
         let held = held.map(|it| if self.protected.contains(&it.oid) { 0 } else { it.bytes });
         held.chain(self.missing(index).into_iter().map(|(_, bytes)| bytes)).sum1()

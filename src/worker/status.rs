@@ -2,15 +2,15 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use schedule::chores::Chore;
+use schedule::jobs::JobPriority;
 use traffic::Microseconds;
 
-use super::board::{Seat, board};
-use super::course::Course;
-use super::memory;
+use super::shared::{WorkerSlot, shared};
+use super::state;
+use super::training_kind::TrainingKind;
 use crate::advise::budget;
 use crate::pg;
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::PgResult;
 use crate::settings::{self, Mode};
 
 #[derive(Clone, Copy, PartialEq, strum::FromRepr, strum::IntoStaticStr)]
@@ -27,23 +27,23 @@ pub enum Activity {
 }
 
 impl Activity {
-    pub fn at(seat: &Seat) -> Self {
-        Self::from_repr(seat.activity.load(SeqCst)).unwrap_or(Self::Observing)
+    pub fn at(slot: &WorkerSlot) -> Self {
+        Self::from_repr(slot.activity.load(SeqCst)).unwrap_or(Self::Observing)
     }
 
-    /// Of long work that a more urgent job may cut short. With two seats, a build never has to be.
-    pub fn chore(self) -> Option<Chore> {
+    /// Of long work that a more urgent job may cut short. With two slots, a build never has to be.
+    pub fn priority(self) -> Option<JobPriority> {
         match self {
-            Self::Reviewing => Some(Chore::Tuning),
-            Self::Sampling => Some(Chore::IndexTraining),
-            Self::SamplingTable => Some(Chore::OtherTraining),
+            Self::Reviewing => Some(JobPriority::Tuning),
+            Self::Sampling => Some(JobPriority::IndexTraining),
+            Self::SamplingTable => Some(JobPriority::OtherTraining),
             Self::Observing | Self::Building | Self::Dropping => None,
         }
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum WorkerState {
+pub enum WorkerPhase {
     NotPreloaded,
     Busy(Activity),
     Standby,
@@ -53,7 +53,7 @@ pub enum WorkerState {
     Idle,
 }
 
-impl WorkerState {
+impl WorkerPhase {
     pub fn name(self) -> &'static str {
         match self {
             Self::NotPreloaded => "not preloaded",
@@ -68,7 +68,7 @@ impl WorkerState {
 }
 
 pub struct Status {
-    pub state: WorkerState,
+    pub phase: WorkerPhase,
     pub tuner: Option<i32>,
     pub waiting_for: Option<String>,
     pub drift: Option<f64>,
@@ -82,29 +82,29 @@ pub struct Status {
     pub drifts: Vec<(Microseconds, f32)>,
 }
 
-pub fn read() -> Outcome<Status> {
-    let (seat, memory) = (board().and_then(|board| board.seat_in(pg::current_database())), memory::load());
-    let state = match (board(), seat) {
-        (None, _) => WorkerState::NotPreloaded,
-        (_, Some(seat)) => WorkerState::Busy(Activity::at(seat)),
-        _ if pg::is_standby() => WorkerState::Standby,
-        _ if settings::mode() == Mode::Off => WorkerState::Off,
-        (Some(board), _) if board.launcher.load(SeqCst) == 0 => WorkerState::NotRunning,
-        _ if memory.waiting_for.is_some() => WorkerState::Waiting,
-        _ => WorkerState::Idle,
+pub fn read() -> PgResult<Status> {
+    let (slot, state) = (shared().and_then(|shared| shared.slot_in(pg::current_database())), state::load());
+    let phase = match (shared(), slot) {
+        (None, _) => WorkerPhase::NotPreloaded,
+        (_, Some(slot)) => WorkerPhase::Busy(Activity::at(slot)),
+        _ if pg::is_standby() => WorkerPhase::Standby,
+        _ if settings::mode() == Mode::Off => WorkerPhase::Off,
+        (Some(shared), _) if shared.launcher.load(SeqCst) == 0 => WorkerPhase::NotRunning,
+        _ if state.waiting_for.is_some() => WorkerPhase::Waiting,
+        _ => WorkerPhase::Idle,
     };
-    let may_be_waiting = matches!(state, WorkerState::Waiting | WorkerState::Busy(Activity::Observing));
+    let may_be_waiting = matches!(phase, WorkerPhase::Waiting | WorkerPhase::Busy(Activity::Observing));
     Ok(Status {
-        state,
-        training: Course::ALL.into_iter().find_map(Course::progress),
-        tuner: seat.map(|seat| seat.pid.load(SeqCst)),
-        drift: memory.reviews.ended_at.map(|_| memory.watch.distance()),
-        drifts: memory.drifts,
-        last_look: memory.looked_at,
-        last_review: memory.reviews.ended_at,
-        expected_statements: memory.watch.expected().count(),
-        skipped_statements: memory.reviews.skipped_statements,
-        waiting_for: if may_be_waiting { memory.waiting_for } else { None },
+        phase,
+        training: TrainingKind::ALL.into_iter().find_map(TrainingKind::progress),
+        tuner: slot.map(|slot| slot.pid.load(SeqCst)),
+        drift: state.reviews.ended_at.map(|_| state.tracker.distance()),
+        drifts: state.drifts,
+        last_look: state.looked_at,
+        last_review: state.reviews.ended_at,
+        expected_statements: state.tracker.expected().count(),
+        skipped_statements: state.reviews.skipped_statements,
+        waiting_for: if may_be_waiting { state.waiting_for } else { None },
         budget_bytes: budget::whole()?,
         used_bytes: budget::used()?,
     })

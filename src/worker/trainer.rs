@@ -5,47 +5,47 @@ use std::sync::atomic::Ordering::SeqCst;
 use neural::job::{Checkpoint, FORMAT, Job};
 use pgrx::pg_sys::Oid;
 
-use super::board::{Note, board};
-use super::course::Course;
 use super::files::File;
+use super::shared::{LauncherRequest, shared};
+use super::training_kind::TrainingKind;
 use super::tuner;
 use crate::pg::process;
 use crate::pg::report::Message;
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::PgResult;
 use crate::trainer;
 
 pub fn main(argument: u64) {
-    let (board, database) = (board().expect("workers start only when preloaded"), Oid::from(argument as u32));
-    let course = Course::ALL[(argument >> 32) as usize];
+    let (shared, database) = (shared().expect("workers start only when preloaded"), Oid::from(argument as u32));
+    let kind = TrainingKind::ALL[(argument >> 32) as usize];
     process::on_exit(tuner::leave);
     process::connect(Oid::INVALID);
-    if board.trainer.compare_exchange(0, process::own_pid(), SeqCst, SeqCst).is_err() {
+    if shared.trainer.compare_exchange(0, process::own_pid(), SeqCst, SeqCst).is_err() {
         return;
     }
-    let written_at = File::Job(course).written_at(database);
-    let is_wanted = || written_at.is_some() && File::Job(course).written_at(database) == written_at;
-    let outcome = train(database, course, &is_wanted);
+    let written_at = File::Job(kind).written_at(database);
+    let is_wanted = || written_at.is_some() && File::Job(kind).written_at(database) == written_at;
+    let outcome = train(database, kind, &is_wanted);
     if !is_wanted() {
         return;
     }
     if let Err(fault) = outcome {
         Message { text: format!("stis: training failed: {}", fault.text), ..fault }.log();
     }
-    File::Job(course).remove(database);
-    board.post(database, Note::Visit);
+    File::Job(kind).remove(database);
+    shared.post(database, LauncherRequest::Visit);
 }
 
 /// It goes on from where an earlier trainer got to, and stops when the job is withdrawn.
-fn train(database: Oid, course: Course, is_wanted: &dyn Fn() -> bool) -> Outcome<()> {
-    let job = File::Job(course).read(database).and_then(|bytes| FORMAT.decode::<Job>(&bytes).ok());
+fn train(database: Oid, kind: TrainingKind, is_wanted: &dyn Fn() -> bool) -> PgResult<()> {
+    let job = File::Job(kind).read(database).and_then(|bytes| FORMAT.decode::<Job>(&bytes).ok());
     let mut job = job.ok_or_else(|| Message::plain("its job cannot be read"))?;
-    job.start = course.checkpoint(database).unwrap_or(job.start);
+    job.start = kind.checkpoint(database).unwrap_or(job.start);
     let save = |checkpoint: &Checkpoint| {
         process::show_activity(&format!("stis: {}", checkpoint.round));
         if !is_wanted() {
             return Err(Message::plain("its job was withdrawn"));
         }
-        File::Checkpoint(course).write(database, &FORMAT.encode(checkpoint))
+        File::Checkpoint(kind).write(database, &FORMAT.encode(checkpoint))
     };
     // So that a training which fails at once also leaves a sign of when it ended.
     save(&job.start)?;

@@ -10,22 +10,22 @@ use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashSet;
 use tuning::drift::Drift;
-use tuning::memory::{Findings, Memory, Present};
+use tuning::state::{Findings, Present, TunerState};
 
-use super::board::{Board, NOT_WANTED, Seat, board};
-use super::course::Course;
 use super::ledger::Ledger;
 use super::listening::Heard;
-use super::plan::Plan;
+use super::plan::ChangePlan;
 use super::review::{self, Review};
+use super::shared::{NOT_WANTED, SharedState, WorkerSlot, shared};
+use super::snapshot::DatabaseSnapshot;
 use super::status::Activity;
-use super::survey::Survey;
+use super::training_kind::TrainingKind;
 use super::verification::STANDBY;
-use super::{files, memory, recovery};
+use super::{files, recovery, state};
 use crate::capture::Pause;
-use crate::fleet::standbys::Census;
+use crate::fleet::standbys::StandbyPoll;
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, guc, process, spi, transaction, version};
 use crate::settings::{self, Mode};
 
@@ -49,42 +49,42 @@ const NAPTIMES_WITH_MODELS: u32 = 10;
 const SHORTEST_CYCLE: f64 = 0.7;
 
 pub struct Tuner {
-    pub board: &'static Board,
-    pub seat: &'static Seat,
+    pub shared: &'static SharedState,
+    pub slot: &'static WorkerSlot,
     pub ledger: Ledger,
-    pub memory: Memory,
+    pub state: TunerState,
     pub analysed: FxHashSet<Oid>,
     /// Unless it has looked and found none.
     pub has_table_models: bool,
     /// Their traffic brings no tuner, so one comes every naptime.
     pub has_standbys: bool,
     /// For the drops of this cycle.
-    pub census: Option<Census>,
+    pub poll: Option<StandbyPoll>,
     pub has_unfinished_drop: bool,
     /// Shown where nothing else is waited for.
     pub drop_waits_for: Option<String>,
 }
 
 pub fn main(argument: u64) {
-    let board = board().expect("workers start only when preloaded");
-    let (seat, launcher) = (&board.seats[argument as u32 as usize], (argument >> 32) as i32);
+    let shared = shared().expect("workers start only when preloaded");
+    let (slot, launcher) = (&shared.slots[argument as u32 as usize], (argument >> 32) as i32);
     process::on_exit(leave);
-    if board.launcher.load(SeqCst) != launcher {
+    if shared.launcher.load(SeqCst) != launcher {
         return;
     }
-    seat.activity.store(Activity::Observing as u32, SeqCst);
-    seat.pid.store(process::own_pid(), SeqCst);
+    slot.activity.store(Activity::Observing as u32, SeqCst);
+    slot.pid.store(process::own_pid(), SeqCst);
     // A launcher that left just now did not see that pid, and so has not ended this process.
-    if board.launcher.load(SeqCst) != launcher {
+    if shared.launcher.load(SeqCst) != launcher {
         return;
     }
     let _pause = Pause::new();
-    process::connect(seat.database.load(SeqCst).into());
+    process::connect(slot.database.load(SeqCst).into());
     keep_out_of_pg_stat_statements();
-    seat.naptime.store(settings::naptime().as_millis() as u64, SeqCst);
-    match transaction::catching(|| visit(board, seat)) {
-        Ok(next_visit) => seat.next_visit.store(next_visit, SeqCst),
-        Err(fault) if seat.is_stopped() || fault.is_cancel() => {}
+    slot.naptime.store(settings::naptime().as_millis() as u64, SeqCst);
+    match transaction::catching(|| visit(shared, slot)) {
+        Ok(next_visit) => slot.next_visit.store(next_visit, SeqCst),
+        Err(fault) if slot.is_stopped() || fault.is_cancel() => {}
         Err(fault) => Message { text: format!("stis: a cycle ended early: {}", fault.text), ..fault }.log(),
     }
 }
@@ -97,60 +97,60 @@ fn keep_out_of_pg_stat_statements() {
 }
 
 pub fn leave() {
-    let Some(board) = board() else { return };
-    for holder in board.seats.iter().map(|seat| &seat.pid).chain([&board.builder, &board.trainer]) {
+    let Some(shared) = shared() else { return };
+    for holder in shared.slots.iter().map(|slot| &slot.pid).chain([&shared.builder, &shared.trainer]) {
         let _ = holder.compare_exchange(process::own_pid(), 0, SeqCst, SeqCst);
     }
 }
 
-/// Returns `Seat::next_visit`.
-fn visit(board: &'static Board, seat: &'static Seat) -> Outcome<u64> {
+/// Returns `WorkerSlot::next_visit`.
+fn visit(shared: &'static SharedState, slot: &'static WorkerSlot) -> PgResult<u64> {
     let (ledger, is_read_only) = transaction::run(|| {
         sandbox::NEUTRAL_SETTINGS.iter().chain(&PINNED).for_each(|(name, value)| process::pin(name, value));
         version::TRANSACTION_TIMEOUT.into_iter().for_each(|name| process::pin(name, c"0"));
         (Ledger::find(), spi::single("SELECT current_setting('transaction_read_only')::bool", &[]).unwrap_or(false))
     });
     if is_read_only {
-        seat.requester.store(0, SeqCst);
+        slot.requester.store(0, SeqCst);
         return Ok(longest_absence().as_millis() as u64);
     }
     let Some(ledger) = ledger else {
-        seat.requester.store(0, SeqCst);
+        slot.requester.store(0, SeqCst);
         files::remove_all(pg::current_database());
         return Ok(if recovery::sweep_without_ledger()? { NOT_WANTED } else { 0 });
     };
     let mut tuner = Tuner {
-        board,
-        seat,
+        shared,
+        slot,
         ledger,
-        memory: memory::load(),
+        state: state::load(),
         analysed: FxHashSet::default(),
         has_table_models: true,
         has_standbys: false,
-        census: None,
+        poll: None,
         has_unfinished_drop: false,
         drop_waits_for: None,
     };
-    if let role @ 1.. = seat.requester.load(SeqCst) {
-        tuner.memory.request(role);
-        memory::save(&tuner.memory)?;
-        seat.requester.store(0, SeqCst);
+    if let role @ 1.. = slot.requester.load(SeqCst) {
+        tuner.state.request(role);
+        state::save(&tuner.state)?;
+        slot.requester.store(0, SeqCst);
     }
     process::limit_lock_waits(tuner.old_age());
 
     let is_done = tuner.recover()?;
     if settings::mode() == Mode::Off {
-        Course::ALL.into_iter().for_each(Course::call_off);
-        tuner.memory.requests.clear();
-        tuner.memory.waiting_for = None;
-        memory::save(&tuner.memory)?;
+        TrainingKind::ALL.into_iter().for_each(TrainingKind::call_off);
+        tuner.state.requests.clear();
+        tuner.state.waiting_for = None;
+        state::save(&tuner.state)?;
         return Ok(if is_done && !tuner.has_unfinished_drop { NOT_WANTED } else { 0 });
     }
     let has_acted = tuner.cycle()?;
-    let waiting_for = tuner.memory.waiting_for.take().filter(|what| !what.ends_with(" is dropped"));
-    tuner.memory.waiting_for = waiting_for.or(tuner.drop_waits_for.take());
-    memory::save(&tuner.memory)?;
-    let is_unfinished = !is_done || tuner.has_unfinished_drop || has_acted || !tuner.memory.requests.is_empty();
+    let waiting_for = tuner.state.waiting_for.take().filter(|what| !what.ends_with(" is dropped"));
+    tuner.state.waiting_for = waiting_for.or(tuner.drop_waits_for.take());
+    state::save(&tuner.state)?;
+    let is_unfinished = !is_done || tuner.has_unfinished_drop || has_acted || !tuner.state.requests.is_empty();
     let for_models = tuner.has_table_models.then(|| settings::naptime() * NAPTIMES_WITH_MODELS);
     let absence = tuner
         .time_to_training()
@@ -168,107 +168,108 @@ fn longest_absence() -> Duration {
 
 impl Tuner {
     /// Returns whether there is more to do soon.
-    fn cycle(&mut self) -> Outcome<bool> {
+    fn cycle(&mut self) -> PgResult<bool> {
         let heard = self.listen_to_standbys()?;
         let has_standby = !matches!(heard, Heard::All { is_any_unseen: false });
-        let survey = transaction::run(|| Survey::take(&self.memory.standbys, has_standby))?;
+        let snapshot = transaction::run(|| DatabaseSnapshot::take(&self.state.standbys, has_standby))?;
         self.collect_index_model()?;
         self.collect_other_model()?;
-        if self.retire_unsafe(&survey)? {
+        if self.retire_unsafe(&snapshot)? {
             return Ok(true);
         }
         // Nothing may be dropped, so an index that did harm could not be reverted either.
         if let Heard::NotFrom(what) = heard {
-            self.memory.waiting_for = Some(what);
-            return self.train_other_models(&survey).map(|()| false);
+            self.state.waiting_for = Some(what);
+            return self.train_other_models(&snapshot).map(|()| false);
         }
-        transaction::run(|| self.observe(&survey));
-        memory::save(&self.memory)?;
-        if self.verify(&survey)? || self.retire_idle(&survey)? {
+        transaction::run(|| self.observe(&snapshot));
+        state::save(&self.state)?;
+        if self.verify(&snapshot)? || self.retire_idle(&snapshot)? {
             return Ok(true);
         }
-        let is_requested = !self.memory.requests.is_empty();
-        let bars = transaction::run(|| self.ledger.bars());
+        let is_requested = !self.state.requests.is_empty();
+        let blocklist = transaction::run(|| self.ledger.blocklist());
         let present = Present {
             time: pg::clock(),
             naptime: settings::naptime().as_micros() as i64,
-            catalog: rustc_hash::FxBuildHasher.hash_one((survey.signature, &bars)),
-            budget_bytes: survey.budget_bytes,
-            is_over_budget: self.memory.is_over_budget(survey.used_bytes, survey.budget_bytes),
+            catalog: rustc_hash::FxBuildHasher.hash_one((snapshot.signature, &blocklist)),
+            budget_bytes: snapshot.budget_bytes,
+            is_over_budget: self.state.is_over_budget(snapshot.used_bytes, snapshot.budget_bytes),
         };
-        let Some(drift) = self.memory.drift(present) else {
-            self.memory.note_calm();
-            self.train_if_due(&survey, &bars)?;
-            return self.train_other_models(&survey).map(|()| false);
+        let Some(drift) = self.state.drift(present) else {
+            self.state.note_calm();
+            self.train_if_due(&snapshot, &blocklist)?;
+            return self.train_other_models(&snapshot).map(|()| false);
         };
         let may_act = is_requested || settings::mode() == Mode::Auto;
-        self.memory.waiting_for = if may_act { transaction::run(|| self.obstacle(is_requested)) } else { None };
-        if self.memory.waiting_for.is_some() {
+        self.state.waiting_for = if may_act { transaction::run(|| self.obstacle(is_requested)) } else { None };
+        if self.state.waiting_for.is_some() {
             return Ok(false);
         }
 
-        let requesters = self.memory.requests.iter().copied().map(Oid::from).collect_vec();
-        self.memory.start_review(present.time);
-        memory::save(&self.memory)?;
-        let mut plan = self.review(&survey, bars, &requesters, drift, present)?;
+        let requesters = self.state.requests.iter().copied().map(Oid::from).collect_vec();
+        self.state.start_review(present.time);
+        state::save(&self.state)?;
+        let mut plan = self.review(&snapshot, blocklist, &requesters, drift, present)?;
         let look_again = plan.look_again;
-        if survey.has_standby {
+        if snapshot.has_standby {
             // A statement on a standby can only gain from a wider index.
             for retirement in plan.retirements.extract_if(.., |it| it.is_for_room || !it.is_covered).collect_vec() {
                 self.advise_drop(&retirement.index, &format!("{} {STANDBY}", retirement.reason));
             }
         }
-        let hindrance = if may_act {
+        let blocker = if may_act {
             self.carry_out(plan, is_requested)?
         } else {
             self.advise_plan(plan);
             None
         };
-        match hindrance {
-            None => self.memory.finish_review(look_again),
-            Some(_) => self.memory.waiting_for = hindrance,
+        match blocker {
+            None => self.state.finish_review(look_again),
+            Some(_) => self.state.waiting_for = blocker,
         }
-        self.memory.blocked_since = None;
+        self.state.blocked_since = None;
         Ok(false)
     }
 
     /// Inside a transaction.
-    fn observe(&mut self, survey: &Survey) {
+    fn observe(&mut self, snapshot: &DatabaseSnapshot) {
         let (now, naptime) = (pg::clock(), settings::naptime().as_secs_f64());
-        let seconds = self.memory.looked_at.map_or(naptime, |then| (now - then).abs() as f64 / 1e6);
+        let seconds = self.state.looked_at.map_or(naptime, |then| (now - then).abs() as f64 / 1e6);
         if seconds < naptime * SHORTEST_CYCLE {
             return;
         }
-        self.memory.looked_at = Some(now);
-        let totals = survey.entries.iter().map(|(&id, entry)| (id, entry.total)).collect();
-        let news = self.memory.watch.observe(&totals, seconds, settings::patience().as_secs_f64() / naptime);
-        self.memory.trials.iter_mut().for_each(|trial| trial.observe(&news, seconds));
+        self.state.looked_at = Some(now);
+        let totals = snapshot.entries.iter().map(|(&id, entry)| (id, entry.total)).collect();
+        let news = self.state.tracker.observe(&totals, seconds, settings::expiry().as_secs_f64() / naptime);
+        self.state.trials.iter_mut().for_each(|trial| trial.observe(&news, seconds));
         // A longer gap is one in which the server was down, or the worker off.
         let watched = seconds.min(2.0 * longest_absence().as_secs_f64());
-        self.memory.tables.observe(survey.tables.iter().copied(), watched);
-        self.count_scans(&survey.own, watched);
-        self.memory.note_drift(now);
+        self.state.tables.observe(snapshot.tables.iter().copied(), watched);
+        self.count_scans(&snapshot.own, watched);
+        self.state.note_drift(now);
     }
 
     fn review(
         &mut self,
-        survey: &Survey,
-        bars: super::ledger::Bars,
+        snapshot: &DatabaseSnapshot,
+        blocklist: super::ledger::Blocklist,
         requesters: &[Oid],
         drift: Drift,
         present: Present,
-    ) -> Outcome<Plan> {
+    ) -> PgResult<ChangePlan> {
         self.set_activity(Activity::Reviewing);
         let (start, rows) = (Instant::now(), transaction::run(|| self.ledger.rows()));
         process::show_activity(&format!("stis: reviewing the indexes, because {}", drift.description()));
         let (plan, findings) = transaction::run(|| {
             sandbox::leave_no_statistics();
             let under = |budget_bytes| {
-                let review = Review::run(review::brief(survey, &self.memory, &bars, requesters, budget_bytes)?)?;
-                Outcome::Ok((review.plan(drift, &rows), review.findings()))
+                let review =
+                    Review::run(review::prepare(snapshot, &self.state, &blocklist, requesters, budget_bytes)?)?;
+                PgResult::Ok((review.plan(drift, &rows), review.findings()))
             };
             // A small excess is no reason for a change, but a change that is made anyway ends it.
-            let Survey { used_bytes, budget_bytes, .. } = *survey;
+            let DatabaseSnapshot { used_bytes, budget_bytes, .. } = *snapshot;
             if used_bytes > budget_bytes && !present.is_over_budget {
                 let lenient = under(used_bytes)?;
                 if lenient.0.builds.is_empty() {
@@ -277,19 +278,19 @@ impl Tuner {
             }
             under(budget_bytes)
         })?;
-        for index in &survey.own {
+        for index in &snapshot.own {
             let users = plan.users.get(&index.oid).into_iter().flatten();
-            self.memory.indexes.entry(index.name.clone()).or_default().serves.extend(users);
+            self.state.indexes.entry(index.name.clone()).or_default().serves.extend(users);
         }
         let has_changes = !plan.builds.is_empty() || !plan.retirements.is_empty();
         let milliseconds = start.elapsed().as_secs_f64() * 1000.0;
-        self.memory.note_findings(present, Findings { milliseconds, has_changes, ..findings });
-        self.memory.watch.note_headroom(&plan.headroom);
+        self.state.note_findings(present, Findings { milliseconds, has_changes, ..findings });
+        self.state.tracker.note_headroom(&plan.headroom);
         Message::plain(format!("stis: reviewed in {milliseconds:.0} ms, because {}", drift.description())).debug();
         Ok(plan)
     }
 
-    fn advise_plan(&mut self, plan: Plan) {
+    fn advise_plan(&mut self, plan: ChangePlan) {
         for build in plan.builds {
             self.advise(build.index.table.into(), None, &build.index.definition(), build.decision);
         }

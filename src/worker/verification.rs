@@ -10,11 +10,11 @@ use tuning::trial::{Figures, Verdict};
 use super::ledger::{Action, DISQUALIFYING_STRIKES, Decision, Gain, IndexState};
 use super::owned::{self, Owned};
 use super::retirement::Retirement;
-use super::survey::Survey;
+use super::snapshot::DatabaseSnapshot;
 use super::tuner::Tuner;
-use super::{memory, obstacles};
+use super::{obstacles, state};
 use crate::advise::rounded;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{spi, transaction};
 use crate::settings::{self, Mode};
 
@@ -24,10 +24,10 @@ pub const STANDBY: &str = "A standby may be using it.";
 impl Tuner {
     /// Inside a transaction.
     pub fn count_scans(&mut self, own: &[Owned], seconds: f64) {
-        self.memory.indexes.retain(|name, _| own.iter().any(|index| index.name == *name));
+        self.state.indexes.retain(|name, _| own.iter().any(|index| index.name == *name));
         let mut news = Vec::new();
         for index in own {
-            let known = self.memory.indexes.entry(index.name.clone()).or_default();
+            let known = self.state.indexes.entry(index.name.clone()).or_default();
             let before = std::mem::replace(&mut known.scans, index.scans);
             // A count that fell was reset.
             let scans = index.scans.checked_sub(before).unwrap_or(index.scans);
@@ -42,27 +42,27 @@ impl Tuner {
     }
 
     /// Returns whether it dropped anything.
-    pub fn verify(&mut self, survey: &Survey) -> Outcome<bool> {
+    pub fn verify(&mut self, snapshot: &DatabaseSnapshot) -> PgResult<bool> {
         let members =
-            |names: &[String]| survey.own.iter().filter(|it| it.is_valid && names.contains(&it.name)).collect_vec();
-        let (now, longest) = (self.memory.watch.cycle, settings::patience().div_duration_f64(settings::naptime()));
-        self.memory.trials.retain(|trial| {
+            |names: &[String]| snapshot.own.iter().filter(|it| it.is_valid && names.contains(&it.name)).collect_vec();
+        let (now, longest) = (self.state.tracker.cycle, settings::expiry().div_duration_f64(settings::naptime()));
+        self.state.trials.retain(|trial| {
             let is_over = trial.comparisons.is_empty() || f64::from(now - trial.started) > longest;
             !(members(&trial.indexes).is_empty() || trial.saved_ms_per_second.is_some() && is_over)
         });
-        if self.memory.trials.is_empty() {
+        if self.state.trials.is_empty() {
             return Ok(false);
         }
-        let timed = self.memory.trials.iter().flat_map(|trial| trial.timed()).unique().collect_vec();
+        let timed = self.state.trials.iter().flat_map(|trial| trial.timed()).unique().collect_vec();
         let (plans, counts_scans): (BTreeMap<StatementId, Vec<Oid>>, _) = transaction::run(|| {
             let counts_scans = spi::single("SELECT current_setting('track_counts')::bool", &[]).unwrap_or(false);
             sandbox::leave_no_statistics();
-            (timed.into_iter().map(|id| (id, survey.indexes_in_plans(id))).collect(), counts_scans)
+            (timed.into_iter().map(|id| (id, snapshot.indexes_in_plans(id))).collect(), counts_scans)
         });
-        let groups = self.memory.trials.iter().map(|trial| members(&trial.indexes)).collect_vec();
+        let groups = self.state.trials.iter().map(|trial| members(&trial.indexes)).collect_vec();
         let has = |plan: &[Oid], group: &[&Owned]| group.iter().any(|index| plan.contains(&index.oid));
         let mut verdicts = Vec::new();
-        for (trial, group) in self.memory.trials.iter_mut().zip(&groups) {
+        for (trial, group) in self.state.trials.iter_mut().zip(&groups) {
             let share = |plan: &[Oid]| 1.0 / groups.iter().filter(|other| has(plan, other)).count() as f64;
             let users: BTreeMap<_, _> =
                 plans.iter().filter(|it| has(it.1, group)).map(|(&id, plan)| (id, share(plan))).collect();
@@ -77,16 +77,16 @@ impl Tuner {
         let mut has_dropped = false;
         for (group, verdict, saved, affected) in verdicts {
             if matches!(verdict, Verdict::Helped(Some(_))) {
-                self.memory.training.want(true);
+                self.state.training.want(true);
             }
-            if verdict == Verdict::Unused && survey.has_standby {
+            if verdict == Verdict::Unused && snapshot.has_standby {
                 group
                     .iter()
                     .for_each(|index| self.advise_drop(index, &format!("No statement here uses it. {STANDBY}")));
-                self.memory.trials.retain(|trial| !trial.indexes.contains(&group[0].name));
+                self.state.trials.retain(|trial| !trial.indexes.contains(&group[0].name));
             } else if self.note_verdict(group, verdict, saved) {
-                self.memory.watch.note_change(affected);
-                memory::save(&self.memory)?;
+                self.state.tracker.note_change(affected);
+                state::save(&self.state)?;
                 for index in group {
                     has_dropped |= self.finish_drop(index)?;
                 }
@@ -121,11 +121,11 @@ impl Tuner {
 
     /// Those that it would not build today: an earlier release's, and those whose table or functions have changed.
     /// Returns whether it dropped anything.
-    pub fn retire_unsafe(&mut self, survey: &Survey) -> Outcome<bool> {
+    pub fn retire_unsafe(&mut self, snapshot: &DatabaseSnapshot) -> PgResult<bool> {
         let mut has_dropped = false;
-        for (index, hazard) in transaction::run(|| owned::with_hazards(survey.own.clone())) {
+        for (index, hazard) in transaction::run(|| owned::with_hazards(snapshot.own.clone())) {
             let reason = format!("It is not safe: {hazard}.");
-            if index.is_relied_on || settings::mode() == Mode::Advise || survey.off_limits.contains(&index.table) {
+            if index.is_relied_on || settings::mode() == Mode::Advise || snapshot.off_limits.contains(&index.table) {
                 self.advise_drop(&index, &reason);
             } else {
                 has_dropped |= self.retire(&Retirement::new(&index, reason), Vec::new())?;
@@ -135,29 +135,31 @@ impl Tuner {
     }
 
     /// Returns whether it dropped anything.
-    pub fn retire_idle(&mut self, survey: &Survey) -> Outcome<bool> {
-        let horizon = settings::patience().as_secs_f64();
+    pub fn retire_idle(&mut self, snapshot: &DatabaseSnapshot) -> PgResult<bool> {
+        let horizon = settings::expiry().as_secs_f64();
         let is_idle = |index: &&Owned| {
-            let Some(known) = self.memory.indexes.get(&index.name) else { return false };
+            let Some(known) = self.state.indexes.get(&index.name) else { return false };
             // A partition that was made ahead of time has had no chance yet.
             (index.bytes > EMPTY_INDEX_BYTES || !index.is_on_partition)
                 && known.idle_seconds > horizon
                 && known.scans == index.scans
-                && !known.serves.iter().any(|&id| self.memory.watch.is_awaited(id))
+                && !known.serves.iter().any(|&id| self.state.tracker.is_awaited(id))
         };
-        let free =
-            survey.own.iter().filter(|it| it.is_valid && !it.is_relied_on && !survey.off_limits.contains(&it.table));
+        let free = snapshot
+            .own
+            .iter()
+            .filter(|it| it.is_valid && !it.is_relied_on && !snapshot.off_limits.contains(&it.table));
         let mut has_dropped = false;
         for index in free.filter(is_idle).collect_vec() {
             let (span, is_open) = transaction::run(|| {
                 let sql = "SELECT justify_hours($1)::text WHERE current_setting('track_counts')::bool";
                 (
-                    spi::single::<String>(sql, &[&settings::patience()]),
+                    spi::single::<String>(sql, &[&settings::expiry()]),
                     obstacles::time_in_window().is_none_or(|it| !it.is_zero()),
                 )
             });
             let Some(reason) = span.map(|span| format!("No statement has used it in {span}.")) else { break };
-            if survey.has_standby {
+            if snapshot.has_standby {
                 self.advise_drop(index, &format!("{reason} {STANDBY}"));
             } else if settings::mode() == Mode::Advise {
                 self.advise_drop(index, &reason);

@@ -53,7 +53,7 @@ pub fn groups(sample: impl Iterator<Item = Occurrence>, share: f64) -> Vec<Group
     let mut groups = Vec::new();
     // Keys of one size are estimated together. That keeps apart those with a NULL in them, which repeat far more than
     // the rest; and, where it is known, those with no copy at all, which a btree stores differently.
-    let mut tallies = BTreeMap::<_, Tally>::new();
+    let mut tallies = BTreeMap::<_, KeyCounts>::new();
     for key in seen.values() {
         if key.pages >= COMMON_PAGES {
             groups.push(Group { keys: 1.0, copies: f64::from(key.rows) / share, bytes: key.bytes.into() });
@@ -72,7 +72,7 @@ pub fn ungrouped(sample: impl Iterator<Item = Occurrence>, share: f64) -> Vec<Gr
 }
 
 #[derive(Default)]
-struct Tally {
+struct KeyCounts {
     keys: f64,
     rows: f64,
     on_one_page: f64,
@@ -80,7 +80,7 @@ struct Tally {
     bytes: f64,
 }
 
-impl Tally {
+impl KeyCounts {
     fn add(&mut self, key: &Seen) {
         self.keys += 1.0;
         self.rows += f64::from(key.rows);

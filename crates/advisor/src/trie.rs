@@ -10,14 +10,14 @@ use crate::index::{Index, Key, Method, Operand, TableId};
 /// Adding (a, b, c) over (a, b) extends it, adding (a, b) under (a, b, c) does nothing, and (a, b, e) is a new index.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct IndexSet {
-    roots: BTreeMap<(TableId, Method, Vec<Operand>), Node>,
+    roots: BTreeMap<(TableId, Method, Vec<Operand>), TrieNode>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-struct Node {
+struct TrieNode {
     /// More than one only where each includes a column that the others lack.
     ending_here: Vec<Index>,
-    children: BTreeMap<Key, Node>,
+    children: BTreeMap<Key, TrieNode>,
 }
 
 impl IndexSet {
@@ -40,7 +40,7 @@ impl IndexSet {
     pub fn remove(&mut self, index: &Index) -> bool {
         let root = root_of(index);
         let removed = self.roots.get_mut(&root).is_some_and(|node| node.remove(index, &index.keys));
-        if self.roots.get(&root).is_some_and(Node::is_empty) {
+        if self.roots.get(&root).is_some_and(TrieNode::is_empty) {
             self.roots.remove(&root);
         }
         removed
@@ -54,7 +54,7 @@ impl IndexSet {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Index> {
-        self.roots.values().flat_map(Node::members)
+        self.roots.values().flat_map(TrieNode::members)
     }
 }
 
@@ -68,9 +68,9 @@ impl FromIterator<Index> for IndexSet {
     }
 }
 
-impl Node {
+impl TrieNode {
     fn members(&self) -> Box<dyn Iterator<Item = &Index> + '_> {
-        Box::new(self.ending_here.iter().chain(self.children.values().flat_map(Node::members)))
+        Box::new(self.ending_here.iter().chain(self.children.values().flat_map(TrieNode::members)))
     }
 
     fn is_empty(&self) -> bool {

@@ -9,11 +9,11 @@ use crate::shape::Scan;
 use crate::upkeep::Write;
 
 /// Until something has been observed: a sequential scan in memory, on current hardware.
-const USUAL_MS_PER_EFFORT: f64 = 0.003;
+const USUAL_MS_PER_COST: f64 = 0.003;
 /// Parsing, planning and starting a statement, which no index saves.
-pub(crate) const OVERHEAD_EFFORT: f64 = 10.0;
-/// Below this effort, an observed time is mostly overhead and says little about the machine.
-const TELLING_EFFORT: f64 = 300.0;
+pub(crate) const OVERHEAD_COST: f64 = 10.0;
+/// Below this adjusted cost, an observed time is mostly overhead and says little about the machine.
+const LEAST_CALIBRATING_COST: f64 = 300.0;
 
 /// What the planner says of one statement under one set of indexes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ pub struct Price {
     /// The planner picks the plan with the least.
     pub cost: f64,
     /// The cost, corrected where it is known to mislead about time.
-    pub effort: f64,
+    pub adjusted_cost: f64,
 }
 
 /// Means over the calls that finished.
@@ -56,13 +56,14 @@ impl Statement {
 }
 
 impl Price {
-    /// Of cost and of effort.
+    /// Of cost and of adjusted cost.
     pub fn ratios_to(self, before: Self) -> [f64; 2] {
-        [(self.cost, before.cost), (self.effort, before.effort)].map(|(now, before)| now.max(1e-3) / before.max(1e-3))
+        [(self.cost, before.cost), (self.adjusted_cost, before.adjusted_cost)]
+            .map(|(now, before)| now.max(1e-3) / before.max(1e-3))
     }
 
-    pub fn scaled(self, [cost, effort]: [f32; 2]) -> Self {
-        Self { cost: self.cost * f64::from(cost), effort: self.effort * f64::from(effort) }
+    pub fn scaled(self, [cost, adjusted_cost]: [f32; 2]) -> Self {
+        Self { cost: self.cost * f64::from(cost), adjusted_cost: self.adjusted_cost * f64::from(adjusted_cost) }
     }
 }
 
@@ -76,33 +77,33 @@ impl Observation {
     }
 }
 
-/// Turns effort into time on this machine.
+/// Turns adjusted cost into time on this machine.
 #[derive(Clone, Copy, Debug)]
-pub struct Clock {
-    pub ms_per_effort: f64,
+pub struct CostCalibration {
+    pub ms_per_cost: f64,
 }
 
-impl Clock {
+impl CostCalibration {
     pub fn calibrated_on<'a>(statements: impl Iterator<Item = &'a Statement>) -> Self {
-        let telling = statements.filter(|it| it.writes.is_empty() && it.price.effort >= TELLING_EFFORT);
-        let rates = telling.filter_map(|it| Some(it.milliseconds? / it.price.effort));
+        let telling = statements.filter(|it| it.writes.is_empty() && it.price.adjusted_cost >= LEAST_CALIBRATING_COST);
+        let rates = telling.filter_map(|it| Some(it.milliseconds? / it.price.adjusted_cost));
         let rates = rates.sorted_by(f64::total_cmp).collect_vec();
-        Self { ms_per_effort: rates.get(rates.len() / 2).copied().unwrap_or(USUAL_MS_PER_EFFORT) }
+        Self { ms_per_cost: rates.get(rates.len() / 2).copied().unwrap_or(USUAL_MS_PER_COST) }
     }
 
     /// For one statement, by its own observed time if it has one.
     pub fn rate(self, statement: &Statement) -> f64 {
-        let Some(milliseconds) = statement.milliseconds else { return self.ms_per_effort };
-        let own = milliseconds / statement.price.effort.max(1e-3);
+        let Some(milliseconds) = statement.milliseconds else { return self.ms_per_cost };
+        let own = milliseconds / statement.price.adjusted_cost.max(1e-3);
         // The time of a write includes the writing and its lock waits, which no index shortens.
-        if statement.writes.is_empty() { own } else { own.min(2.0 * self.ms_per_effort) }
+        if statement.writes.is_empty() { own } else { own.min(2.0 * self.ms_per_cost) }
     }
 
     /// The time of one call under another price.
     pub fn predict(self, statement: &Statement, price: Price) -> f64 {
         let rate = self.rate(statement);
-        let now = statement.milliseconds.unwrap_or(rate * statement.price.effort);
-        (now + rate * (price.effort - statement.price.effort)).max(0.0)
+        let now = statement.milliseconds.unwrap_or(rate * statement.price.adjusted_cost);
+        (now + rate * (price.adjusted_cost - statement.price.adjusted_cost)).max(0.0)
     }
 }
 

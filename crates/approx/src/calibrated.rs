@@ -9,7 +9,7 @@ use statrs::statistics::Statistics;
 
 use crate::estimate::{Pair, dot, mix, pair};
 use crate::matches::Spread;
-use crate::{Aggregate, Estimate, Interval, Matches, Model, Part};
+use crate::{Aggregate, Estimate, Interval, Matches, Part, TableModel};
 
 /// With fewer real rows in a group, how well the twins do cannot be told, and they are not used.
 const LEAST_FOR_TWINS: usize = 30;
@@ -25,7 +25,7 @@ struct Touched {
     twin: Pair,
 }
 
-impl Model {
+impl TableModel {
     /// Whether enough of its real rows pass the filter.
     pub fn suffices(&self, matches: &Matches) -> bool {
         let real = 0..self.twins.len();

@@ -3,23 +3,23 @@
 use fastrand::Rng;
 use itertools::Itertools;
 
-use crate::encoding::Encoding;
-use crate::strata::Stratum;
-use crate::{Aggregate, Matches, Model};
+use crate::encoding::RowEncoding;
+use crate::strata::StratumSplit;
+use crate::{Aggregate, Matches, TableModel};
 
 const TRIALS: usize = 200;
 const CONFIDENCE: f64 = 0.95;
 
 /// `rank` gives a row of the model its place along an axis.
 pub fn measure(
-    model: &Model,
+    model: &TableModel,
     rank: impl Fn(usize, usize) -> f32,
-    encoding: &Encoding,
-    strata: &[Stratum],
+    encoding: &RowEncoding,
+    strata: &[StratumSplit],
     random: &mut Rng,
 ) -> f64 {
     // Here the held-out rows are the whole table.
-    let model = Model { table_rows: strata.iter().map(|it| it.held_out.len() as f64).sum(), ..model.clone() };
+    let model = TableModel { table_rows: strata.iter().map(|it| it.held_out.len() as f64).sum(), ..model.clone() };
     let mut trial = || {
         let mut side = || {
             let length = 0.4 + 1.2 * random.f32();
@@ -37,7 +37,7 @@ pub fn measure(
                 None => matches.miss(),
             }
         }
-        let within = |it: &Stratum| {
+        let within = |it: &StratumSplit| {
             let sum: f64 = it.held_out.iter().filter_map(|&row| value(&|axis| encoding.rank(row, axis))).sum();
             model.table_rows * it.share * sum / it.held_out.len() as f64
         };

@@ -5,17 +5,17 @@ use std::ops::Range;
 
 use itertools::Itertools;
 
-use crate::sample::{Column, Sample};
+use crate::sample::{SampleColumn, TableSample};
 
-pub struct Encoding<'a> {
-    sample: &'a Sample,
+pub struct RowEncoding<'a> {
+    sample: &'a TableSample,
     /// Each with its column, and the stretch of ranks that each value takes.
     axes: Vec<(usize, Vec<[f32; 2]>)>,
 }
 
-impl<'a> Encoding<'a> {
+impl<'a> RowEncoding<'a> {
     /// The grouping columns come last, so that the generator's axes are the first `generated`.
-    pub fn new(sample: &'a Sample) -> Self {
+    pub fn new(sample: &'a TableSample) -> Self {
         let order = (sample.grouping..sample.columns.len()).chain(0..sample.grouping);
         let of_column =
             |at: usize| (0..sample.columns[at].axes.max(1)).map(move |axis| (at, ranks(&sample.columns[at], axis)));
@@ -52,7 +52,7 @@ impl<'a> Encoding<'a> {
     }
 }
 
-fn ranks(column: &Column, axis: usize) -> Vec<[f32; 2]> {
+fn ranks(column: &SampleColumn, axis: usize) -> Vec<[f32; 2]> {
     let mut counts = vec![0; column.values.len()];
     column.codes.iter().for_each(|&code| counts[code as usize] += 1);
     let compare = |&a: &usize, &b: &usize| match column.axes {

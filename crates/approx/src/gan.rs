@@ -17,19 +17,19 @@ const RMS_DECAY: f32 = 0.95;
 const PENALTY: f64 = 0.3;
 
 pub struct Gan<B: AutodiffBackend> {
-    generator: Learner<B>,
-    critic: Learner<B>,
+    generator: GanTrainer<B>,
+    critic: GanTrainer<B>,
     width: usize,
     bits: usize,
     device: B::Device,
 }
 
-struct Learner<B: AutodiffBackend> {
+struct GanTrainer<B: AutodiffBackend> {
     network: Mlp<B>,
     optimizer: OptimizerAdaptor<RmsProp, Mlp<B>, B>,
 }
 
-impl<B: AutodiffBackend> Learner<B> {
+impl<B: AutodiffBackend> GanTrainer<B> {
     fn new(widths: [&[usize]; 3], weights: Option<&Weights>, device: &B::Device) -> Option<Self> {
         let network = Mlp::new(&widths.concat(), device);
         let network = weights.map_or(Some(network.clone()), |weights| weights.load(network))?;
@@ -47,8 +47,8 @@ impl<B: AutodiffBackend> Gan<B> {
     pub fn new(width: usize, labels: usize, weights: Option<&[Weights; 2]>, device: &B::Device) -> Option<Self> {
         let bits = labels.next_power_of_two().ilog2().max(1) as usize;
         Some(Self {
-            generator: Learner::new([&[NOISE + bits], &GENERATOR, &[width]], weights.map(|it| &it[0]), device)?,
-            critic: Learner::new([&[width + bits], &CRITIC, &[1]], weights.map(|it| &it[1]), device)?,
+            generator: GanTrainer::new([&[NOISE + bits], &GENERATOR, &[width]], weights.map(|it| &it[0]), device)?,
+            critic: GanTrainer::new([&[width + bits], &CRITIC, &[1]], weights.map(|it| &it[1]), device)?,
             width,
             bits,
             device: device.clone(),

@@ -16,4 +16,4 @@ pub mod training;
 
 pub use estimate::{Aggregate, Estimate, Interval, Part};
 pub use matches::Matches;
-pub use model::Model;
+pub use model::TableModel;

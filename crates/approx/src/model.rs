@@ -9,10 +9,10 @@ const FORMAT: Format = Format { mark: b"STISAPRX", version: 1 };
 
 /// Its rows are the real ones, stratum by stratum, and then the generated ones in the same way.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Model {
-    pub origin: Origin,
+pub struct TableModel {
+    pub origin: SampleOrigin,
     pub table_rows: f64,
-    pub columns: Vec<Column>,
+    pub columns: Vec<ModelColumn>,
     /// The share of 95% intervals that held, on random boxes.
     pub coverage: f64,
     pub(crate) strata: Vec<Stratum>,
@@ -23,7 +23,7 @@ pub struct Model {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Column {
+pub struct ModelColumn {
     /// `None` is NULL.
     pub values: Vec<Option<ByteBuf>>,
     /// For each row, which of them it has.
@@ -41,7 +41,7 @@ pub(crate) struct Stratum {
 
 /// The table as it was.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Origin {
+pub struct SampleOrigin {
     /// For each column, its number, its type and that type's modifier.
     pub columns: Vec<(i16, u32, i32)>,
     pub leaves: Vec<Leaf>,
@@ -61,7 +61,7 @@ pub struct Leaf {
     pub updated_or_deleted: i64,
 }
 
-impl Model {
+impl TableModel {
     pub fn to_bytes(&self) -> Vec<u8> {
         FORMAT.encode(self)
     }

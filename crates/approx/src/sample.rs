@@ -4,19 +4,19 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::model::Origin;
+use crate::model::SampleOrigin;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Sample {
-    pub origin: Origin,
+pub struct TableSample {
+    pub origin: SampleOrigin,
     pub table_rows: f64,
     /// The grouping columns come first.
-    pub columns: Vec<Column>,
+    pub columns: Vec<SampleColumn>,
     pub grouping: usize,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Column {
+pub struct SampleColumn {
     /// Distinct; `None` is NULL.
     pub(crate) values: Vec<Option<ByteBuf>>,
     /// Two for a point, one for a number or a time, and none for a category.
@@ -29,13 +29,13 @@ pub struct Column {
     known: FxHashMap<Option<ByteBuf>, u32>,
 }
 
-impl Sample {
+impl TableSample {
     pub fn rows(&self) -> usize {
         self.columns.first().map_or(0, |column| column.codes.len())
     }
 }
 
-impl Column {
+impl SampleColumn {
     pub fn new(axes: usize) -> Self {
         Self { axes, ..Self::default() }
     }

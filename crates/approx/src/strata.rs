@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use itertools::Itertools;
 
-use crate::sample::Sample;
+use crate::sample::TableSample;
 
 /// Rarer groups, and those beyond this number, share one stratum.
 const MOST_STRATA: usize = 512;
@@ -13,7 +13,7 @@ const TRAINING_ROWS: f64 = 24_000.0;
 const KEPT_ROWS: f64 = 16_000.0;
 const LEAST_KEPT: usize = 8;
 
-pub struct Stratum {
+pub struct StratumSplit {
     /// Of the table's rows.
     pub share: f64,
     pub training: Vec<usize>,
@@ -22,7 +22,7 @@ pub struct Stratum {
     pub kept: usize,
 }
 
-pub fn of(sample: &Sample, random: &mut Rng) -> Vec<Stratum> {
+pub fn of(sample: &TableSample, random: &mut Rng) -> Vec<StratumSplit> {
     let label = |&row: &usize| sample.columns[..sample.grouping].iter().map(|it| it.codes[row]).collect_vec();
     let groups = (0..sample.rows()).into_group_map_by(label).into_values();
     let mut groups = groups.sorted_by_key(|rows| (std::cmp::Reverse(rows.len()), rows[0])).collect_vec();
@@ -42,7 +42,7 @@ pub fn of(sample: &Sample, random: &mut Rng) -> Vec<Stratum> {
         let (share, claim) = (rows.len() as f64 / sample.rows() as f64, (rows.len() as f64).sqrt() / roots);
         let held_out = rows.split_off(((TRAINING_ROWS * claim).ceil() as usize).min(rows.len().div_ceil(5)));
         let kept = ((KEPT_ROWS * claim) as usize).max(LEAST_KEPT).min(held_out.len());
-        Stratum { share, training: rows, held_out, kept }
+        StratumSplit { share, training: rows, held_out, kept }
     };
     groups.into_iter().map(stratum).collect()
 }

@@ -3,15 +3,15 @@
 use burn::tensor::backend::AutodiffBackend;
 use fastrand::Rng;
 use itertools::Itertools;
-use neural::job::{FORMAT, Job, Report, Round};
+use neural::job::{FORMAT, Job, Round, RoundCallback};
 
 use crate::coverage;
-use crate::encoding::Encoding;
+use crate::encoding::RowEncoding;
 use crate::gan::{BATCH, Gan};
-use crate::model::{self, Model};
+use crate::model::{self, TableModel};
 use crate::pairing::pair;
-use crate::sample::Sample;
-use crate::strata::{self, Stratum};
+use crate::sample::TableSample;
+use crate::strata::{self, StratumSplit};
 
 const GAN_ROUNDS: usize = 9;
 const ROUNDS: usize = GAN_ROUNDS + 1;
@@ -24,10 +24,10 @@ const RATE: f64 = 1e-3;
 /// For each column, the row of the sample that has its value.
 type Donors = Vec<usize>;
 
-/// The job's input is a `Sample`, and its last state a `Model`. `None` if training diverged.
-pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: Report) -> Option<()> {
-    let (sample, mut random) = (FORMAT.decode::<Sample>(&job.input).ok()?, Rng::with_seed(job.seed));
-    let (encoding, strata) = (Encoding::new(&sample), strata::of(&sample, &mut random));
+/// The job's input is a `TableSample`, and its last state a `TableModel`. `None` if training diverged.
+pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: RoundCallback) -> Option<()> {
+    let (sample, mut random) = (FORMAT.decode::<TableSample>(&job.input).ok()?, Rng::with_seed(job.seed));
+    let (encoding, strata) = (RowEncoding::new(&sample), strata::of(&sample, &mut random));
     let (width, first) = (encoding.generated(), job.start.round.number);
     B::seed(device, job.seed);
     let weights = (first > 0).then(|| FORMAT.decode(&job.start.state).ok()).flatten();
@@ -58,7 +58,7 @@ pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: Report) 
         report(Round::new("training the generator", round + 1, ROUNDS), FORMAT.encode(&gan.weights()));
     }
 
-    let generate = |(label, stratum): (usize, &Stratum)| {
+    let generate = |(label, stratum): (usize, &StratumSplit)| {
         let numbers = gan.generate(&vec![label; stratum.kept], &mut random);
         numbers.iter().all(|it| it.is_finite()).then(|| decode(&sample, &encoding, stratum, &numbers, &mut random))
     };
@@ -69,7 +69,13 @@ pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: Report) 
 }
 
 /// Each generated value becomes the nearest that a training row has, so it is a valid value of any type.
-fn decode(sample: &Sample, encoding: &Encoding, stratum: &Stratum, numbers: &[f32], random: &mut Rng) -> Vec<Donors> {
+fn decode(
+    sample: &TableSample,
+    encoding: &RowEncoding,
+    stratum: &StratumSplit,
+    numbers: &[f32],
+    random: &mut Rng,
+) -> Vec<Donors> {
     let (training, width) = (&stratum.training, encoding.generated());
     let labelled = (0..stratum.kept).map(|_| vec![training[random.usize(..training.len())]; sample.columns.len()]);
     let mut rows = labelled.collect_vec();
@@ -83,15 +89,15 @@ fn decode(sample: &Sample, encoding: &Encoding, stratum: &Stratum, numbers: &[f3
 }
 
 fn calibrate(
-    sample: &Sample,
-    encoding: &Encoding,
-    strata: &[Stratum],
+    sample: &TableSample,
+    encoding: &RowEncoding,
+    strata: &[StratumSplit],
     generated: &[Vec<Donors>],
     random: &mut Rng,
-) -> Model {
+) -> TableModel {
     let rank = |donors: &Donors, axis: usize| encoding.rank(donors[encoding.column_of(axis)], axis);
     let (mut twins, mut weights) = (Vec::new(), Vec::new());
-    for (Stratum { held_out, kept, .. }, rows) in strata.iter().zip(generated) {
+    for (StratumSplit { held_out, kept, .. }, rows) in strata.iter().zip(generated) {
         let anchors = (rows.len(), |at: usize, axis| rank(&rows[at], axis));
         let paired =
             pair(anchors, (held_out.len(), |at: usize, axis| encoding.rank(held_out[at], axis)), 0..encoding.width());
@@ -102,15 +108,15 @@ fn calibrate(
     }
     let real = strata.iter().flat_map(|it| &it.held_out[..it.kept]).map(|&row| vec![row; sample.columns.len()]);
     let rows = real.chain(generated.concat()).collect_vec();
-    let column = |(at, column): (usize, &crate::sample::Column)| {
+    let column = |(at, column): (usize, &crate::sample::SampleColumn)| {
         let codes = rows.iter().map(|donors| column.codes[donors[at]]).collect_vec();
         let used = codes.iter().copied().sorted_unstable().dedup().collect_vec();
-        model::Column {
+        model::ModelColumn {
             values: used.iter().map(|&code| column.values[code as usize].clone()).collect(),
             codes: codes.iter().map(|code| used.partition_point(|other| other < code) as u16).collect(),
         }
     };
-    let model = Model {
+    let model = TableModel {
         origin: sample.origin.clone(),
         table_rows: sample.table_rows,
         columns: sample.columns.iter().enumerate().map(column).collect(),
@@ -122,5 +128,8 @@ fn calibrate(
         twins,
         weights,
     };
-    Model { coverage: coverage::measure(&model, |row, axis| rank(&rows[row], axis), encoding, strata, random), ..model }
+    TableModel {
+        coverage: coverage::measure(&model, |row, axis| rank(&rows[row], axis), encoding, strata, random),
+        ..model
+    }
 }

@@ -2,12 +2,12 @@
 
 use burn::backend::Autodiff;
 use fastrand::Rng;
-use neural::device::Wish;
+use neural::device::DevicePreference;
 use neural::job::{Job, Subject};
 use stis_approx::Aggregate::{Average, Count, Sum};
 use stis_approx::blocks::Blocks;
-use stis_approx::sample::{Column, Sample};
-use stis_approx::{Aggregate, Estimate, Interval, Matches, Model, training};
+use stis_approx::sample::{SampleColumn, TableSample};
+use stis_approx::{Aggregate, Estimate, Interval, Matches, TableModel, training};
 
 const AGGREGATES: [Aggregate; 3] = [Count, Sum, Average];
 
@@ -25,25 +25,25 @@ fn table(rows: usize) -> Vec<Row> {
 }
 
 /// On a sample that is the table's first rows.
-fn trained(table: &[Row], sampled: usize) -> Model {
+fn trained(table: &[Row], sampled: usize) -> TableModel {
     let column = |at: usize| {
-        let mut column = Column::new(1);
+        let mut column = SampleColumn::new(1);
         table[..sampled].iter().for_each(|row| column.push(Some(row[at].to_le_bytes().into()), |_| Some(row[at])));
         column
     };
-    let sample = Sample {
+    let sample = TableSample {
         table_rows: table.len() as f64,
         columns: (0..3).map(column).collect(),
         grouping: 1,
-        ..Sample::default()
+        ..TableSample::default()
     };
-    let (job, mut last) = (Job::new(Subject::Table(0, 0), &sample, Vec::new(), Wish::Cpu, 1), Vec::new());
+    let (job, mut last) = (Job::new(Subject::Table(0, 0), &sample, Vec::new(), DevicePreference::Cpu, 1), Vec::new());
     training::train::<Autodiff<neural::Cpu>>(&job, &Default::default(), &mut |_, state| last = state)
         .expect("it trains");
-    Model::from_bytes(&last).expect("it opens")
+    TableModel::from_bytes(&last).expect("it opens")
 }
 
-fn rows_of(model: &Model) -> Vec<Row> {
+fn rows_of(model: &TableModel) -> Vec<Row> {
     let value = |at: usize, row: usize| {
         let column = &model.columns[at];
         f64::from_le_bytes(
@@ -133,7 +133,7 @@ fn exact_parts_add_up_to_the_exact_whole() {
 #[test]
 fn version_1_of_the_model_opens() {
     let table = table(1000);
-    let model = Model::from_bytes(include_bytes!("version-1.model")).expect("it opens");
+    let model = TableModel::from_bytes(include_bytes!("version-1.model")).expect("it opens");
     let passes = |row: &Row| row[1] > 5.0;
     assert_eq!(
         held(&table, passes, &model.estimate(&matched(&rows_of(&model), passes), &AGGREGATES, 0.0).groups[0].1),

@@ -33,7 +33,7 @@ pub struct Network<B: Backend> {
 
 /// A row for each set.
 pub struct Output<B: Backend> {
-    /// Of cost and of effort, against no new index. `latency` goes on from these.
+    /// Of cost and of adjusted cost, against no new index. `latency` goes on from these.
     pub log_ratios: Tensor<B, 2>,
     /// For each index, the logit of its being in the plan.
     pub hits: Tensor<B, 2>,

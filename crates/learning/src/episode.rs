@@ -8,7 +8,7 @@ use itertools::Itertools;
 use neural::ddpg::{Sizes, Transition};
 use rustc_hash::FxHashMap;
 
-use crate::estimator::{Prediction, Question};
+use crate::estimator::{PlanQuestion, Prediction};
 
 pub const SIZES: Sizes = Sizes { state: 10, action: 5, hidden: 64 };
 
@@ -28,7 +28,7 @@ pub enum Phase {
     Latency,
 }
 
-type Predict<'a> = &'a dyn Fn(&[Question]) -> Vec<Prediction>;
+type Predict<'a> = &'a dyn Fn(&[PlanQuestion]) -> Vec<Prediction>;
 
 /// What holds for every episode on one workload.
 pub struct World<'a> {
@@ -47,7 +47,7 @@ pub struct Task {
     pub emphasis: Vec<f64>,
 }
 
-pub struct Outcome {
+pub struct EpisodeResult {
     pub members: Vec<CandidateId>,
     /// The share of the workload's weighted time that they save.
     pub reward: f64,
@@ -55,7 +55,7 @@ pub struct Outcome {
 }
 
 #[derive(Clone, Default)]
-struct Action {
+struct EpisodeAction {
     adds: Option<CandidateId>,
     removes: Vec<CandidateId>,
     gain: Score,
@@ -73,7 +73,7 @@ struct Episode<'a> {
     /// The workload's weighted time without new indexes.
     whole: f64,
     /// To add each candidate that has not been a member, and to drop each member.
-    actions: FxHashMap<CandidateId, Action>,
+    actions: FxHashMap<CandidateId, EpisodeAction>,
 }
 
 impl<'a> World<'a> {
@@ -100,7 +100,7 @@ impl<'a> World<'a> {
     }
 
     /// `steer` turns a state into a direction.
-    pub fn play(&self, task: &Task, mut steer: impl FnMut(&[f32]) -> Vec<f32>) -> Outcome {
+    pub fn play(&self, task: &Task, mut steer: impl FnMut(&[f32]) -> Vec<f32>) -> EpisodeResult {
         let deposit = |bytes: i64| DEPOSIT * bytes as f64 / task.budget_bytes.max(1) as f64;
         let (mut episode, mut transitions) = (Episode::new(self, task), Vec::<Transition>::new());
         loop {
@@ -113,7 +113,7 @@ impl<'a> World<'a> {
             episode.take(action);
         }
         transitions.last_mut().into_iter().for_each(|last| last.reward += deposit(episode.score.bytes) as f32);
-        Outcome { reward: episode.score.value / episode.whole, members: episode.members, transitions }
+        EpisodeResult { reward: episode.score.value / episode.whole, members: episode.members, transitions }
     }
 }
 
@@ -121,7 +121,7 @@ impl<'a> Episode<'a> {
     fn new(world: &'a World<'a>, task: &'a Task) -> Self {
         let problem = world.problem;
         let worth = |(number, it): (usize, &advisor::workload::Statement)| {
-            task.emphasis[number] * problem.weights[number].value * it.price.effort
+            task.emphasis[number] * problem.weights[number].value * it.price.adjusted_cost
         };
         let mut episode = Self {
             world,
@@ -145,16 +145,25 @@ impl<'a> Episode<'a> {
         episode
     }
 
-    fn price(&self, adds: Option<CandidateId>, removes: Vec<CandidateId>, plans: Vec<(usize, Prediction)>) -> Action {
+    fn price(
+        &self,
+        adds: Option<CandidateId>,
+        removes: Vec<CandidateId>,
+        plans: Vec<(usize, Prediction)>,
+    ) -> EpisodeAction {
         let (problem, mut gain) = (self.world.problem, Score::default());
         for (statement, plan) in &plans {
-            let effort = problem.request.statements[*statement].price.effort;
-            let efforts = [&self.plans[*statement], plan].map(|it| effort * it.ratios[self.task.phase as usize]);
-            gain.add(problem.change_of_plan(*statement, efforts), self.task.emphasis[*statement]);
+            let adjusted_cost = problem.request.statements[*statement].price.adjusted_cost;
+            let adjusted_costs =
+                [&self.plans[*statement], plan].map(|it| adjusted_cost * it.ratios[self.task.phase as usize]);
+            gain.add(problem.change_of_plan(*statement, adjusted_costs), self.task.emphasis[*statement]);
         }
         for (&id, sign) in adds.iter().map(|id| (id, 1.0)).chain(removes.iter().map(|id| (id, -1.0))) {
             let candidate = &problem.candidates[id];
-            gain.add(Score { surplus: -candidate.rent, bytes: candidate.bytes as i64, ..Score::default() }, sign);
+            gain.add(
+                Score { surplus: -candidate.min_benefit, bytes: candidate.bytes as i64, ..Score::default() },
+                sign,
+            );
         }
         if let Some(&id) = adds.iter().chain(&removes).next().filter(|_| self.task.phase == Phase::Latency) {
             let table = problem.candidates[id].table;
@@ -163,7 +172,7 @@ impl<'a> Episode<'a> {
             gain.upkeep = problem.upkeep(table, &after) - problem.upkeep(table, &before);
             gain.value -= gain.upkeep;
         }
-        Action { adds, removes, gain, plans, is_current: true }
+        EpisodeAction { adds, removes, gain, plans, is_current: true }
     }
 
     /// Asks the network about these actions, under the present set.
@@ -207,7 +216,7 @@ impl<'a> Episode<'a> {
         }
     }
 
-    fn is_legal(&self, action: &Action) -> bool {
+    fn is_legal(&self, action: &EpisodeAction) -> bool {
         let is_worthwhile = match action.adds {
             Some(_) => action.gain.pays(),
             None => self.task.phase == Phase::Latency && !Score::default().since(action.gain).pays(),
@@ -215,9 +224,9 @@ impl<'a> Episode<'a> {
         is_worthwhile && self.score.bytes + action.gain.bytes <= self.task.budget_bytes.min(i64::MAX as u64) as i64
     }
 
-    fn features(&self, action: &Action) -> [f64; SIZES.action] {
+    fn features(&self, action: &EpisodeAction) -> [f64; SIZES.action] {
         let share = |part: f64, whole: f64| (part.abs() / whole.max(1e-9)).clamp(1e-6, 1e3).ln();
-        let Action { gain, adds, removes, .. } = action;
+        let EpisodeAction { gain, adds, removes, .. } = action;
         [
             share(gain.value, self.whole),
             share(gain.bytes as f64, self.task.budget_bytes as f64),
@@ -227,18 +236,19 @@ impl<'a> Episode<'a> {
         ]
     }
 
-    fn farthest(&mut self, direction: &[f32]) -> Option<Action> {
+    fn farthest(&mut self, direction: &[f32]) -> Option<EpisodeAction> {
         loop {
             // A member's worth can also fall, and an index that did not fit may now replace a member.
-            let is_open = |(id, it): &(&CandidateId, &Action)| {
+            let is_open = |(id, it): &(&CandidateId, &EpisodeAction)| {
                 self.is_legal(it)
                     || !it.is_current
                         && (it.gain.pays()
                             || self.members.contains(id)
                             || it.plans.iter().any(|plan| plan.1.ratios[1] > 1.0))
             };
-            let reach =
-                |it: &Action| self.features(it).iter().zip(direction).map(|(a, &b)| a * f64::from(b)).sum::<f64>();
+            let reach = |it: &EpisodeAction| {
+                self.features(it).iter().zip(direction).map(|(a, &b)| a * f64::from(b)).sum::<f64>()
+            };
             let ranked = self.actions.iter().filter(is_open).map(|(&id, it)| (reach(it), id));
             let leaders = ranked
                 .k_largest_by(REPRICED, |a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)))
@@ -251,7 +261,7 @@ impl<'a> Episode<'a> {
         }
     }
 
-    fn take(&mut self, action: Action) {
+    fn take(&mut self, action: EpisodeAction) {
         let (candidates, helps) = (&self.world.problem.candidates, &self.world.helps);
         let mut is_changed = vec![false; self.plans.len()];
         for (statement, plan) in action.plans {
@@ -268,7 +278,7 @@ impl<'a> Episode<'a> {
             other.is_current &= Some(candidates[id].table) != table && !helps[id].iter().any(|it| is_changed[it.0]);
         }
         self.actions
-            .extend(action.adds.filter(|_| self.task.phase == Phase::Latency).map(|id| (id, Action::default())));
+            .extend(action.adds.filter(|_| self.task.phase == Phase::Latency).map(|id| (id, EpisodeAction::default())));
     }
 
     fn state(&self) -> Vec<f32> {

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use neural::Cpu;
 use rustc_hash::FxHashMap;
 
-use crate::Briefing;
+use crate::BoundModel;
 use crate::features::{self, PAIR_WIDTH, TOKEN_WIDTH, TOKENS};
 
 /// Bounds the memory of one pass.
@@ -18,7 +18,7 @@ const MOST_PAIRS: usize = 300_000;
 const MOST_REMEMBERED: usize = 200_000;
 
 /// A statement, and candidates that it could use, sorted.
-pub type Question = (usize, Vec<CandidateId>);
+pub type PlanQuestion = (usize, Vec<CandidateId>);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Prediction {
@@ -71,16 +71,16 @@ impl<B: Backend> Inputs<B> {
 }
 
 pub struct Estimator<'a> {
-    briefing: &'a Briefing,
+    bound_model: &'a BoundModel,
     problem: &'a Problem<'a>,
     pub inputs: Inputs<Cpu>,
     encoded: Tensor<Cpu, 2>,
-    answers: RefCell<FxHashMap<Question, Prediction>>,
+    answers: RefCell<FxHashMap<PlanQuestion, Prediction>>,
 }
 
 impl<'a> Estimator<'a> {
-    pub fn new(briefing: &'a Briefing, problem: &'a Problem<'a>) -> Option<Self> {
-        let (network, device) = (&briefing.loaded.network, Default::default());
+    pub fn new(bound_model: &'a BoundModel, problem: &'a Problem<'a>) -> Option<Self> {
+        let (network, device) = (&bound_model.loaded.network, Default::default());
         let inputs = Inputs::of(problem, &device)?;
         let statements = network.statements(inputs.tokens.clone());
         let encode = |(number, pairs): (usize, &[(usize, CandidateId)])| {
@@ -88,15 +88,15 @@ impl<'a> Estimator<'a> {
             network.pairs(inputs.features.clone().narrow(0, number * BATCH, pairs.len()), own)
         };
         let encoded = Tensor::cat(inputs.pairs.chunks(BATCH).enumerate().map(encode).collect(), 0);
-        Some(Self { briefing, problem, inputs, encoded, answers: RefCell::default() })
+        Some(Self { bound_model, problem, inputs, encoded, answers: RefCell::default() })
     }
 
-    pub fn predict(&self, questions: &[Question]) -> Vec<Prediction> {
+    pub fn predict(&self, questions: &[PlanQuestion]) -> Vec<Prediction> {
         self.remembering(questions, |open| {
             let mut plans = self.plans(open);
             let made = open.iter().zip(&mut plans).filter_map(|(question, plan)| Some((question.0, plan.as_mut()?)));
             for (statement, plans) in made.into_group_map() {
-                self.briefing.correct_plans(self.problem, statement, plans);
+                self.bound_model.correct_plans(self.problem, statement, plans);
             }
             plans
         })
@@ -105,8 +105,8 @@ impl<'a> Estimator<'a> {
     /// Has `answer` plan those of the questions that are new.
     pub fn remembering(
         &self,
-        questions: &[Question],
-        answer: impl FnOnce(&[&Question]) -> Vec<Option<Plan>>,
+        questions: &[PlanQuestion],
+        answer: impl FnOnce(&[&PlanQuestion]) -> Vec<Option<Plan>>,
     ) -> Vec<Prediction> {
         let mut answers = self.answers.borrow_mut();
         if answers.len() > MOST_REMEMBERED {
@@ -124,7 +124,7 @@ impl<'a> Estimator<'a> {
     }
 
     /// What the network expects the planner to answer; `None` where the statement could use nothing.
-    fn plans(&self, questions: &[&Question]) -> Vec<Option<Plan>> {
+    fn plans(&self, questions: &[&PlanQuestion]) -> Vec<Option<Plan>> {
         let mut plans = vec![None; questions.len()];
         let with_rows = questions.iter().map(|it| self.inputs.rows(it.0, &it.1)).enumerate();
         for (length, alike) in
@@ -132,7 +132,7 @@ impl<'a> Estimator<'a> {
         {
             for batch in alike.chunks(BATCH) {
                 let rows = neural::rows(batch.iter().flat_map(|(_, rows)| rows.iter().copied()), &Default::default());
-                let output = self.briefing.loaded.network.sets(self.encoded.clone().select(0, rows), length);
+                let output = self.bound_model.loaded.network.sets(self.encoded.clone().select(0, rows), length);
                 let (ratios, hits) = (neural::read(output.log_ratios.exp()), neural::read(output.hits));
                 for ((at, rows), (ratios, hits)) in batch.iter().zip(ratios.chunks(2).zip(hits.chunks(length))) {
                     let used =

@@ -27,8 +27,15 @@ pub fn tokens(statement: &Statement) -> Vec<f32> {
         let counts = [conditions.len(), statement.scans.len()].map(|count| 1.0 + count as f64);
         let (price, [conditions, scans]) = (statement.price, counts);
         bits.extend(
-            [narrowest, conditions, scans, largest / 1e3, price.effort / 1e4, price.cost / price.effort.max(1e-3)]
-                .map(scale),
+            [
+                narrowest,
+                conditions,
+                scans,
+                largest / 1e3,
+                price.adjusted_cost / 1e4,
+                price.cost / price.adjusted_cost.max(1e-3),
+            ]
+            .map(scale),
         );
         bits
     };
@@ -41,7 +48,7 @@ pub fn tokens(statement: &Statement) -> Vec<f32> {
 }
 
 /// How an index meets one scan.
-struct Fit<'a> {
+struct KeyFit<'a> {
     scan: &'a Scan,
     /// The conditions that it can search by, in the order of its keys.
     served: Vec<&'a Condition>,
@@ -51,7 +58,7 @@ struct Fit<'a> {
     ordered_keys: usize,
 }
 
-impl<'a> Fit<'a> {
+impl<'a> KeyFit<'a> {
     fn of(scan: &'a Scan, index: &Index) -> Self {
         let in_conjunction = served(&scan.conditions, index);
         let in_alternative = scan.alternatives.iter().map(|arm| served(arm, index)).find(|it| !it.is_empty());
@@ -97,10 +104,10 @@ fn served<'a>(conditions: &'a [Condition], index: &Index) -> Vec<&'a Condition> 
 pub fn pair(statement: &Statement, candidate: &Candidate) -> Option<Vec<f32>> {
     let index = &candidate.index;
     let fits: Vec<_> =
-        statement.scans.iter().filter(|scan| scan.may_use(index)).map(|scan| Fit::of(scan, index)).collect();
+        statement.scans.iter().filter(|scan| scan.may_use(index)).map(|scan| KeyFit::of(scan, index)).collect();
     let possible = fits.iter().filter(|fit| fit.filtered.is_some());
     let fit = possible.min_by(|a, b| a.selectivity(|_| true).total_cmp(&b.selectivity(|_| true)))?;
-    let (scan, lead, effort) = (fit.scan, fit.served.first(), statement.price.effort.max(1e-3));
+    let (scan, lead, adjusted_cost) = (fit.scan, fit.served.first(), statement.price.adjusted_cost.max(1e-3));
     let is_pinned = |column: &advisor::Operand| index.predicate.iter().any(|it| it.shares_a_column_with(column));
     let covers = scan.columns.as_ref().is_some_and(|all| all.iter().all(|it| index.stores(it) || is_pinned(it)));
     let mentions_lead =
@@ -127,12 +134,12 @@ pub fn pair(statement: &Statement, candidate: &Candidate) -> Option<Vec<f32>> {
         lead.map_or(1.0, |it| it.selectivity),
         scan.selectivity,
         scan.rows / 1e5,
-        scan.pages / effort,
-        (scan.pages + scan.rows / 100.0) / effort,
-        (1.0 + scan.rows * constant) / effort,
+        scan.pages / adjusted_cost,
+        (scan.pages + scan.rows / 100.0) / adjusted_cost,
+        (1.0 + scan.rows * constant) / adjusted_cost,
         (1.0 + scan.rows * whole) / 100.0,
         pages / scan.pages.max(1.0),
-        pages * constant / effort,
+        pages * constant / adjusted_cost,
     ];
     let kinds =
         [one_hot(index.method as usize, Method::ALL.len()), one_hot(lead.map_or(TESTS, |it| it.test as usize), TESTS)];

@@ -1,4 +1,4 @@
-//! The benefit network's last part: from a plan's ratios of cost and effort to its ratio of latency.
+//! The benefit network's last part: from a plan's ratios of cost and adjusted cost to its ratio of latency.
 //!
 //! A statement has only a handful of timings, too few to learn it by. So the network attends to the timed plans that
 //! are most like this one, and learns across all statements how to get from those to this.
@@ -15,7 +15,7 @@ use neural::{Cpu, Mlp, Weights};
 use serde::{Deserialize, Serialize};
 
 use crate::benefit::{self, WORST_RATIO};
-use crate::experience::{Experience, Outline, Timing};
+use crate::history::{Outline, PlanHistory, Timing};
 
 const NEIGHBOURS: usize = 8;
 const FEATURES: usize = 12;
@@ -34,16 +34,16 @@ const LEAST_TIMINGS: usize = 8;
 const CLEARLY_BETTER: f64 = 0.9;
 
 #[derive(Module, Debug)]
-pub struct Head<B: Backend> {
+pub struct LatencyHead<B: Backend> {
     logits: Mlp<B>,
 }
 
 /// Mean absolute errors of the latency ratio, each timing predicted by a network that has not seen it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Proof {
+pub struct ValidationError {
     pub timings: usize,
     pub error: f64,
-    /// Of taking the ratio of cost for it, and of effort.
+    /// Of taking the ratio of cost for it, and of adjusted cost.
     pub planner_errors: [f64; 2],
 }
 
@@ -56,7 +56,7 @@ struct Case {
     guesses: Vec<f32>,
 }
 
-impl Proof {
+impl ValidationError {
     pub fn holds(self) -> bool {
         self.timings >= LEAST_TIMINGS && self.planner_errors.iter().all(|planner| self.error < CLEARLY_BETTER * planner)
     }
@@ -65,22 +65,35 @@ impl Proof {
 impl Case {
     fn new<'a>(plan: &Outline, timings: impl Iterator<Item = &'a Timing>) -> Self {
         let unaided = Timing { plan: Outline { uses: Vec::new(), ratios: [1.0; 2] }, latency: 1.0 };
-        let [cost, effort] = plan.ratios;
+        let [cost, adjusted_cost] = plan.ratios;
         let beside = |other: &Timing| {
-            let (latency, [other_cost, other_effort]) = (other.latency, other.plan.ratios);
+            let (latency, [other_cost, other_adjusted_cost]) = (other.latency, other.plan.ratios);
             let shared = plan.uses.iter().filter(|it| other.plan.uses.contains(it)).count() as f32;
             let [own, theirs] = [plan, &other.plan].map(|it| it.uses.len() as f32);
             let overlap = shared / (own + theirs - shared).max(1.0);
-            let (in_cost, in_effort) = ((cost / other_cost).ln(), (effort / other_effort).ln());
-            let logarithms =
-                [in_cost, in_effort, in_effort.abs(), effort.ln(), latency.ln(), (latency / other_effort).ln()];
+            let (in_cost, in_adjusted_cost) = ((cost / other_cost).ln(), (adjusted_cost / other_adjusted_cost).ln());
+            let logarithms = [
+                in_cost,
+                in_adjusted_cost,
+                in_adjusted_cost.abs(),
+                adjusted_cost.ln(),
+                latency.ln(),
+                (latency / other_adjusted_cost).ln(),
+            ];
             let others = [overlap, shared / own.max(1.0), shared / theirs.max(1.0), (own - theirs) / 4.0];
             let numbers = logarithms.map(|it| it.asinh()).into_iter().chain(others);
-            let features = numbers.chain([f32::from(theirs == 0.0), (cost / effort).ln().asinh()]).collect();
-            let likeness = 3.0 * overlap - 2.0 * (2.0 * in_effort.abs()).ln_1p() - in_cost.abs().ln_1p();
-            let shifted =
-                (latency + effort - other_effort).max(latency.min(effort)).max(latency * effort / other_effort / 2.0);
-            let guesses = [latency, latency * effort / other_effort, shifted, latency * cost / other_cost, effort];
+            let features = numbers.chain([f32::from(theirs == 0.0), (cost / adjusted_cost).ln().asinh()]).collect();
+            let likeness = 3.0 * overlap - 2.0 * (2.0 * in_adjusted_cost.abs()).ln_1p() - in_cost.abs().ln_1p();
+            let shifted = (latency + adjusted_cost - other_adjusted_cost)
+                .max(latency.min(adjusted_cost))
+                .max(latency * adjusted_cost / other_adjusted_cost / 2.0);
+            let guesses = [
+                latency,
+                latency * adjusted_cost / other_adjusted_cost,
+                shifted,
+                latency * cost / other_cost,
+                adjusted_cost,
+            ];
             (
                 likeness,
                 Self { features, priors: WAYS.map(|way| way + likeness).into(), guesses: guesses.map(f32::ln).into() },
@@ -106,7 +119,7 @@ impl Case {
     }
 }
 
-impl<B: Backend> Head<B> {
+impl<B: Backend> LatencyHead<B> {
     pub fn new(device: &B::Device) -> Self {
         Self { logits: Mlp::new(&[FEATURES, HIDDEN, WAYS.len()], device) }
     }
@@ -121,9 +134,9 @@ impl<B: Backend> Head<B> {
     }
 }
 
-/// For each of a statement's plans, the ratio of latency where it is known better than by the ratio of effort. `head`
+/// For each of a statement's plans, the ratio of latency where it is known better than by the ratio of adjusted cost. `head`
 /// is `None` until it has proved itself. Then only a slowdown counts, or any untimed plan would beat a timed one.
-pub fn predict(head: Option<&Head<Cpu>>, timings: &[Timing], plans: &[Outline]) -> Vec<Option<f32>> {
+pub fn predict(head: Option<&LatencyHead<Cpu>>, timings: &[Timing], plans: &[Outline]) -> Vec<Option<f32>> {
     let timed = plans.iter().map(|plan| timings.iter().find(|it| it.plan.uses == plan.uses).map(|it| it.latency));
     let Some(head) = head.filter(|_| !timings.is_empty() && !plans.is_empty()) else {
         return timed.map(|it| it.filter(|&latency| f64::from(latency) > CLEAR_SLOWDOWN)).collect();
@@ -134,8 +147,12 @@ pub fn predict(head: Option<&Head<Cpu>>, timings: &[Timing], plans: &[Outline]) 
 }
 
 /// From new weights, since the last ones have seen the timings that are to be held out.
-pub fn train<B: AutodiffBackend>(experience: &Experience, random: &mut Rng, device: &B::Device) -> (Weights, Proof) {
-    let statements = experience.records().filter(|it| !it.timings.is_empty());
+pub fn train<B: AutodiffBackend>(
+    history: &PlanHistory,
+    random: &mut Rng,
+    device: &B::Device,
+) -> (Weights, ValidationError) {
+    let statements = history.records().filter(|it| !it.timings.is_empty());
     let with_folds = statements
         .map(|it| it.timings.iter().map(|timing| (timing, random.usize(..FOLDS))).collect_vec())
         .collect_vec();
@@ -152,7 +169,7 @@ pub fn train<B: AutodiffBackend>(experience: &Experience, random: &mut Rng, devi
     for fold in 0..FOLDS {
         let tests = cases(fold, true);
         if !tests.is_empty() {
-            let head = fit(Head::<B>::new(device), &cases(fold, false), random, device);
+            let head = fit(LatencyHead::<B>::new(device), &cases(fold, false), random, device);
             let predicted = neural::read(head.forward(tests.iter().map(|it| &it.0), device).exp());
             for ((_, Timing { plan, latency }), predicted) in tests.iter().zip(predicted) {
                 let error =
@@ -163,16 +180,16 @@ pub fn train<B: AutodiffBackend>(experience: &Experience, random: &mut Rng, devi
         }
     }
     let [error, planner_errors @ ..] = errors.map(|sum| sum / timings.max(1) as f64);
-    let head = fit(Head::<B>::new(device), &cases(FOLDS, false), random, device);
-    (Weights::of(&head), Proof { timings, error, planner_errors })
+    let head = fit(LatencyHead::<B>::new(device), &cases(FOLDS, false), random, device);
+    (Weights::of(&head), ValidationError { timings, error, planner_errors })
 }
 
 fn fit<B: AutodiffBackend>(
-    mut head: Head<B>,
+    mut head: LatencyHead<B>,
     cases: &[(Case, &Timing)],
     random: &mut Rng,
     device: &B::Device,
-) -> Head<B> {
+) -> LatencyHead<B> {
     let mut optimizer = AdamConfig::new().with_weight_decay(Some(WeightDecayConfig::new(DECAY))).init();
     // A few timings move it only a little from where it starts.
     let steps = STEPS.min(2 * cases.len());

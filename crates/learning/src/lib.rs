@@ -2,17 +2,17 @@
 //! stands in for the planner, and a DDPG policy chooses against it. docs/learning.md explains both.
 
 pub mod benefit;
-mod briefing;
+mod bound_model;
 pub mod encoding;
 mod episode;
 mod estimator;
-pub mod experience;
 mod features;
+pub mod history;
 
 mod latency;
 mod model;
 pub mod training;
 
-pub use briefing::{Briefing, LeftOut};
-pub use latency::Proof;
+pub use bound_model::{Ablation, BoundModel};
+pub use latency::ValidationError;
 pub use model::{Accuracy, Loaded, Model};

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::benefit::Network;
 use crate::episode::SIZES;
-use crate::experience::Experience;
-use crate::latency::{self, Head, Proof};
+use crate::history::PlanHistory;
+use crate::latency::{self, LatencyHead, ValidationError};
 
 /// A change to `Model`, to the networks' layers or to their features needs a new version.
 const FORMAT: Format = Format { mark: b"STISINDX", version: 1 };
@@ -21,9 +21,9 @@ pub struct Model {
     pub(crate) benefit: Weights,
     pub(crate) latency: Weights,
     pub(crate) policy: Saved,
-    pub experience: Experience,
+    pub history: PlanHistory,
     pub accuracy: Accuracy,
-    pub proof: Proof,
+    pub validation: ValidationError,
     /// The last advice that was built and timed, and had a slower plan.
     pub tried: Option<Recipe>,
     pub curves: Curves,
@@ -53,7 +53,7 @@ pub struct Loaded {
     pub model: Model,
     pub(crate) network: Network<Cpu>,
     /// If it has proved better than the planner.
-    pub(crate) head: Option<Head<Cpu>>,
+    pub(crate) head: Option<LatencyHead<Cpu>>,
     pub(crate) policy: Policy,
 }
 
@@ -63,20 +63,20 @@ impl Model {
         Cpu::seed(&device, seed);
         Self {
             benefit: Weights::of(&Network::<Cpu>::new(&device)),
-            latency: Weights::of(&Head::<Cpu>::new(&device)),
+            latency: Weights::of(&LatencyHead::<Cpu>::new(&device)),
             policy: SIZES.untrained(),
-            experience: Experience::default(),
+            history: PlanHistory::default(),
             accuracy: Accuracy::default(),
-            proof: Proof::default(),
+            validation: ValidationError::default(),
             tried: None,
             curves: Curves::default(),
         }
     }
 
-    /// From the timings in its experience.
+    /// From the timings in its history.
     pub fn learn_latency<B: AutodiffBackend>(&mut self, random: &mut fastrand::Rng, device: &B::Device) {
         B::seed(device, random.u64(..));
-        (self.latency, self.proof) = latency::train::<B>(&self.experience, random, device);
+        (self.latency, self.validation) = latency::train::<B>(&self.history, random, device);
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
@@ -88,7 +88,7 @@ impl Model {
         let device = Default::default();
         Some(Loaded {
             network: self.benefit.load(Network::new(&device))?,
-            head: Some(self.latency.load(Head::new(&device))?).filter(|_| self.proof.holds()),
+            head: Some(self.latency.load(LatencyHead::new(&device))?).filter(|_| self.validation.holds()),
             policy: Policy::new(SIZES, &self.policy)?,
             model: self,
         })

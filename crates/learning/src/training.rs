@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use advisor::Index;
-use advisor::search::{Existing, Lessons, Problem, Request, Sample};
+use advisor::search::{Existing, Problem, Request, TrainingSet, WhatIfSample};
 use advisor::workload::Statement;
 use burn::optim::{AdamConfig, GradientsParams, Optimizer};
 use burn::tensor::Tensor;
@@ -13,15 +13,15 @@ use fastrand::Rng;
 use itertools::Itertools;
 use neural::Weights;
 use neural::ddpg::{Agent, Policy};
-use neural::job::{FORMAT, Job, Report, Round};
+use neural::job::{FORMAT, Job, Round, RoundCallback};
 use serde::{Deserialize, Serialize};
 
 use crate::benefit::{Network, WORST_RATIO};
 use crate::episode::{Phase, SIZES, Task, World};
-use crate::estimator::{Estimator, Inputs, Question};
-use crate::experience::Signature;
+use crate::estimator::{Estimator, Inputs, PlanQuestion};
+use crate::history::Signature;
 
-use crate::{Accuracy, Briefing, LeftOut, Loaded, Model};
+use crate::{Ablation, Accuracy, BoundModel, Loaded, Model};
 
 const BENEFIT_ROUNDS: usize = 10;
 const ROUNDS_A_PHASE: usize = 5;
@@ -44,16 +44,16 @@ const EXPLORATION: f32 = 0.8;
 /// The tasks by which the best actor of a phase is known.
 const TEST_TASKS: std::ops::RangeInclusive<usize> = 4..=60;
 /// Their number is this over the candidates', since a small problem's episodes are short and differ more.
-const TEST_EFFORT: usize = 15_000;
+const TEST_COST: usize = 15_000;
 
 /// A job's input. Its state is a `Model`.
 #[derive(Serialize, Deserialize)]
-pub struct Course {
+pub struct TrainingInput {
     pub statements: Vec<Statement>,
     pub existing: Vec<Existing>,
     pub incumbents: Vec<Index>,
     pub budget_bytes: u64,
-    pub lessons: Lessons,
+    pub training_set: TrainingSet,
 }
 
 fn round(number: usize) -> Round {
@@ -66,14 +66,15 @@ fn round(number: usize) -> Round {
 }
 
 /// `None` if there is nothing to learn from, or training diverged.
-pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: Report) -> Option<()> {
-    let Course { mut statements, existing, incumbents, budget_bytes, lessons } = FORMAT.decode(&job.input).ok()?;
+pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: RoundCallback) -> Option<()> {
+    let TrainingInput { mut statements, existing, incumbents, budget_bytes, training_set } =
+        FORMAT.decode(&job.input).ok()?;
     let (mut model, rounds_done) = (Loaded::from_bytes(&job.start.state).ok()?.model, job.start.round.number);
     let report = &mut |model: &Model, number| report(round(number), model.to_bytes());
-    statements.iter_mut().for_each(|it| model.experience.annotate(it, &Signature::of(it)));
+    statements.iter_mut().for_each(|it| model.history.annotate(it, &Signature::of(it)));
     let request = Request { statements: &statements, existing: &existing, incumbents: &incumbents, budget_bytes };
-    let (problem, mut random) = (lessons.problem(request), Rng::with_seed(job.seed));
-    let mut samples = lessons.samples.iter().collect_vec();
+    let (problem, mut random) = (training_set.problem(request), Rng::with_seed(job.seed));
+    let mut samples = training_set.samples.iter().collect_vec();
     random.shuffle(&mut samples);
     let (held_out, samples) = samples.split_at(samples.len() / HELD_OUT);
 
@@ -83,16 +84,16 @@ pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: Report) 
     }
     let rounds = rounds_done..BENEFIT_ROUNDS;
     fit::<B>(&problem, samples, rounds, &mut model, &mut random, device, report)?;
-    let briefing = Briefing::new(model.clone().load()?, &mut statements.clone(), LeftOut::Nothing);
-    let estimator = Estimator::new(&briefing, &problem)?;
+    let bound_model = BoundModel::new(model.clone().load()?, &mut statements.clone(), Ablation::Nothing);
+    let estimator = Estimator::new(&bound_model, &problem)?;
     model.accuracy = accuracy(&problem, &estimator, held_out);
 
-    let predict = |questions: &[Question]| estimator.predict(questions);
+    let predict = |questions: &[PlanQuestion]| estimator.predict(questions);
     let world = World::new(&problem, &estimator.inputs.pairs, &predict);
     let budget = budget_bytes.min(world.appetite());
     let mut agent = Agent::<B>::new(SIZES, &model.policy, DISCOUNT, REPLAY, device)?;
     for (phase, first) in [(Phase::Cost, BENEFIT_ROUNDS), (Phase::Latency, BENEFIT_ROUNDS + ROUNDS_A_PHASE)] {
-        let count = (TEST_EFFORT / problem.candidates.len()).clamp(*TEST_TASKS.start(), *TEST_TASKS.end());
+        let count = (TEST_COST / problem.candidates.len()).clamp(*TEST_TASKS.start(), *TEST_TASKS.end());
         let tests = (0..count).map(|_| task(&problem, budget, phase, &mut random)).collect_vec();
         let merit =
             |policy: &Policy| tests.iter().map(|it| world.play(it, |state| policy.act(state)).reward).sum::<f64>();
@@ -115,7 +116,7 @@ pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: Report) 
 
 fn fit<B: AutodiffBackend>(
     problem: &Problem,
-    samples: &[&Sample],
+    samples: &[&WhatIfSample],
     rounds: Range<usize>,
     model: &mut Model,
     random: &mut Rng,
@@ -165,11 +166,11 @@ fn fit<B: AutodiffBackend>(
     Some(())
 }
 
-fn ratios(problem: &Problem, sample: &Sample) -> [f64; 2] {
+fn ratios(problem: &Problem, sample: &WhatIfSample) -> [f64; 2] {
     sample.plan.price.ratios_to(problem.request.statements[sample.statement].price)
 }
 
-fn accuracy(problem: &Problem, estimator: &Estimator, samples: &[&Sample]) -> Accuracy {
+fn accuracy(problem: &Problem, estimator: &Estimator, samples: &[&WhatIfSample]) -> Accuracy {
     let predictions = estimator.predict(&samples.iter().map(|it| (it.statement, it.offered.clone())).collect_vec());
     let both = || samples.iter().zip(&predictions);
     let error: f64 = both()

@@ -12,7 +12,7 @@ fn select(scans: &[&[(Clause, &str)]]) -> Statement {
         mentions: mentions.iter().map(|&(clause, it)| (clause, it.into())).collect(),
         ..Scan::default()
     };
-    let price = Price { cost: 1.0, effort: 1.0 };
+    let price = Price { cost: 1.0, adjusted_cost: 1.0 };
     Statement {
         calls: 1.0,
         share: 1.0,

@@ -4,10 +4,10 @@ use advisor::search::{Guide, Measurement, Problem, Request};
 use advisor::workload::{Price, Statement};
 use advisor::{Clause, Index, Key, Method, Operand, Scan};
 use burn::backend::Autodiff;
-use stis_learning::experience::{Signature, Timing};
-use stis_learning::{Briefing, LeftOut, Loaded, Model};
+use stis_learning::history::{Signature, Timing};
+use stis_learning::{Ablation, BoundModel, Loaded, Model};
 
-const UNAIDED: Price = Price { cost: 1000.0, effort: 1000.0 };
+const UNAIDED: Price = Price { cost: 1000.0, adjusted_cost: 1000.0 };
 
 fn reading(column: &str, table: u32, price: Price) -> Statement {
     let scan = Scan { table, selectivity: 0.1, mentions: vec![(Clause::Where, column.into())], ..Scan::default() };
@@ -26,29 +26,30 @@ fn index(number: usize) -> Index {
     Index::new(0, Method::Btree, &[Key::plain(Operand::column(&format!("key{number}")))])
 }
 
-/// Twelve statements, each timed with six indexes. `latency` is from the statement's number and the ratio of effort.
+/// Twelve statements, each timed with six indexes. `latency` is from the statement's number and the ratio of adjusted cost.
 fn timed(latency: impl Fn(usize, f32) -> f32) -> (Model, Vec<Statement>) {
     let (mut model, mut random) = (Model::untrained(1), fastrand::Rng::with_seed(1));
     let statements: Vec<_> = (0..12).map(|number| reading(&format!("c{number}"), 0, UNAIDED)).collect();
-    model.experience.meet(&statements);
+    model.history.meet(&statements);
     for (number, signature) in statements.iter().map(Signature::of).enumerate() {
         for key in 0..6 {
             let ratio = 0.01 + 0.3 * random.f32();
             let plan = signature.outline([(0, index(key).digest())].into_iter(), UNAIDED.scaled([ratio; 2]));
-            model.experience.note_timing(&signature, Timing { plan, latency: latency(number, ratio) });
+            model.history.note_timing(&signature, Timing { plan, latency: latency(number, ratio) });
         }
     }
     model.learn_latency::<Autodiff<neural::Cpu>>(&mut random, &Default::default());
     (model, statements)
 }
 
-fn briefed(bytes: &[u8], statements: &mut [Statement]) -> Briefing {
-    Briefing::new(Loaded::from_bytes(bytes).expect("it opens"), statements, LeftOut::Nothing)
+fn briefed(bytes: &[u8], statements: &mut [Statement]) -> BoundModel {
+    BoundModel::new(Loaded::from_bytes(bytes).expect("it opens"), statements, Ablation::Nothing)
 }
 
-/// Of a plan that the planner gives a tenth of the effort.
-fn predicted(briefing: &Briefing, statement: usize, key: usize) -> f64 {
-    briefing.corrected(statement, [index(key)].iter(), UNAIDED.scaled([0.1; 2])).effort / UNAIDED.effort
+/// Of a plan that the planner gives a tenth of the adjusted cost.
+fn predicted(bound_model: &BoundModel, statement: usize, key: usize) -> f64 {
+    bound_model.corrected(statement, [index(key)].iter(), UNAIDED.scaled([0.1; 2])).adjusted_cost
+        / UNAIDED.adjusted_cost
 }
 
 /// The odd statements spend half their time on something that the planner does not see.
@@ -59,9 +60,9 @@ fn with_hidden_work(statement: usize, ratio: f32) -> f32 {
 #[test]
 fn it_learns_what_the_planner_misses_and_carries_that_over_to_new_plans() {
     let (model, mut statements) = timed(with_hidden_work);
-    assert!(model.proof.error < model.proof.planner_errors[0] / 2.0);
-    let briefing = briefed(&model.to_bytes(), &mut statements);
-    assert!((predicted(&briefing, 0, 99) - 0.1).abs() < 0.05 && (predicted(&briefing, 1, 99) - 0.6).abs() < 0.1);
+    assert!(model.validation.error < model.validation.planner_errors[0] / 2.0);
+    let bound_model = briefed(&model.to_bytes(), &mut statements);
+    assert!((predicted(&bound_model, 0, 99) - 0.1).abs() < 0.05 && (predicted(&bound_model, 1, 99) - 0.6).abs() < 0.1);
 }
 
 #[test]
@@ -69,9 +70,9 @@ fn where_the_planner_is_as_good_only_a_timed_slowdown_counts() {
     let (mut model, mut statements) = timed(|_, ratio| ratio);
     let signature = Signature::of(&statements[0]);
     let plan = signature.outline([(0, index(7).digest())].into_iter(), UNAIDED);
-    model.experience.note_timing(&signature, Timing { plan, latency: 2.0 });
-    let briefing = briefed(&model.to_bytes(), &mut statements);
-    assert_eq!([0, 7, 99].map(|key| predicted(&briefing, 0, key) as f32), [0.1, 2.0, 0.1]);
+    model.history.note_timing(&signature, Timing { plan, latency: 2.0 });
+    let bound_model = briefed(&model.to_bytes(), &mut statements);
+    assert_eq!([0, 7, 99].map(|key| predicted(&bound_model, 0, key) as f32), [0.1, 2.0, 0.1]);
 }
 
 #[test]
@@ -82,12 +83,12 @@ fn version_1_of_the_model_opens_and_knows_its_statements_in_a_restored_database(
         reading("c1", 0, UNAIDED.scaled([4.0; 2])),
         reading("other", 0, UNAIDED),
     ];
-    let briefing = briefed(include_bytes!("version-1.model"), &mut statements);
-    assert_eq!([0, 1, 2, 3].map(|statement| briefing.knows(statement, 7)), [true, true, false, false]);
-    assert!(!briefing.knows(0, 8) && predicted(&briefing, 0, 0) > 0.5);
+    let bound_model = briefed(include_bytes!("version-1.model"), &mut statements);
+    assert_eq!([0, 1, 2, 3].map(|statement| bound_model.knows(statement, 7)), [true, true, false, false]);
+    assert!(!bound_model.knows(0, 8) && predicted(&bound_model, 0, 0) > 0.5);
 
     let mut problem =
         Problem::new(Request { statements: &statements, existing: &[], incumbents: &[], budget_bytes: 1 });
     problem.add(Index { table: 77, ..index(0) }, 1, Measurement { bytes: 1, table_bytes: 10, entries_per_row: 1.0 });
-    assert_eq!([0, 1].map(|statement| briefing.recall(&problem, statement).len()), [0, 1]);
+    assert_eq!([0, 1].map(|statement| bound_model.recall(&problem, statement).len()), [0, 1]);
 }

@@ -5,7 +5,7 @@ use burn::tensor::backend::AutodiffBackend;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Wish {
+pub enum DevicePreference {
     Auto,
     Cpu,
     Cuda,
@@ -19,16 +19,16 @@ pub trait Work {
     fn run<B: AutodiffBackend>(self, device: B::Device, place: String) -> Self::Output;
 }
 
-pub fn run<W: Work>(wish: Wish, work: W) -> W::Output {
-    let place = match wish {
-        Wish::Cpu => "cpu".into(),
+pub fn run<W: Work>(preference: DevicePreference, work: W) -> W::Output {
+    let place = match preference {
+        DevicePreference::Cpu => "cpu".into(),
         #[cfg(feature = "cuda")]
-        Wish::Auto | Wish::Cuda => match try_cuda() {
+        DevicePreference::Auto | DevicePreference::Cuda => match try_cuda() {
             Ok(()) => return work.run::<Autodiff<burn_cuda::Cuda>>(Default::default(), "cuda".into()),
             Err(cause) => format!("cpu, because CUDA did not start: {cause}"),
         },
         #[cfg(not(feature = "cuda"))]
-        Wish::Auto | Wish::Cuda => "cpu, because this build has no CUDA".into(),
+        DevicePreference::Auto | DevicePreference::Cuda => "cpu, because this build has no CUDA".into(),
     };
     work.run::<Autodiff<crate::Cpu>>(Default::default(), place)
 }

@@ -7,7 +7,7 @@ use envelope::Format;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::device::Wish;
+use crate::device::DevicePreference;
 
 /// Guards against a trainer from another release.
 pub const FORMAT: Format = Format { mark: b"STISPIPE", version: 1 };
@@ -26,7 +26,7 @@ pub struct Job {
     /// What there is to learn from, in the subject's own terms.
     #[serde(with = "serde_bytes")]
     pub input: Vec<u8>,
-    pub device: Wish,
+    pub device: DevicePreference,
     pub seed: u64,
     /// To go on from.
     pub start: Checkpoint,
@@ -52,10 +52,10 @@ pub struct Round {
 }
 
 /// Takes the state after each round.
-pub type Report<'a> = &'a mut dyn FnMut(Round, Vec<u8>);
+pub type RoundCallback<'a> = &'a mut dyn FnMut(Round, Vec<u8>);
 
 impl Job {
-    pub fn new(subject: Subject, input: &impl Serialize, state: Vec<u8>, device: Wish, seed: u64) -> Self {
+    pub fn new(subject: Subject, input: &impl Serialize, state: Vec<u8>, device: DevicePreference, seed: u64) -> Self {
         let start = Checkpoint { subject, round: Round::new("starting", 0, 1), state, place: String::new() };
         Self { input: FORMAT.encode(input), device, seed, start }
     }

@@ -1,7 +1,7 @@
 //! With `--features cuda` this tries the GPU, and without one tests the way back to the CPU.
 
 use burn::tensor::backend::AutodiffBackend;
-use stis_neural::device::{self, Wish, Work};
+use stis_neural::device::{self, DevicePreference, Work};
 
 struct Slope;
 
@@ -16,8 +16,8 @@ impl Work for Slope {
 
 #[test]
 fn work_runs_where_it_can_and_says_why() {
-    assert_eq!(device::run(Wish::Cpu, Slope), (vec![6.0], "cpu".into()));
-    let (slope, place) = device::run(Wish::Cuda, Slope);
+    assert_eq!(device::run(DevicePreference::Cpu, Slope), (vec![6.0], "cpu".into()));
+    let (slope, place) = device::run(DevicePreference::Cuda, Slope);
     println!("{place}");
     assert_eq!(slope, [6.0]);
     assert!(place == "cuda" || place.starts_with("cpu, because "));

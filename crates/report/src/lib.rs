@@ -16,8 +16,8 @@ pub struct Report {
     /// Each with its label.
     pub facts: Vec<(&'static str, String)>,
     /// The heaviest first.
-    pub statements: Vec<Statement>,
-    pub steps: Vec<Step>,
+    pub statements: Vec<StatementRow>,
+    pub steps: Vec<StepRow>,
     pub plans: Vec<Plans>,
     /// Megabytes of new indexes, and the share of the time that they save.
     pub gains: Vec<Point>,
@@ -26,14 +26,14 @@ pub struct Report {
     /// Seconds before the report, and the drift then.
     pub drifts: Vec<Point>,
     /// The newest first.
-    pub actions: Vec<Action>,
-    pub trials: Vec<Trial>,
+    pub actions: Vec<HistoryRow>,
+    pub trials: Vec<TrialRow>,
     /// For each round of training.
     pub losses: Vec<f64>,
     pub rewards: Vec<f64>,
 }
 
-pub struct Statement {
+pub struct StatementRow {
     pub text: String,
     /// Of the time.
     pub share: f64,
@@ -41,7 +41,7 @@ pub struct Statement {
     pub milliseconds: f64,
 }
 
-pub struct Step {
+pub struct StepRow {
     pub ddl: String,
     pub size: Option<String>,
     pub time_saved: Option<f64>,
@@ -54,7 +54,7 @@ pub struct Plans {
     pub after: String,
 }
 
-pub struct Action {
+pub struct HistoryRow {
     pub seconds_ago: f64,
     pub time: String,
     pub action: String,
@@ -63,7 +63,7 @@ pub struct Action {
 }
 
 /// An index's speed-ups.
-pub struct Trial {
+pub struct TrialRow {
     pub subject: String,
     pub predicted: f64,
     pub measured: f64,

@@ -3,7 +3,7 @@
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use crate::charts::{Axis, Chart};
-use crate::{Action, Point, Report};
+use crate::{HistoryRow, Point, Report};
 
 const MOST_LISTED: usize = 12;
 
@@ -67,7 +67,7 @@ fn statements(report: &Report) -> Markup {
                 li {
                     div.figures {
                         b { (percent(&it.share)) }
-                        span.bar { span style={ "width:" (percent(&it.share)) } {} }
+                        span.block { span style={ "width:" (percent(&it.share)) } {} }
                         span.note { (number(&it.calls.round())) (PreEscaped(" &times; ")) (number(&it.milliseconds)) " ms" }
                     }
                     code { (it.text) }
@@ -159,7 +159,7 @@ fn time_line(report: &Report) -> Markup {
     html! {
         (figure(Chart { line: &line, dots, triangles, guide: &[] }.draw(x, y), caption))
         ol.rows {
-            @for Action { time, action, subject, reason, .. } in report.actions.iter().take(MOST_LISTED) {
+            @for HistoryRow { time, action, subject, reason, .. } in report.actions.iter().take(MOST_LISTED) {
                 li {
                     div.figures { b { (action) } span.note { (time) } }
                     div { code { (subject) } p.note { (reason) } }

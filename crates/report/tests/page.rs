@@ -1,4 +1,4 @@
-use stis_report::{Report, Statement, Trial, in_ascii, render};
+use stis_report::{Report, StatementRow, TrialRow, in_ascii, render};
 
 #[test]
 fn any_text_and_any_number_make_a_page() {
@@ -6,11 +6,11 @@ fn any_text_and_any_number_make_a_page() {
     for value in odd {
         let report = Report {
             database: text.into(),
-            statements: vec![Statement { text: text.into(), share: value, calls: value, milliseconds: value }],
+            statements: vec![StatementRow { text: text.into(), share: value, calls: value, milliseconds: value }],
             gains: vec![(value, value); 2],
             budget_megabytes: value,
             drifts: vec![(value, value)],
-            trials: vec![Trial { subject: text.into(), predicted: value, measured: value }],
+            trials: vec![TrialRow { subject: text.into(), predicted: value, measured: value }],
             losses: vec![value],
             ..Report::default()
         };

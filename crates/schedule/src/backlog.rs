@@ -1,21 +1,21 @@
-//! Shelves in memory.
+//! Buckets in memory.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use traffic::Microseconds;
 
-use crate::{Dispatcher, Item, Rank, Shelf, Shelves};
+use crate::{Buckets, Dispatcher, Item, Rank, SizeBucket};
 
 #[derive(Default)]
 pub struct Backlog {
     items: BTreeMap<i64, Item>,
-    places: BTreeSet<(Shelf, i64)>,
+    places: BTreeSet<(SizeBucket, i64)>,
 }
 
 impl Backlog {
     pub fn add(&mut self, item: Item) {
         self.items.insert(item.id, item);
-        self.places.insert((item.shelf, item.id));
+        self.places.insert((item.bucket, item.id));
     }
 
     /// After a new survey.
@@ -31,9 +31,9 @@ impl Backlog {
     }
 }
 
-impl Shelves for Backlog {
-    fn first(&mut self, from: (Shelf, i64), last: Shelf) -> Option<Item> {
-        self.places.range(from..).next().filter(|(shelf, _)| *shelf <= last).map(|(_, id)| self.items[id])
+impl Buckets for Backlog {
+    fn first(&mut self, from: (SizeBucket, i64), last: SizeBucket) -> Option<Item> {
+        self.places.range(from..).next().filter(|(bucket, _)| *bucket <= last).map(|(_, id)| self.items[id])
     }
 
     fn oldest(&mut self, from: i64) -> Option<Item> {
@@ -41,6 +41,6 @@ impl Shelves for Backlog {
     }
 
     fn take(&mut self, item: Item) -> bool {
-        self.places.remove(&(item.shelf, item.id)) && self.items.remove(&item.id).is_some()
+        self.places.remove(&(item.bucket, item.id)) && self.items.remove(&item.id).is_some()
     }
 }

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use traffic::Microseconds;
 
-use crate::Lane;
+use crate::PriorityClass;
 
 const HOUR: f64 = 3600e6;
 /// Of an access.
@@ -77,25 +77,30 @@ impl Interest {
     }
 }
 
-/// Of one channel's lanes.
+/// Of one channel's priority classes.
 #[derive(Default)]
-pub struct Levels(FxHashMap<Lane, Level>);
+pub struct Levels(FxHashMap<PriorityClass, Level>);
 
 impl Levels {
-    /// A lane may come several times.
-    pub fn new(interests: impl Iterator<Item = (Lane, Interest)>, now: Microseconds) -> Self {
-        let mut merged = FxHashMap::<Lane, Interest>::default();
-        for (lane, interest) in interests {
-            merged.entry(lane).and_modify(|known| *known = known.merge(interest)).or_insert(interest);
+    /// A priority class may come several times.
+    pub fn new(interests: impl Iterator<Item = (PriorityClass, Interest)>, now: Microseconds) -> Self {
+        let mut merged = FxHashMap::<PriorityClass, Interest>::default();
+        for (priority_class, interest) in interests {
+            merged.entry(priority_class).and_modify(|known| *known = known.merge(interest)).or_insert(interest);
         }
         merged.retain(|_, interest| !interest.is_forgotten(now));
         let most = merged.values().map(|it| it.utility(now)).fold(0.0, f64::max);
         let misses =
             |interest: Interest| LEAST_SHARES.iter().filter(|&share| interest.utility(now) < share * most).count();
-        Self(merged.into_iter().map(|(lane, interest)| (lane, Level(3 + misses(interest) as u8))).collect())
+        Self(
+            merged
+                .into_iter()
+                .map(|(priority_class, interest)| (priority_class, Level(3 + misses(interest) as u8)))
+                .collect(),
+        )
     }
 
-    pub fn of(&self, lane: Lane) -> Level {
-        lane.fixed_level().or_else(|| self.0.get(&lane).copied()).unwrap_or(Level::LOWEST)
+    pub fn of(&self, priority_class: PriorityClass) -> Level {
+        priority_class.fixed_level().or_else(|| self.0.get(&priority_class).copied()).unwrap_or(Level::LOWEST)
     }
 }

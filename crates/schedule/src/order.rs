@@ -4,12 +4,12 @@ use envelope::{Format, Unreadable};
 use serde::{Deserialize, Serialize};
 use traffic::Microseconds;
 
-use crate::shelf::{STEPS, STEPS_TO_DOUBLE};
-use crate::{Level, Shelf};
+use crate::bucket::{STEPS, STEPS_TO_DOUBLE};
+use crate::{Level, SizeBucket};
 
 const FORMAT: Format = Format { mark: b"STISSEND", version: 1 };
 
-/// The lowest goes first, and of equal ones the oldest. Within a lane it must not fall as size grows.
+/// The lowest goes first, and of equal ones the oldest. Within a priority class it must not fall as size grows.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Rank {
     /// Before anything else, however long that has waited.
@@ -26,7 +26,7 @@ pub enum Rule {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Order {
+pub enum DispatchOrder {
     Fixed(Rule),
     /// For each level, the rank at each step of size.
     Learned(Vec<f32>),
@@ -34,8 +34,8 @@ pub enum Order {
 
 /// What training makes of a channel. These types are a stored format: changing one needs a new version.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Model {
-    pub order: Order,
+pub struct ChannelModel {
+    pub order: DispatchOrder,
     pub best_rule: Rule,
     /// In seconds, weighted by level, on held-out traffic.
     pub rule_wait: f64,
@@ -58,19 +58,19 @@ impl Rule {
     }
 }
 
-impl Default for Order {
+impl Default for DispatchOrder {
     fn default() -> Self {
         Self::Fixed(Rule::default())
     }
 }
 
-impl Order {
+impl DispatchOrder {
     pub fn name(&self) -> &'static str {
         if let Self::Fixed(rule) = self { rule.name() } else { "learned" }
     }
 
-    pub fn rank(&self, level: Level, shelf: Shelf) -> Rank {
-        let step = shelf.step();
+    pub fn rank(&self, level: Level, bucket: SizeBucket) -> Rank {
+        let step = bucket.step();
         match self {
             _ if level == Level::ALARM => Rank::Alarm(step as f32),
             Self::Fixed(rule) => Rank::Ordinary((level.place() * rule.steps_to_a_level() + step) as f32),
@@ -84,7 +84,7 @@ impl Order {
     }
 }
 
-impl Model {
+impl ChannelModel {
     pub fn to_bytes(&self) -> Vec<u8> {
         FORMAT.encode(self)
     }

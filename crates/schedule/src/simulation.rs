@@ -3,7 +3,7 @@
 use traffic::Microseconds;
 
 use crate::journal::Delivery;
-use crate::{Backlog, Dispatcher, Item, Lane, Level, Order, Rank, Shelf};
+use crate::{Backlog, DispatchOrder, Dispatcher, Item, Level, PriorityClass, Rank, SizeBucket};
 
 /// Bounds the work for an item. Smaller pieces would change little.
 const MOST_PIECES: u32 = 64;
@@ -29,21 +29,25 @@ pub struct Progress {
 
 impl Set<'_> {
     /// With a class for each level.
-    pub fn under(self, order: &Order) -> Vec<Progress> {
-        let lane = |number: usize| match self.items[number].level {
-            Level::ALARM => Lane::ALARMS,
-            Level::REQUESTED => Lane::REQUESTED,
-            level => Lane::numbered(level.number().into()),
+    pub fn under(self, order: &DispatchOrder) -> Vec<Progress> {
+        let priority_class = |number: usize| match self.items[number].level {
+            Level::ALARM => PriorityClass::ALARMS,
+            Level::REQUESTED => PriorityClass::REQUESTED,
+            level => PriorityClass::numbered(level.number().into()),
         };
-        self.run(lane, |number, shelf, _| order.rank(self.items[number].level, shelf))
+        self.run(priority_class, |number, bucket, _| order.rank(self.items[number].level, bucket))
     }
 
-    /// With a lane for each item, so that any order is possible.
-    pub fn ranked(self, rank: impl Fn(usize, Shelf, &Progress) -> Rank) -> Vec<Progress> {
-        self.run(|number| Lane::numbered(number as u32), rank)
+    /// With a priority class for each item, so that any order is possible.
+    pub fn ranked(self, rank: impl Fn(usize, SizeBucket, &Progress) -> Rank) -> Vec<Progress> {
+        self.run(|number| PriorityClass::numbered(number as u32), rank)
     }
 
-    fn run(self, lane: impl Fn(usize) -> Lane, rank: impl Fn(usize, Shelf, &Progress) -> Rank) -> Vec<Progress> {
+    fn run(
+        self,
+        priority_class: impl Fn(usize) -> PriorityClass,
+        rank: impl Fn(usize, SizeBucket, &Progress) -> Rank,
+    ) -> Vec<Progress> {
         let start = self.items.first().map_or(0, |first| first.sent_at);
         let arrive = |it: &Delivery| Progress {
             bytes_left: it.bytes.max(1),
@@ -53,7 +57,7 @@ impl Set<'_> {
         let mut progress: Vec<_> = self.items.iter().map(arrive).collect();
         let shelve = |number: usize, bytes: u32| Item {
             id: number as i64 + 1,
-            shelf: lane(number).shelf_for(bytes),
+            bucket: priority_class(number).bucket_for(bytes),
             sent_at: self.items[number].sent_at - start,
         };
         let (mut backlog, mut dispatcher) = (Backlog::default(), Dispatcher::default());
@@ -65,7 +69,7 @@ impl Set<'_> {
                 on_link.into_iter().for_each(|number| progress[number].imposed += weight * (now - new.queued_at));
                 (arrived, waiting_weight) = (arrived + 1, waiting_weight + weight);
             }
-            let rank = |item: Item| rank(item.id as usize - 1, item.shelf, &progress[item.id as usize - 1]);
+            let rank = |item: Item| rank(item.id as usize - 1, item.bucket, &progress[item.id as usize - 1]);
             let overdue = ((now * 1e6) as Microseconds).saturating_sub(self.max_wait);
             on_link = backlog.take_next(&mut dispatcher, &rank, overdue).map(|item| item.id as usize - 1);
             let Some(number) = on_link else {

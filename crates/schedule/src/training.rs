@@ -10,15 +10,15 @@ use fastrand::Rng;
 use itertools::Itertools;
 use neural::Cpu;
 use neural::ddpg::{Agent, Policy, Saved, Sizes, Transition};
-use neural::job::{FORMAT, Job, Report, Round};
+use neural::job::{FORMAT, Job, Round, RoundCallback};
 use serde::{Deserialize, Serialize};
 use traffic::Microseconds;
 
+use crate::bucket::{STEPS, STEPS_TO_DOUBLE, step_of};
 use crate::journal::Delivery;
 use crate::order::slot;
-use crate::shelf::{STEPS, STEPS_TO_DOUBLE, step_of};
 use crate::simulation::{Progress, Set, Waits};
-use crate::{Level, Model, Order, Rank, Rule};
+use crate::{ChannelModel, DispatchOrder, Level, Rank, Rule};
 
 pub const SET_ITEMS: usize = 200;
 /// A set to train on and one to hold out.
@@ -49,8 +49,8 @@ pub struct Recording {
     pub max_wait: Microseconds,
 }
 
-/// The last state is a `Model`. `None` if training diverged.
-pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: Report) -> Option<()> {
+/// The last state is a `ChannelModel`. `None` if training diverged.
+pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: RoundCallback) -> Option<()> {
     let Recording { mut deliveries, max_wait } = FORMAT.decode(&job.input).ok()?;
     let trained_until = deliveries.iter().map(Delivery::ended_at).max()?;
     onto_one_link(&mut deliveries, trained_until);
@@ -58,7 +58,7 @@ pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: Report) 
     let (seen, held_out) = sets.split_at(sets.len() / 2);
     let policy = fit::<B>(seen, job.seed, device)?;
 
-    let wait = |order: &Order| Waits::over(held_out, |set| set.under(order)).weighted();
+    let wait = |order: &DispatchOrder| Waits::over(held_out, |set| set.under(order)).weighted();
     let model = choose(policy, wait, trained_until)?;
     report(Round::new("training a channel's policy", 1, 1), model.to_bytes());
     Some(())
@@ -73,8 +73,8 @@ fn onto_one_link(deliveries: &mut [Delivery], end: Microseconds) {
 }
 
 /// The best on these sets of the policies that it passes through.
-pub fn fit<B: AutodiffBackend>(sets: &[Set], seed: u64, device: &B::Device) -> Option<Order> {
-    let (encoding, mut random) = (Encoding::of(sets)?, Rng::with_seed(seed));
+pub fn fit<B: AutodiffBackend>(sets: &[Set], seed: u64, device: &B::Device) -> Option<DispatchOrder> {
+    let (encoding, mut random) = (StateEncoding::of(sets)?, Rng::with_seed(seed));
     let mut agent = Agent::<B>::new(SIZES, &first_weights(seed), 0.0, REPLAY, device)?;
     let round = |_| {
         let actions = encoding.actions(&agent.save())?;
@@ -83,15 +83,15 @@ pub fn fit<B: AutodiffBackend>(sets: &[Set], seed: u64, device: &B::Device) -> O
             agent.remember(&episode(*random.choice(sets)?, &encoding, &places, &mut random));
         }
         (0..STEPS_A_ROUND).for_each(|_| drop(agent.learn(BATCH, &mut random)));
-        let order = Order::Learned(actions);
+        let order = DispatchOrder::Learned(actions);
         Some((Waits::over(sets, |set| set.under(&order)).weighted(), order))
     };
     (0..ROUNDS).map_while(round).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, order)| order)
 }
 
 /// Where `fit` starts from.
-pub fn untrained(sets: &[Set], seed: u64) -> Option<Order> {
-    Encoding::of(sets)?.actions(&first_weights(seed)).map(Order::Learned)
+pub fn untrained(sets: &[Set], seed: u64) -> Option<DispatchOrder> {
+    StateEncoding::of(sets)?.actions(&first_weights(seed)).map(DispatchOrder::Learned)
 }
 
 fn first_weights(seed: u64) -> Saved {
@@ -109,7 +109,7 @@ fn places(sets: &[Set], actions: &[f32]) -> Vec<f32> {
 }
 
 /// Alarms have no rank to learn.
-fn episode(set: Set, encoding: &Encoding, actions: &[f32], random: &mut Rng) -> Vec<Transition> {
+fn episode(set: Set, encoding: &StateEncoding, actions: &[f32], random: &mut Rng) -> Vec<Transition> {
     let explore = |item: &Delivery| {
         let own = actions[slot(item.level, step_of(item.bytes))];
         (item.level != Level::ALARM && random.f32() < EXPLORING).then(|| 2.0 * random.f32() - 1.0 - own)
@@ -117,9 +117,9 @@ fn episode(set: Set, encoding: &Encoding, actions: &[f32], random: &mut Rng) -> 
     let noise = set.items.iter().map(explore).collect_vec();
     let action = |level: Level, step: usize, noise: f32| (actions[slot(level, step)] + noise).clamp(-1.0, 1.0);
     let play = |is_exploring: bool| {
-        set.ranked(|number, shelf, _| match (set.items[number].level, noise[number].filter(|_| is_exploring)) {
-            (Level::ALARM, _) => Order::default().rank(Level::ALARM, shelf),
-            (level, noise) => Rank::Ordinary(action(level, shelf.step(), noise.unwrap_or(0.0))),
+        set.ranked(|number, bucket, _| match (set.items[number].level, noise[number].filter(|_| is_exploring)) {
+            (Level::ALARM, _) => DispatchOrder::default().rank(Level::ALARM, bucket),
+            (level, noise) => Rank::Ordinary(action(level, bucket.step(), noise.unwrap_or(0.0))),
         })
     };
     let (calm, explored) = (play(false), play(true));
@@ -142,12 +142,12 @@ fn episode(set: Set, encoding: &Encoding, actions: &[f32], random: &mut Rng) -> 
 }
 
 /// What the policy has seen of a channel. It is not asked about anything else.
-struct Encoding {
+struct StateEncoding {
     levels: Vec<Level>,
     steps: (usize, usize),
 }
 
-impl Encoding {
+impl StateEncoding {
     fn of(sets: &[Set]) -> Option<Self> {
         let items = sets.iter().flat_map(|set| set.items);
         let counts = items.clone().counts_by(|it| it.level);
@@ -172,7 +172,7 @@ impl Encoding {
         let act =
             |(level, step): (Level, usize)| policy.act(&self.state(level, step))[0] + 1e-4 * f32::from(level.number());
         let mut actions = Level::ALL.into_iter().cartesian_product(0..STEPS).map(act).collect_vec();
-        // Within a lane the smaller item goes first in any case, and the ranks must agree with that.
+        // Within a priority class the smaller item goes first in any case, and the ranks must agree with that.
         for level in actions.chunks_mut(STEPS) {
             (1..STEPS).for_each(|step| level[step] = level[step].max(level[step - 1] + 1e-5));
         }
@@ -180,11 +180,15 @@ impl Encoding {
     }
 }
 
-fn choose(policy: Order, wait: impl Fn(&Order) -> f64, trained_until: Microseconds) -> Option<Model> {
-    let rules = Rule::ALL.map(|rule| (rule, wait(&Order::Fixed(rule))));
+fn choose(
+    policy: DispatchOrder,
+    wait: impl Fn(&DispatchOrder) -> f64,
+    trained_until: Microseconds,
+) -> Option<ChannelModel> {
+    let rules = Rule::ALL.map(|rule| (rule, wait(&DispatchOrder::Fixed(rule))));
     let ((best_rule, rule_wait), policy_wait) = (rules.into_iter().min_by(|a, b| a.1.total_cmp(&b.1))?, wait(&policy));
-    let order = if policy_wait < CLEAR_WIN * rule_wait { policy } else { Order::Fixed(best_rule) };
-    Some(Model { order, best_rule, rule_wait, policy_wait, trained_until })
+    let order = if policy_wait < CLEAR_WIN * rule_wait { policy } else { DispatchOrder::Fixed(best_rule) };
+    Some(ChannelModel { order, best_rule, rule_wait, policy_wait, trained_until })
 }
 
 #[cfg(test)]
@@ -195,12 +199,12 @@ mod tests {
     fn the_policy_takes_over_only_after_a_clear_win() {
         let best = Rule::ALL[1];
         let in_force = |policy_wait: f64| {
-            let wait = |order: &Order| match order {
-                Order::Learned(_) => policy_wait,
-                Order::Fixed(rule) if *rule == best => 1.0,
-                Order::Fixed(_) => 2.0,
+            let wait = |order: &DispatchOrder| match order {
+                DispatchOrder::Learned(_) => policy_wait,
+                DispatchOrder::Fixed(rule) if *rule == best => 1.0,
+                DispatchOrder::Fixed(_) => 2.0,
             };
-            choose(Order::Learned(Default::default()), wait, 0).expect("there are rules").order.name()
+            choose(DispatchOrder::Learned(Default::default()), wait, 0).expect("there are rules").order.name()
         };
         assert_eq!([0.9, 0.995, 1.5].map(in_force), ["learned", best.name(), best.name()]);
     }

@@ -1,9 +1,11 @@
 use fastrand::Rng;
 use proptest::prelude::*;
-use stis_schedule::chores::{self, Chore};
+use stis_schedule::jobs::{self, JobPriority};
 use stis_schedule::journal::{self, Delivery, Journal};
 use stis_schedule::simulation::Set;
-use stis_schedule::{Backlog, Dispatcher, Interest, Item, Lane, Level, Levels, Model, Order, Rank, Rule, Shelves};
+use stis_schedule::{
+    Backlog, Buckets, ChannelModel, DispatchOrder, Dispatcher, Interest, Item, Level, Levels, PriorityClass, Rank, Rule,
+};
 
 const SECOND: i64 = 1_000_000;
 const HOUR: i64 = 3600 * SECOND;
@@ -22,11 +24,11 @@ fn traffic(seed: u64) -> Vec<Delivery> {
 fn levels_follow_frequency_and_recency() {
     let accesses = [("hot", 90.0, 0), ("HOT", 10.0, 0), ("warm", 10.0, 0), ("cool", 1.0, 0), ("past", 100.0, 48)];
     let interest = |(class, accesses, hours): (&str, f64, i64)| {
-        (Lane::of_class(class), Interest { accesses, last_at: -hours * HOUR })
+        (PriorityClass::of_class(class), Interest { accesses, last_at: -hours * HOUR })
     };
     let levels = |now| {
         let levels = Levels::new(accesses.into_iter().map(interest), now);
-        ["hot", "warm", "cool", "past", "unknown"].map(|class| levels.of(Lane::of_class(class)).number())
+        ["hot", "warm", "cool", "past", "unknown"].map(|class| levels.of(PriorityClass::of_class(class)).number())
     };
     assert_eq!(levels(0), [3, 4, 5, 5, 5]);
     assert_eq!(levels(1000 * HOUR), [5; 5]);
@@ -35,7 +37,7 @@ fn levels_follow_frequency_and_recency() {
 #[test]
 fn an_alarm_waits_for_one_piece_and_no_more() {
     let items = [delivery(0.0, 2, 50_000), delivery(10.5, 1, 100)];
-    let progress = Set { items: &items, max_wait: 0 }.under(&Order::default());
+    let progress = Set { items: &items, max_wait: 0 }.under(&DispatchOrder::default());
     assert!((progress[1].waited - 0.5).abs() < 1e-3 && (progress[0].waited - 0.1).abs() < 1e-3);
 }
 
@@ -43,19 +45,22 @@ fn an_alarm_waits_for_one_piece_and_no_more() {
 fn ageing_ends_a_wait_that_a_flood_would_make_endless() {
     let mut items = vec![delivery(0.0, 5, 3000)];
     items.extend((0..2000).map(|number| delivery(f64::from(number) * 0.25, 2, 500)));
-    let wait = |max_wait| Set { items: &items, max_wait }.under(&Order::default())[0].waited;
+    let wait = |max_wait| Set { items: &items, max_wait }.under(&DispatchOrder::default())[0].waited;
     assert!(wait(HOUR) > 999.0);
     assert!((20.0..23.0).contains(&wait(20 * SECOND)));
 }
 
 #[test]
-fn the_workers_chores_go_by_level_and_then_by_age() {
-    use Chore::*;
+fn the_workers_jobs_go_by_level_and_then_by_age() {
+    use JobPriority::*;
     let mut waiting: Vec<_> = (0..).zip([OtherTraining, Tuning, Request, IndexTraining, Tuning, Revert]).collect();
-    let take = || chores::next(waiting.iter().copied()).inspect(|&number| waiting.retain(|it| it.0 != number));
+    let take = || jobs::next(waiting.iter().copied()).inspect(|&number| waiting.retain(|it| it.0 != number));
     assert_eq!(std::iter::from_fn(take).collect::<Vec<_>>(), [5, 2, 1, 4, 3, 0]);
-    assert!(Chore::Revert.displaces(Chore::Tuning) && Chore::IndexTraining.displaces(Chore::OtherTraining));
-    assert!(!Chore::Request.displaces(Chore::Tuning));
+    assert!(
+        JobPriority::Revert.displaces(JobPriority::Tuning)
+            && JobPriority::IndexTraining.displaces(JobPriority::OtherTraining)
+    );
+    assert!(!JobPriority::Request.displaces(JobPriority::Tuning));
 }
 
 #[test]
@@ -68,32 +73,36 @@ fn the_journal_keeps_the_newest() {
 }
 
 #[test]
-fn version_1_of_a_model_and_of_the_shelves_opens() {
-    let model = Model::from_bytes(include_bytes!("version-1.model")).expect("it opens");
+fn version_1_of_a_model_and_of_the_buckets_opens() {
+    let model = ChannelModel::from_bytes(include_bytes!("version-1.model")).expect("it opens");
     assert_eq!(model.order.name(), "learned");
-    assert!(Model::from_bytes(&Model { order: Order::Learned(vec![1.0]), ..model }.to_bytes()).is_err());
-    let shelves = [(Lane::ALARMS, 0), (Lane::REQUESTED, 257), (Lane::of_class("tracks"), 256 << 20)];
-    assert_eq!(shelves.map(|(lane, bytes)| lane.shelf_for(bytes).0), [256, 769, 156_450_304_592]);
+    assert!(
+        ChannelModel::from_bytes(&ChannelModel { order: DispatchOrder::Learned(vec![1.0]), ..model }.to_bytes())
+            .is_err()
+    );
+    let buckets =
+        [(PriorityClass::ALARMS, 0), (PriorityClass::REQUESTED, 257), (PriorityClass::of_class("tracks"), 256 << 20)];
+    assert_eq!(buckets.map(|(priority_class, bytes)| priority_class.bucket_for(bytes).0), [256, 769, 156_450_304_592]);
 }
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 32, rng_seed: proptest::test_runner::RngSeed::Fixed(7), ..ProptestConfig::default() })]
 
     #[test]
-    fn merging_lanes_gives_the_order_of_ranking_every_item(seed: u64, rule in 0..3_usize, max_wait in 1..200_i64) {
-        let (items, order) = (traffic(seed), Order::Fixed(Rule::ALL[rule]));
+    fn merging_priority_classes_gives_the_order_of_ranking_every_item(seed: u64, rule in 0..3_usize, max_wait in 1..200_i64) {
+        let (items, order) = (traffic(seed), DispatchOrder::Fixed(Rule::ALL[rule]));
         let set = Set { items: &items, max_wait: max_wait * SECOND };
-        let one_by_one = set.ranked(|number, shelf, _| order.rank(items[number].level, shelf));
+        let one_by_one = set.ranked(|number, bucket, _| order.rank(items[number].level, bucket));
         prop_assert!(set.under(&order).iter().zip(&one_by_one).all(|(a, b)| a.waited == b.waited && a.bytes_left == 0));
     }
 
     #[test]
     fn an_old_survey_hands_out_all_that_is_left_once_and_in_order(seed: u64) {
         let (mut random, mut backlog, mut dispatcher) = (Rng::with_seed(seed), Backlog::default(), Dispatcher::default());
-        let lanes = [Lane::ALARMS, Lane::REQUESTED, Lane::of_class("a"), Lane::of_class("b")];
+        let priority_classes = [PriorityClass::ALARMS, PriorityClass::REQUESTED, PriorityClass::of_class("a"), PriorityClass::of_class("b")];
         let mut items: Vec<_> =
-            (1..200).map(|id| Item { id, shelf: lanes[random.usize(..4)].shelf_for(random.u32(..5000)), sent_at: 0 }).collect();
-        let rank = |item: Item| Order::default().rank(item.shelf.lane().fixed_level().unwrap_or(Level::LOWEST), item.shelf);
+            (1..200).map(|id| Item { id, bucket: priority_classes[random.usize(..4)].bucket_for(random.u32(..5000)), sent_at: 0 }).collect();
+        let rank = |item: Item| DispatchOrder::default().rank(item.bucket.priority_class().fixed_level().unwrap_or(Level::LOWEST), item.bucket);
         items.iter().for_each(|&item| backlog.add(item));
         dispatcher.survey(&mut backlog, &rank);
         dispatcher.look_for_alarms(&mut backlog, &rank);

@@ -4,5 +4,5 @@ mod arena;
 mod record;
 mod store;
 
-pub use record::{Entry, FORMAT, Identity, Microseconds, Parameter, Sample, Usage, Value, Variable};
+pub use record::{Entry, FORMAT, Identity, Microseconds, Parameter, ParameterValue, Sample, Usage, Variable};
 pub use store::{Execution, Losses, Store, Ticket};

@@ -95,12 +95,12 @@ pub struct Parameter {
     /// The `n` of `$n`.
     pub number: i32,
     pub type_oid: u32,
-    pub value: Value,
+    pub value: ParameterValue,
 }
 
 /// A datum as the server holds it. Turning it into text would run a type's code inside the user's statement.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Value {
+pub enum ParameterValue {
     Null,
     ByValue(u64),
     ByReference(ByteBuf),

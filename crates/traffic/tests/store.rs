@@ -4,7 +4,7 @@ use std::time::Duration;
 use envelope::Unreadable;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use stis_traffic::{Entry, Execution, FORMAT, Identity, Parameter, Sample, Store, Usage, Value, Variable};
+use stis_traffic::{Entry, Execution, FORMAT, Identity, Parameter, ParameterValue, Sample, Store, Usage, Variable};
 
 const DAY: Duration = Duration::from_secs(86_400);
 const SECOND: i64 = 1_000_000;
@@ -86,7 +86,12 @@ fn concurrent_calls_are_all_counted() {
 }
 
 fn entry_with_every_field() -> Entry {
-    let values = [Value::Null, Value::ByValue(7), Value::ByReference(vec![1, 2].into()), Value::Omitted];
+    let values = [
+        ParameterValue::Null,
+        ParameterValue::ByValue(7),
+        ParameterValue::ByReference(vec![1, 2].into()),
+        ParameterValue::Omitted,
+    ];
     let sample = Sample {
         text: b"UPDATE t SET a = v".to_vec().into(),
         cut: false,

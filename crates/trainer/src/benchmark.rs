@@ -6,19 +6,19 @@ use burn::prelude::Backend;
 use burn::tensor::backend::AutodiffBackend;
 use neural::Cpu;
 use neural::ddpg::{Agent, Sizes, Transition};
-use neural::device::{Wish, Work};
+use neural::device::{DevicePreference, Work};
 
 const WARM_UP: usize = 20;
 const SECONDS: f64 = 3.0;
 
-pub struct Benchmark(pub Wish);
+pub struct Benchmark(pub DevicePreference);
 
 impl Work for Benchmark {
     type Output = ();
 
     fn run<B: AutodiffBackend>(self, device: B::Device, place: String) {
         println!("{place}");
-        if self.0 == Wish::Cuda && place != "cuda" {
+        if self.0 == DevicePreference::Cuda && place != "cuda" {
             return;
         }
         for (state, hidden, batch) in [(10, 64, 128), (256, 1024, 1024)] {

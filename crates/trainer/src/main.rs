@@ -10,16 +10,16 @@ use std::io::{stdin, stdout};
 use std::process::{ExitCode, exit};
 
 use burn::tensor::backend::AutodiffBackend;
-use neural::device::{self, Wish, Work};
+use neural::device::{self, DevicePreference, Work};
 use neural::job::{self, Checkpoint, Job, Subject};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const LOWEST_PRIORITY: i32 = 19;
 const MOST_BYTES: u64 = 2 << 30;
 
-struct Training(Job);
+struct TrainingRun(Job);
 
-impl Work for Training {
+impl Work for TrainingRun {
     type Output = Option<()>;
 
     fn run<B: AutodiffBackend>(self, device: B::Device, place: String) -> Option<()> {
@@ -45,7 +45,9 @@ fn main() -> ExitCode {
     let outcome = match std::env::args().nth(1).as_deref() {
         Some("train") => train(),
         Some("benchmark") => {
-            [Wish::Cpu, Wish::Cuda].into_iter().for_each(|wish| device::run(wish, benchmark::Benchmark(wish)));
+            [DevicePreference::Cpu, DevicePreference::Cuda]
+                .into_iter()
+                .for_each(|preference| device::run(preference, benchmark::Benchmark(preference)));
             Ok(())
         }
         Some("transfers") => transfers(),
@@ -69,5 +71,5 @@ fn train() -> Result<(), Box<dyn std::error::Error>> {
         drop(std::io::copy(&mut stdin(), &mut std::io::sink()));
         exit(0)
     });
-    Ok(device::run(job.device, Training(job)).ok_or("training diverged, or had nothing to learn from")?)
+    Ok(device::run(job.device, TrainingRun(job)).ok_or("training diverged, or had nothing to learn from")?)
 }

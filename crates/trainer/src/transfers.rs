@@ -11,7 +11,7 @@ use neural::Cpu;
 use schedule::journal::Delivery;
 use schedule::simulation::{Progress, Set, Waits};
 use schedule::training::{self, SET_ITEMS};
-use schedule::{Level, Order, Rank, Rule};
+use schedule::{DispatchOrder, Level, Rank, Rule};
 
 const SETS: usize = 20;
 /// Of the levels.
@@ -103,7 +103,7 @@ pub fn compare(seed: u64) -> Option<()> {
         show("shortest job first", &|set| by_bytes(set, |_| 1.0));
         show("weighted shortest job first", &|set| by_bytes(set, Level::weight));
         for rule in Rule::ALL {
-            show(&format!("alarms, then {}", rule.name()), &|set| set.under(&Order::Fixed(rule)));
+            show(&format!("alarms, then {}", rule.name()), &|set| set.under(&DispatchOrder::Fixed(rule)));
         }
         let untrained = training::untrained(seen, seed)?;
         show("untrained policy", &|set| set.under(&untrained));

@@ -1,7 +1,7 @@
 //! Whether the traffic, the data or the schema has moved far enough from the last review to call for another.
 
-use crate::Habit;
-use crate::watch::Watch;
+use crate::StatementStats;
+use crate::tracker::WorkloadTracker;
 
 /// The share of time that has moved between statements.
 const MIX: f64 = 0.25;
@@ -56,12 +56,12 @@ impl Drift {
 /// A statement's share of the time at the last review and now. Both are by its present time a call, so that an index
 /// which makes it faster is not taken for drift.
 struct Shares<'a> {
-    habit: &'a Habit,
+    stats: &'a StatementStats,
     then: f64,
     now: f64,
 }
 
-impl Watch {
+impl WorkloadTracker {
     /// From 0 to 1: the share of time that has moved between statements since the last review.
     pub fn distance(&self) -> f64 {
         self.shares().iter().map(|it| (it.now - it.then).max(0.0)).sum()
@@ -69,22 +69,22 @@ impl Watch {
 
     /// Whether statements that no review has settled have taken `least_ms` between them.
     pub(crate) fn has_arrivals(&self, least_ms: f64) -> bool {
-        let new = self.expected().filter(|(_, habit)| !habit.is_settled);
-        new.map(|(_, habit)| habit.calls * habit.ms_per_call()).sum::<f64>() >= least_ms
+        let new = self.expected().filter(|(_, stats)| !stats.is_settled);
+        new.map(|(_, stats)| stats.calls * stats.ms_per_call()).sum::<f64>() >= least_ms
     }
 
     pub(crate) fn has_departures(&self) -> bool {
-        self.habits.values().any(|habit| habit.reviewed.is_some() && !self.expects(habit))
+        self.statements.values().any(|stats| stats.reviewed.is_some() && !self.expects(stats))
     }
 
     pub(crate) fn shift(&self) -> Option<Drift> {
         let shares = self.shares();
-        let to_writes: f64 = shares.iter().filter(|it| it.habit.writes()).map(|it| it.now - it.then).sum();
+        let to_writes: f64 = shares.iter().filter(|it| it.stats.writes()).map(|it| it.now - it.then).sum();
         let is_costlier = |it: &Shares| {
-            let costs = it.habit.reviewed.zip(it.habit.recent.cost_per_call());
+            let costs = it.stats.reviewed.zip(it.stats.recent.cost_per_call());
             it.now >= TELLING_SHARE && costs.is_some_and(|((_, then), now)| now > then * COST)
         };
-        let to_headroom: f64 = shares.iter().map(|it| (it.now - it.then) * it.habit.headroom).sum();
+        let to_headroom: f64 = shares.iter().map(|it| (it.now - it.then) * it.stats.headroom).sum();
         None.or((to_writes.abs() > WRITES).then_some(Drift::Writes))
             .or((self.distance() > MIX).then_some(Drift::Mix))
             .or((to_headroom > HEADROOM).then_some(Drift::Stale))
@@ -92,12 +92,12 @@ impl Watch {
     }
 
     fn shares(&self) -> Vec<Shares<'_>> {
-        let times = |habit| {
-            let rate = if self.expects(habit) { habit.calls_per_second() } else { 0.0 };
-            let reviewed_rate = habit.reviewed.map_or(0.0, |(rate, _)| rate);
-            Shares { habit, then: reviewed_rate * habit.ms_per_call(), now: rate * habit.ms_per_call() }
+        let times = |stats| {
+            let rate = if self.expects(stats) { stats.calls_per_second() } else { 0.0 };
+            let reviewed_rate = stats.reviewed.map_or(0.0, |(rate, _)| rate);
+            Shares { stats, then: reviewed_rate * stats.ms_per_call(), now: rate * stats.ms_per_call() }
         };
-        let all: Vec<_> = self.habits.values().map(times).collect();
+        let all: Vec<_> = self.statements.values().map(times).collect();
         let (then, now) = all.iter().fold((1e-12, 1e-12), |sums, it| (sums.0 + it.then, sums.1 + it.now));
         all.into_iter().map(|it| Shares { then: it.then / then, now: it.now / now, ..it }).collect()
     }

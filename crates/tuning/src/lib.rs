@@ -5,19 +5,19 @@
 
 pub mod drift;
 pub mod exclusion;
-mod habit;
-pub mod memory;
 pub mod room;
 pub mod standbys;
+pub mod state;
+mod stats;
 pub mod tables;
-mod tally;
+mod timing;
+pub mod tracker;
 pub mod training;
 pub mod trial;
-pub mod watch;
 pub mod window;
 
-pub use habit::Habit;
-pub use tally::Tally;
+pub use stats::StatementStats;
+pub use timing::TimingStats;
 
 pub type Cycle = u32;
 /// A fingerprint and a role.

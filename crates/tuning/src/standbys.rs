@@ -8,14 +8,14 @@ use traffic::{Entry, Microseconds, Usage};
 
 use crate::StatementId;
 
-/// Of `News`.
+/// Of `StandbyReport`.
 pub const FORMAT: Format = Format { mark: b"STISNEWS", version: 2 };
 
 /// For each relation, its own scans and those of its indexes.
 pub type Scans = BTreeMap<u32, [u64; 2]>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Origin {
+pub struct ServerIdentity {
     pub system: u64,
     pub database: u32,
     /// Tells the servers of one system apart.
@@ -24,8 +24,8 @@ pub struct Origin {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct News {
-    pub origin: Origin,
+pub struct StandbyReport {
+    pub origin: ServerIdentity,
     /// Of its own stream from upstream, if it has one.
     pub receiver_age: Option<Microseconds>,
     /// See `Streams::senders`.
@@ -79,11 +79,11 @@ impl Standbys {
     }
 
     /// Returns the statements that have run since, each with only that usage as its total.
-    pub fn hear(&mut self, name: &str, news: News) -> Vec<Entry> {
-        let totals = news.entries.iter().map(|it| (crate::statement_id(it.identity), it.total)).collect();
-        let known = self.counted.insert(name.into(), (totals, news.scans.clone()));
+    pub fn hear(&mut self, name: &str, report: StandbyReport) -> Vec<Entry> {
+        let totals = report.entries.iter().map(|it| (crate::statement_id(it.identity), it.total)).collect();
+        let known = self.counted.insert(name.into(), (totals, report.scans.clone()));
         let (is_first, (usage_before, scans_before)) = (known.is_none(), known.unwrap_or_default());
-        for (relation, counts) in news.scans {
+        for (relation, counts) in report.scans {
             let (before, sums) =
                 (scans_before.get(&relation).copied().unwrap_or_default(), self.scans.entry(relation).or_default());
             *sums = [0, 1].map(|kind| sums[kind] + counts[kind].checked_sub(before[kind]).unwrap_or(counts[kind]));
@@ -92,7 +92,7 @@ impl Standbys {
             let before = usage_before.get(&crate::statement_id(entry.identity)).copied().unwrap_or_default();
             Entry { total: if is_first { entry.recent } else { entry.total.since(before) }, ..entry }
         };
-        news.entries.into_iter().map(growth).filter(|it| it.total.calls + it.total.finished > 0.0).collect()
+        report.entries.into_iter().map(growth).filter(|it| it.total.calls + it.total.finished > 0.0).collect()
     }
 
     /// Forgets the standbys that are no longer listed, and the relations that are gone.

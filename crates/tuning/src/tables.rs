@@ -21,7 +21,7 @@ pub struct Counters {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct Table {
+struct TableActivity {
     counted: Counters,
     recent_sequential: f64,
     recent_indexed: f64,
@@ -32,9 +32,9 @@ struct Table {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Tables(BTreeMap<u32, Table>);
+pub struct Tables(BTreeMap<u32, TableActivity>);
 
-impl Table {
+impl TableActivity {
     fn miss_rate(&self) -> f64 {
         self.recent_sequential / (self.recent_sequential + self.recent_indexed).max(LEAST_SCANS)
     }
@@ -43,7 +43,7 @@ impl Table {
 impl Tables {
     pub fn observe(&mut self, counters: impl IntoIterator<Item = (u32, Counters)>, seconds: f64) {
         let update = |(oid, now): (u32, Counters)| {
-            let mut table = self.0.remove(&oid).unwrap_or(Table { counted: now, ..Table::default() });
+            let mut table = self.0.remove(&oid).unwrap_or(TableActivity { counted: now, ..TableActivity::default() });
             let before = std::mem::replace(&mut table.counted, now);
             let sequential = now.sequential_scans.saturating_sub(before.sequential_scans) as f64;
             let indexed = now.index_scans.saturating_sub(before.index_scans) as f64;
@@ -74,7 +74,7 @@ impl Tables {
         }
     }
 
-    fn scanned(&self) -> impl Iterator<Item = &Table> {
+    fn scanned(&self) -> impl Iterator<Item = &TableActivity> {
         self.0.values().filter(|it| it.counted.pages >= SMALL_PAGES && it.recent_sequential >= LEAST_SCANS)
     }
 }

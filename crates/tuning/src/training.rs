@@ -13,7 +13,7 @@ const REST: i64 = 9;
 const LONGEST_REST: Microseconds = 6 * 3600 * 1_000_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Training {
+pub struct TrainingSchedule {
     is_wanted: bool,
     /// Of the last; they are the same until it has ended.
     started_at: Microseconds,
@@ -22,7 +22,7 @@ pub struct Training {
     pub model_stamp: Option<i64>,
 }
 
-impl Training {
+impl TrainingSchedule {
     /// Of the index model.
     pub fn want(&mut self, is_wanted: bool) {
         self.is_wanted = is_wanted;

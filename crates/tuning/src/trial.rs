@@ -9,7 +9,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use traffic::Usage;
 
-use crate::{Cycle, StatementId, Tally};
+use crate::{Cycle, StatementId, TimingStats};
 
 /// A statement has been timed once it has finished in so many cycles.
 const TIMED_CYCLES: f64 = 3.0;
@@ -50,13 +50,13 @@ pub struct Trial {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Comparison {
-    pub part: Part,
-    pub before: Tally,
-    pub after: Tally,
+    pub part: TrialRole,
+    pub before: TimingStats,
+    pub after: TimingStats,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Part {
+pub enum TrialRole {
     /// The index was built for it.
     Helped,
     Writer,
@@ -91,8 +91,8 @@ pub enum Verdict {
 type Compared<'a> = (&'a StatementId, &'a Comparison);
 
 impl Comparison {
-    pub fn new(part: Part, before: Tally) -> Self {
-        Self { part, before, after: Tally::default() }
+    pub fn new(part: TrialRole, before: TimingStats) -> Self {
+        Self { part, before, after: TimingStats::default() }
     }
 
     fn ratio(&self) -> Option<f64> {
@@ -142,7 +142,7 @@ impl Trial {
     /// These statements lose another index, and this one is not to be blamed for that.
     pub fn excuse<'a>(&mut self, statements: impl IntoIterator<Item = &'a StatementId>) {
         for id in statements {
-            self.comparisons.entry(*id).and_modify(|it| it.before = Tally::default());
+            self.comparisons.entry(*id).and_modify(|it| it.before = TimingStats::default());
         }
     }
 
@@ -152,7 +152,7 @@ impl Trial {
 
     /// The statements whose plans `judge` needs. With none, there is nothing to judge yet.
     pub fn timed(&self) -> impl Iterator<Item = StatementId> {
-        self.comparisons.iter().filter(|(_, it)| it.part != Part::Bystander && it.is_timed()).map(|(&id, _)| id)
+        self.comparisons.iter().filter(|(_, it)| it.part != TrialRole::Bystander && it.is_timed()).map(|(&id, _)| id)
     }
 
     /// `users` are the statements whose plans have the index, each with the index's part in its gain or loss. `None`
@@ -186,7 +186,7 @@ impl Trial {
         }
 
         let is_long = now - self.started >= LONG_ENOUGH;
-        let helped = || self.comparisons.values().filter(|it| it.part == Part::Helped);
+        let helped = || self.comparisons.values().filter(|it| it.part == TrialRole::Helped);
         let are_all_timed = helped().all(Comparison::is_timed);
         let is_sure = |group: &[Compared]| group.iter().any(|(_, it)| it.after.cycles >= SURE_CYCLES);
         if !is_scanned || using.is_empty() {
@@ -200,7 +200,7 @@ impl Trial {
         }
         let compared = select(&using, |it| it.ratio().is_some());
         if compared.len() == using.len() {
-            let writes = select(&others, |it| it.part == Part::Writer && it.is_slower(SLOWER_WRITE, machine));
+            let writes = select(&others, |it| it.part == TrialRole::Writer && it.is_slower(SLOWER_WRITE, machine));
             if lost(&writes) > WRITE_ALLOWANCE * gain {
                 return is_sure(&writes).then(|| Verdict::SlowedWrites(figures(&writes)));
             }
@@ -214,7 +214,7 @@ impl Trial {
 
     fn conclude(&mut self, figures: Option<Figures>, saved_ms: f64) -> Option<Verdict> {
         self.saved_ms_per_second = Some(saved_ms / self.seconds.max(1e-3));
-        self.comparisons.retain(|_, it| it.part != Part::Bystander && !it.is_timed());
+        self.comparisons.retain(|_, it| it.part != TrialRole::Bystander && !it.is_timed());
         Some(Verdict::Helped(figures))
     }
 }
@@ -225,7 +225,7 @@ fn select<'a>(group: &[Compared<'a>], wanted: impl Fn(&Comparison) -> bool) -> V
 
 /// At least one: a machine that got faster may owe that to the index.
 fn machine_slowdown(others: &[Compared]) -> f64 {
-    let untouched = others.iter().filter(|(_, it)| matches!(it.part, Part::Bystander | Part::Reader));
+    let untouched = others.iter().filter(|(_, it)| matches!(it.part, TrialRole::Bystander | TrialRole::Reader));
     let ratios = untouched.filter_map(|(_, it)| it.ratio()).sorted_by(f64::total_cmp).collect_vec();
     if ratios.len() < LEAST_BYSTANDERS { 1.0 } else { ratios[(ratios.len() - 1) / 2].max(1.0) }
 }

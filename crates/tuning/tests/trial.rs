@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use stis_tuning::Tally;
-use stis_tuning::trial::{Comparison, Part, Trial, Verdict};
+use stis_tuning::TimingStats;
+use stis_tuning::trial::{Comparison, Trial, TrialRole, Verdict};
 use traffic::Usage;
 
 /// Its part, whether it uses the index, its calls in a cycle, and its time before and after.
-type Statement = (Part, bool, f64, f64, f64);
+type Statement = (TrialRole, bool, f64, f64, f64);
 
 /// Times vary by up to 30% from cycle to cycle. A time of NaN is that of calls which do not finish.
 fn verdict(statements: &[Statement]) -> Option<Verdict> {
@@ -20,7 +20,7 @@ fn verdict(statements: &[Statement]) -> Option<Verdict> {
     };
     let numbered = || (0..).map(|number| (number, 0)).zip(statements);
     let comparisons = numbered().map(|(id, &(part, _, calls, ms, _))| {
-        let mut before = Tally::default();
+        let mut before = TimingStats::default();
         (0..6).for_each(|_| before.add(usage(calls, ms), 0.85));
         (id, Comparison::new(part, before))
     });
@@ -32,11 +32,11 @@ fn verdict(statements: &[Statement]) -> Option<Verdict> {
     })
 }
 
-const HELPED: Statement = (Part::Helped, true, 10.0, 10.0, 1.0);
+const HELPED: Statement = (TrialRole::Helped, true, 10.0, 10.0, 1.0);
 
 #[test]
 fn a_gain_is_kept_with_its_figures() {
-    let Some(Verdict::Helped(Some(figures))) = verdict(&[HELPED, (Part::Writer, false, 100.0, 0.1, 0.15)]) else {
+    let Some(Verdict::Helped(Some(figures))) = verdict(&[HELPED, (TrialRole::Writer, false, 100.0, 0.1, 0.15)]) else {
         panic!()
     };
     assert!((5.0..20.0).contains(&(figures.ms_before / figures.ms_after)));
@@ -44,7 +44,7 @@ fn a_gain_is_kept_with_its_figures() {
 
 #[test]
 fn harm_to_another_statement_outweighs_a_larger_gain() {
-    let Some(Verdict::SlowedOthers(figures)) = verdict(&[HELPED, (Part::Reader, true, 1.0, 10.0, 50.0)]) else {
+    let Some(Verdict::SlowedOthers(figures)) = verdict(&[HELPED, (TrialRole::Reader, true, 1.0, 10.0, 50.0)]) else {
         panic!()
     };
     assert_eq!(figures.statements, [(1, 0)]);
@@ -52,23 +52,24 @@ fn harm_to_another_statement_outweighs_a_larger_gain() {
 
 #[test]
 fn a_statement_that_now_times_out_is_harmed() {
-    assert!(matches!(verdict(&[(Part::Helped, true, 5.0, 10.0, f64::NAN)]), Some(Verdict::Unfinished(_))));
+    assert!(matches!(verdict(&[(TrialRole::Helped, true, 5.0, 10.0, f64::NAN)]), Some(Verdict::Unfinished(_))));
 }
 
 #[test]
 fn writes_count() {
-    assert!(matches!(verdict(&[HELPED, (Part::Writer, false, 1000.0, 0.1, 0.5)]), Some(Verdict::SlowedWrites(_))));
+    assert!(matches!(verdict(&[HELPED, (TrialRole::Writer, false, 1000.0, 0.1, 0.5)]), Some(Verdict::SlowedWrites(_))));
 }
 
 #[test]
 fn no_gain_and_no_use_are_told_apart() {
-    assert!(matches!(verdict(&[(Part::Helped, true, 10.0, 10.0, 12.0)]), Some(Verdict::NoGain(_))));
-    assert_eq!(verdict(&[(Part::Helped, false, 10.0, 10.0, 10.0)]), Some(Verdict::Unused));
+    assert!(matches!(verdict(&[(TrialRole::Helped, true, 10.0, 10.0, 12.0)]), Some(Verdict::NoGain(_))));
+    assert_eq!(verdict(&[(TrialRole::Helped, false, 10.0, 10.0, 10.0)]), Some(Verdict::Unused));
 }
 
 #[test]
 fn a_slower_machine_is_not_blamed_on_the_index() {
-    let (slowed, bystander) = ((Part::Helped, true, 10.0, 10.0, 25.0), (Part::Bystander, false, 10.0, 1.0, 10.0));
+    let (slowed, bystander) =
+        ((TrialRole::Helped, true, 10.0, 10.0, 25.0), (TrialRole::Bystander, false, 10.0, 1.0, 10.0));
     assert!(matches!(verdict(&[slowed]), Some(Verdict::Slower(_))));
     assert!(matches!(verdict(&[slowed, bystander, bystander, bystander]), Some(Verdict::Helped(_))));
 }

@@ -216,7 +216,7 @@ impl<'a> Explorer<'a> {
                 let extended = self.extended(&bases[number], id).into_iter().sorted().collect_vec();
                 let is_known = self.plans[number].recall(&extended).is_some();
                 if !is_known && (self.calls >= last_call || self.ask(number, extended).is_none()) {
-                    let price = Price { cost: price.cost * WIDER, effort: price.effort * WIDER };
+                    let price = Price { cost: price.cost * WIDER, adjusted_cost: price.adjusted_cost * WIDER };
                     self.learned |=
                         self.plans[number].guess(Plan { price, uses: moved.into_iter().sorted().collect() });
                 }
@@ -252,7 +252,7 @@ impl<'a> Explorer<'a> {
     /// its sample is read once.
     fn heaviest_tables_first(&self) -> Vec<usize> {
         let problem = &self.problem;
-        let time = |&it: &usize| problem.weights[it].value * problem.request.statements[it].price.effort;
+        let time = |&it: &usize| problem.weights[it].value * problem.request.statements[it].price.adjusted_cost;
         let tables = problem.tables.iter().map(|table| (table.readers.iter().map(time).sum::<f64>(), &table.readers));
         let tables = tables.sorted_by(|a, b| b.0.total_cmp(&a.0));
         let readers = tables.flat_map(|(_, readers)| readers.iter().sorted_by(|a, b| time(b).total_cmp(&time(a))));
@@ -261,7 +261,7 @@ impl<'a> Explorer<'a> {
 
     fn has_more_to_gain(&self, statement: usize, base: &[CandidateId]) -> bool {
         let known = &self.plans[statement];
-        known.best_within(base).price.effort > known.by_cost[0].price.effort * NEAR_BEST
+        known.best_within(base).price.adjusted_cost > known.by_cost[0].price.adjusted_cost * NEAR_BEST
     }
 
     fn allow(&mut self, calls: usize, work: u64) {
@@ -370,13 +370,13 @@ impl<'a> Explorer<'a> {
         let floor = 1 + chosen.iter().map(|&id| candidates[id].bytes).sum::<u64>() / 20;
         let mut best = FxHashMap::<CandidateId, f64>::default();
         for (statement, known) in self.plans.iter().enumerate() {
-            let now = known.best_within(chosen).price.effort;
+            let now = known.best_within(chosen).price.adjusted_cost;
             let mut own = FxHashMap::<CandidateId, f64>::default();
-            for plan in known.by_cost.iter().filter(|plan| plan.price.effort < now) {
+            for plan in known.by_cost.iter().filter(|plan| plan.price.adjusted_cost < now) {
                 let missing = plan.uses.iter().filter(|id| chosen.binary_search(id).is_err()).collect_vec();
                 let bytes: u64 = missing.iter().map(|&&id| candidates[id].bytes).sum();
                 let density =
-                    self.problem.weights[statement].value * (now - plan.price.effort) / (bytes + floor) as f64;
+                    self.problem.weights[statement].value * (now - plan.price.adjusted_cost) / (bytes + floor) as f64;
                 for &id in missing {
                     own.entry(id).and_modify(|most| *most = most.max(density)).or_insert(density);
                 }

@@ -7,25 +7,25 @@
 
 mod choose;
 mod explore;
-mod lessons;
 mod optimize;
 mod plans;
 mod problem;
 mod recipe;
 mod selection;
+mod training_set;
 
 use itertools::Itertools;
 
 use serde::{Deserialize, Serialize};
 
 use crate::index::Index;
-use crate::workload::{Clock, Price, Statement};
+use crate::workload::{CostCalibration, Price, Statement};
 use explore::Explorer;
-pub use lessons::{Lessons, Sample, lessons};
 pub use problem::{CLEAR_SLOWDOWN, Candidate, Problem};
 pub use recipe::Recipe;
 pub use selection::Score;
 use selection::Selection;
+pub use training_set::{TrainingSet, WhatIfSample, training_set};
 
 /// The share of the workload's time that a change must save before incumbents in use are given up for it.
 pub const WORTH_A_CHANGE: f64 = 0.1;
@@ -136,8 +136,8 @@ pub struct Advice {
     pub recipe: Recipe,
     /// Each statement's price with all of them built.
     pub prices: Vec<Price>,
-    /// For each statement, the effort of its best known plan, whatever that would take of the budget.
-    pub least_efforts: Vec<f64>,
+    /// For each statement, the adjusted cost of its best known plan, whatever that would take of the budget.
+    pub least_adjusted_costs: Vec<f64>,
     /// The size of the smallest index that was worth building but did not fit.
     pub smallest_left_out: Option<u64>,
     /// Whether incumbents that would be used were given up for a better set.
@@ -195,7 +195,7 @@ fn advise<'a>(explorer: &mut Explorer<'a>, strategy: Strategy<'a>) -> Advice {
         choices: describe(request, explorer, &chosen, &plans),
         recipe: Recipe::of(explorer, &chosen),
         prices: plans.iter().map(|plan| plan.price).collect(),
-        least_efforts: explorer.plans.iter().map(|known| known.by_cost[0].price.effort).collect(),
+        least_adjusted_costs: explorer.plans.iter().map(|known| known.by_cost[0].price.adjusted_cost).collect(),
         weighted_time_left: 1.0 - selection.score.value / explorer.problem.whole_value().max(1e-9),
         smallest_left_out: optimize::smallest_left_out(selection).or(smallest_left_out),
         displaces,
@@ -207,7 +207,7 @@ fn advise<'a>(explorer: &mut Explorer<'a>, strategy: Strategy<'a>) -> Advice {
 
 fn describe(request: Request, explorer: &Explorer, chosen: &[CandidateId], plans: &[Plan]) -> Vec<Choice> {
     let problem = &explorer.problem;
-    let clock: Clock = problem.clock;
+    let clock: CostCalibration = problem.clock;
     let statements = request.statements;
     let total = problem.milliseconds();
     let saved = |help: &Help| statements[help.statement].calls * (help.ms_before - help.ms_after);

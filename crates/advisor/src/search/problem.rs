@@ -8,20 +8,20 @@ use rustc_hash::FxHashMap;
 use super::{CandidateId, Measurement, Request, Score};
 use crate::index::{Index, TableId};
 use crate::upkeep::{self, Kept, Write};
-use crate::workload::{Clock, OVERHEAD_EFFORT, Statement};
+use crate::workload::{CostCalibration, OVERHEAD_COST, Statement};
 
 /// A statement counts for its time and, so that the heaviest do not starve the rest, for as much again as a typical
 /// statement. That bonus is at most this many times its own time.
 const MOST_BONUS: f64 = 30.0;
-/// An index must repay a rent in speed-ups, summed over statements as logarithms: 0.1 is one statement made a tenth
-/// faster. One as large as its table owes `RENT_PER_TABLE` more.
-const LEAST_RENT: f64 = 0.15;
-const RENT_PER_TABLE: f64 = 0.5;
-/// Beside earlier advice the rent is higher, so that estimates near the line do not bring new advice on every call.
-const RENT_BESIDE_ADVICE: f64 = 2.0;
+/// An index must repay a minimum benefit in speed-ups, summed over statements as logarithms: 0.1 is one statement made a tenth
+/// faster. One as large as its table owes `MIN_BENEFIT_PER_TABLE` more.
+const LEAST_MIN_BENEFIT: f64 = 0.15;
+const MIN_BENEFIT_PER_TABLE: f64 = 0.5;
+/// Beside earlier advice the minimum benefit is higher, so that estimates near the line do not bring new advice on every call.
+const MIN_BENEFIT_BESIDE_ADVICE: f64 = 2.0;
 
-/// A saving of a page or so earns no rent, however many statements have it.
-const UNFELT_EFFORT: f64 = 6.0;
+/// A saving of a page or so earns no minimum benefit, however many statements have it.
+const NEGLIGIBLE_COST: f64 = 6.0;
 /// Time lost by a statement counts for more than time gained.
 const SLOWDOWN_WEIGHT: f64 = 2.0;
 /// And for far more where it has been timed, past what may be noise.
@@ -30,14 +30,14 @@ pub const CLEAR_SLOWDOWN: f64 = 1.2;
 
 pub struct Problem<'a> {
     pub request: Request<'a>,
-    pub clock: Clock,
+    pub clock: CostCalibration,
     pub weights: Vec<Weight>,
     pub candidates: Vec<Candidate>,
-    pub tables: Vec<Table<'a>>,
+    pub tables: Vec<TableCosts<'a>>,
     table_numbers: FxHashMap<TableId, usize>,
 }
 
-/// What one unit of a statement's effort is worth.
+/// What one unit of a statement's adjusted cost is worth.
 #[derive(Clone, Copy)]
 pub struct Weight {
     pub milliseconds: f64,
@@ -52,14 +52,14 @@ pub struct Candidate {
     /// Into `Problem::tables`.
     pub table: usize,
     pub bytes: u64,
-    pub rent: f64,
+    pub min_benefit: f64,
     pub proposer: usize,
     pub measured: Measurement,
     insertion: f64,
 }
 
 #[derive(Default)]
-pub struct Table<'a> {
+pub struct TableCosts<'a> {
     /// The statements that scan it.
     pub readers: Vec<usize>,
     candidates: Vec<CandidateId>,
@@ -70,7 +70,7 @@ pub struct Table<'a> {
 
 impl<'a> Problem<'a> {
     pub fn new(request: Request<'a>) -> Self {
-        let mut tables = BTreeMap::<TableId, Table>::new();
+        let mut tables = BTreeMap::<TableId, TableCosts>::new();
         let mut written = BTreeMap::new();
         for (number, statement) in request.statements.iter().enumerate() {
             for table in statement.scans.iter().map(|scan| scan.table).unique() {
@@ -88,7 +88,7 @@ impl<'a> Problem<'a> {
             table.existing.push((&existing.index, upkeep::insertion(existing.index.method, 1.0)));
             table.advised_before |= existing.advised;
         }
-        let clock = Clock::calibrated_on(request.statements.iter());
+        let clock = CostCalibration::calibrated_on(request.statements.iter());
         Self {
             request,
             clock,
@@ -101,14 +101,19 @@ impl<'a> Problem<'a> {
 
     pub fn add(&mut self, index: Index, proposer: usize, measured: Measurement) -> CandidateId {
         let table = self.table_numbers[&index.table];
-        let rent = LEAST_RENT + RENT_PER_TABLE * (measured.bytes as f64 / measured.table_bytes.max(1) as f64).min(2.0);
-        let rent = if self.request.incumbents.contains(&index) { 0.0 } else { rent };
+        let min_benefit = LEAST_MIN_BENEFIT
+            + MIN_BENEFIT_PER_TABLE * (measured.bytes as f64 / measured.table_bytes.max(1) as f64).min(2.0);
+        let min_benefit = if self.request.incumbents.contains(&index) { 0.0 } else { min_benefit };
         self.tables[table].candidates.push(self.candidates.len());
         self.candidates.push(Candidate {
             digest: index.digest(),
             table,
             bytes: measured.bytes,
-            rent: if self.tables[table].advised_before { rent * RENT_BESIDE_ADVICE } else { rent },
+            min_benefit: if self.tables[table].advised_before {
+                min_benefit * MIN_BENEFIT_BESIDE_ADVICE
+            } else {
+                min_benefit
+            },
             proposer,
             measured,
             insertion: upkeep::insertion(index.method, measured.entries_per_row),
@@ -117,15 +122,18 @@ impl<'a> Problem<'a> {
         self.candidates.len() - 1
     }
 
-    /// What it is worth that a statement goes from one effort to another.
-    pub fn change_of_plan(&self, statement: usize, efforts: [f64; 2]) -> Score {
+    /// What it is worth that a statement goes from one adjusted cost to another.
+    pub fn change_of_plan(&self, statement: usize, adjusted_costs: [f64; 2]) -> Score {
         let (Statement { price, share, is_timed, .. }, weight) =
             (&self.request.statements[statement], self.weights[statement]);
-        let past = |effort: f64, ratio: f64| (effort - ratio * price.effort).max(0.0);
-        let [before, after] = efforts.map(|effort| effort + (SLOWDOWN_WEIGHT - 1.0) * past(effort, 1.0));
-        let clearly_lost = past(efforts[1], CLEAR_SLOWDOWN) - past(efforts[0], CLEAR_SLOWDOWN);
+        let past = |adjusted_cost: f64, ratio: f64| (adjusted_cost - ratio * price.adjusted_cost).max(0.0);
+        let [before, after] =
+            adjusted_costs.map(|adjusted_cost| adjusted_cost + (SLOWDOWN_WEIGHT - 1.0) * past(adjusted_cost, 1.0));
+        let clearly_lost = past(adjusted_costs[1], CLEAR_SLOWDOWN) - past(adjusted_costs[0], CLEAR_SLOWDOWN);
         let penalty = if *is_timed { TIMED_SLOWDOWN_WEIGHT * clearly_lost } else { 0.0 };
-        let felt = |effort: f64| OVERHEAD_EFFORT + effort.max((effort + UNFELT_EFFORT).min(price.effort));
+        let felt = |adjusted_cost: f64| {
+            OVERHEAD_COST + adjusted_cost.max((adjusted_cost + NEGLIGIBLE_COST).min(price.adjusted_cost))
+        };
         Score {
             value: weight.value * (before - after - penalty),
             milliseconds: weight.milliseconds * (before - after),
@@ -136,7 +144,7 @@ impl<'a> Problem<'a> {
 
     /// The workload's weighted time without new indexes.
     pub fn whole_value(&self) -> f64 {
-        self.weights.iter().zip(self.request.statements).map(|(weight, it)| weight.value * it.price.effort).sum()
+        self.weights.iter().zip(self.request.statements).map(|(weight, it)| weight.value * it.price.adjusted_cost).sum()
     }
 
     pub fn candidates_on(&self, table: TableId) -> &[CandidateId] {
@@ -154,7 +162,7 @@ impl<'a> Problem<'a> {
             return 0.0;
         }
         let added = added.iter().map(|&id| (&self.candidates[id].index, self.candidates[id].insertion));
-        upkeep::total(&table.writes, table.existing.iter().copied().chain(added)) * self.clock.ms_per_effort
+        upkeep::total(&table.writes, table.existing.iter().copied().chain(added)) * self.clock.ms_per_cost
     }
 
     /// Of the whole workload, without new indexes.
@@ -163,8 +171,8 @@ impl<'a> Problem<'a> {
     }
 }
 
-pub(super) fn weigh(statements: &[Statement], clock: Clock) -> Vec<Weight> {
-    let whole_time = |it: &Statement| it.calls / it.share * clock.rate(it) * it.price.effort;
+pub(super) fn weigh(statements: &[Statement], clock: CostCalibration) -> Vec<Weight> {
+    let whole_time = |it: &Statement| it.calls / it.share * clock.rate(it) * it.price.adjusted_cost;
     let times =
         statements.iter().filter(|it| !it.scans.is_empty()).map(whole_time).sorted_by(f64::total_cmp).collect_vec();
     let cap = times.get(times.len() * 3 / 4).copied().unwrap_or(0.0);
@@ -172,7 +180,7 @@ pub(super) fn weigh(statements: &[Statement], clock: Clock) -> Vec<Weight> {
     let weight = |statement: &Statement| {
         let milliseconds = statement.calls * clock.rate(statement);
         let bonus = statement.share * typical.min(MOST_BONUS * whole_time(statement));
-        Weight { milliseconds, value: milliseconds + bonus / (statement.price.effort + OVERHEAD_EFFORT) }
+        Weight { milliseconds, value: milliseconds + bonus / (statement.price.adjusted_cost + OVERHEAD_COST) }
     };
     statements.iter().map(weight).collect()
 }

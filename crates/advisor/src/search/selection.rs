@@ -12,7 +12,7 @@ pub struct Score {
     /// Plain time saved.
     pub milliseconds: f64,
     pub upkeep: f64,
-    /// Speed-ups, less rent.
+    /// Speed-ups, less minimum benefit.
     pub surplus: f64,
     pub bytes: i64,
 }
@@ -31,7 +31,7 @@ impl Score {
         self
     }
 
-    /// Of a difference: whether the change is a gain that repays its rent and, without any bonus, its upkeep.
+    /// Of a difference: whether the change is a gain that repays its minimum benefit and, without any bonus, its upkeep.
     pub fn pays(self) -> bool {
         self.value > 0.0 && self.surplus > 0.0 && self.upkeep <= self.milliseconds.max(0.0)
     }
@@ -183,7 +183,7 @@ impl<'a> Selection<'a> {
         let sign = if joined { 1 } else { -1 };
         self.score.value -= upkeep;
         self.score.upkeep += upkeep;
-        self.score.surplus -= candidate.rent * sign as f64;
+        self.score.surplus -= candidate.min_benefit * sign as f64;
         self.score.bytes += candidate.bytes as i64 * sign;
 
         for appearance in 0..self.appearances[id].len() {
@@ -214,8 +214,8 @@ impl<'a> Selection<'a> {
 
     fn replan(&mut self, statement: usize, place: usize) {
         let from = self.current[statement];
-        let efforts = [from, place].map(|place| self.plans[statement].by_cost[place].price.effort);
-        self.score.add(self.problem.change_of_plan(statement, efforts), 1.0);
+        let adjusted_costs = [from, place].map(|place| self.plans[statement].by_cost[place].price.adjusted_cost);
+        self.score.add(self.problem.change_of_plan(statement, adjusted_costs), 1.0);
         self.journal.push(Edit::Replanned { statement, from });
         self.switch_plan(statement, place);
     }

@@ -2,11 +2,11 @@
 
 use itertools::Itertools;
 
-use crate::{Backlog, Dispatcher, Item, Lane, Level, Order, Rule};
+use crate::{Backlog, DispatchOrder, Dispatcher, Item, Level, PriorityClass, Rule};
 
 /// One for each level.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Chore {
+pub enum JobPriority {
     Revert,
     Request,
     Tuning,
@@ -14,7 +14,7 @@ pub enum Chore {
     OtherTraining,
 }
 
-impl Chore {
+impl JobPriority {
     fn level(self) -> Level {
         Level::ALL[self as usize]
     }
@@ -26,12 +26,13 @@ impl Chore {
 }
 
 /// `waiting` has the oldest first.
-pub fn next<T>(waiting: impl Iterator<Item = (T, Chore)>) -> Option<T> {
+pub fn next<T>(waiting: impl Iterator<Item = (T, JobPriority)>) -> Option<T> {
     let (mut waiting, mut backlog) = (waiting.collect_vec(), Backlog::default());
-    for (id, (_, chore)) in (1..).zip(&waiting) {
-        backlog.add(Item { id, shelf: Lane::numbered(*chore as u32).first_shelf(), sent_at: 0 });
+    for (id, (_, priority)) in (1..).zip(&waiting) {
+        backlog.add(Item { id, bucket: PriorityClass::numbered(*priority as u32).first_bucket(), sent_at: 0 });
     }
-    let rank = |item: Item| Order::Fixed(Rule::ByLevel).rank(waiting[item.id as usize - 1].1.level(), item.shelf);
+    let rank =
+        |item: Item| DispatchOrder::Fixed(Rule::ByLevel).rank(waiting[item.id as usize - 1].1.level(), item.bucket);
     let taken = backlog.take_next(&mut Dispatcher::default(), &rank, 0)?;
     Some(waiting.swap_remove(taken.id as usize - 1).0)
 }

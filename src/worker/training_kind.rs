@@ -2,23 +2,23 @@
 
 use neural::job::{Checkpoint, FORMAT, Job};
 use pgrx::pg_sys::Oid;
-use schedule::chores::Chore;
+use schedule::jobs::JobPriority;
 
 use super::files::File;
-use crate::pg::{self, sandbox::Outcome};
+use crate::pg::{self, sandbox::PgResult};
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Course {
+pub enum TrainingKind {
     Indexes,
     /// Of a table's model, or a channel's.
     Other,
 }
 
-impl Course {
+impl TrainingKind {
     pub const ALL: [Self; 2] = [Self::Indexes, Self::Other];
 
-    pub fn chore(self) -> Chore {
-        [Chore::IndexTraining, Chore::OtherTraining][self as usize]
+    pub fn priority(self) -> JobPriority {
+        [JobPriority::IndexTraining, JobPriority::OtherTraining][self as usize]
     }
 
     pub fn checkpoint(self, database: Oid) -> Option<Checkpoint> {
@@ -26,7 +26,7 @@ impl Course {
     }
 
     /// The launcher finds it when this tuner has left.
-    pub fn hand_over(self, job: &Job) -> Outcome<()> {
+    pub fn hand_over(self, job: &Job) -> PgResult<()> {
         File::Job(self).write(pg::current_database(), &FORMAT.encode(job))
     }
 

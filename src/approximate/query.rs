@@ -6,13 +6,13 @@ use pgrx::pg_sys::{self, Oid};
 
 use crate::pg::node::{Node, Ptr};
 use crate::pg::report::Message;
-use crate::pg::sandbox::{self, Outcome};
+use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, catalog, executor, text, version};
 
 const SHAPE: &str = "It takes SELECT with COUNT, SUM and AVG from one table, with WHERE and GROUP BY.";
 
 #[derive(Clone)]
-pub struct Question {
+pub struct AggregateQuery {
     pub table: Oid,
     /// Without the tables below it.
     pub is_only: bool,
@@ -35,9 +35,9 @@ fn refusal(what: impl std::fmt::Display) -> Message {
     Message::unsupported(format!("{what} cannot be estimated")).hint(SHAPE)
 }
 
-impl Question {
+impl AggregateQuery {
     /// Also checks the caller's rights on the table and its columns.
-    pub fn parse(sql: &str) -> Outcome<Self> {
+    pub fn parse(sql: &str) -> PgResult<Self> {
         let query = executor::analyze(sql);
         let entry = single_table(query)?;
         version::require_query_rights(query);
@@ -54,22 +54,22 @@ impl Question {
             .collect_vec();
 
         let filter = query.at(|it| it.jointree).and_then(|tree| tree.at(|it| it.quals));
-        let mut question =
+        let mut query =
             Self { table: entry.relid, is_only: !entry.inh, filter, groups: Vec::new(), wanted: Vec::new() };
         for &target in &targets {
             let (node, alias) = (expression(target), alias(target).filter(|name| name != "?column?"));
             let printed = || node.deparse(entry.relid);
             if grouped.contains(&target.ressortgroupref) {
-                question.groups.push((question.free_key(&alias.unwrap_or_else(printed)), node));
-            } else if target.resjunk || question.is_grouped_twice(node) {
+                query.groups.push((query.free_key(&alias.unwrap_or_else(printed)), node));
+            } else if target.resjunk || query.is_grouped_twice(node) {
             } else if let Some(call) = node.cast::<pg_sys::Aggref>() {
                 let function = catalog::function_name(call.aggfnoid);
-                question.wanted.push(Wanted::of(call, alias.filter(|name| *name != function).unwrap_or_else(printed))?);
+                query.wanted.push(Wanted::of(call, alias.filter(|name| *name != function).unwrap_or_else(printed))?);
             } else {
                 return Err(refusal(format!("{}, which is neither one aggregate nor in GROUP BY,", printed())));
             }
         }
-        if question.wanted.is_empty() { Err(refusal("a query without an aggregate")) } else { Ok(question) }
+        if query.wanted.is_empty() { Err(refusal("a query without an aggregate")) } else { Ok(query) }
     }
 
     /// Short enough to go to a shard as an alias.
@@ -124,7 +124,7 @@ impl Question {
     }
 
     /// Its groups, then its aggregates and, `with_counts`, the number of values in each; from the table of that name.
-    pub fn sql(&self, table_name: &str, with_counts: bool) -> Outcome<String> {
+    pub fn sql(&self, table_name: &str, with_counts: bool) -> PgResult<String> {
         sandbox::neutral(pg::current_role(), || {
             let print = |node: Node| node.deparse(self.table);
             let call = |function: &str, it: &Wanted| {
@@ -147,7 +147,7 @@ impl Question {
 }
 
 impl Wanted {
-    fn of(call: Ptr<pg_sys::Aggref>, name: String) -> Outcome<Self> {
+    fn of(call: Ptr<pg_sys::Aggref>, name: String) -> PgResult<Self> {
         let function = catalog::function_name(call.aggfnoid);
         let aggregate = match (function.as_str(), call.aggfnoid.to_u32() < pg_sys::FirstNormalObjectId) {
             ("count", true) => Aggregate::Count,
@@ -167,7 +167,7 @@ impl Wanted {
     }
 }
 
-fn single_table(query: Ptr<pg_sys::Query>) -> Outcome<Ptr<pg_sys::RangeTblEntry>> {
+fn single_table(query: Ptr<pg_sys::Query>) -> PgResult<Ptr<pg_sys::RangeTblEntry>> {
     let entries = query.list(|it| it.rtable).of_type::<pg_sys::RangeTblEntry>();
     let entries = entries.filter(|&it| version::grouped_expressions(it).next().is_none()).collect_vec();
     let faults = [

@@ -5,7 +5,7 @@ use traffic::Usage;
 
 /// Sums over the cycles in which the statement ran. A unit is a call, or a row where a call writes several.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Tally {
+pub struct TimingStats {
     pub usage: Usage,
     /// Those in which a call finished.
     pub cycles: f64,
@@ -14,7 +14,7 @@ pub struct Tally {
     products: [f64; 3],
 }
 
-impl Tally {
+impl TimingStats {
     /// What was there before counts for `kept` of what it did.
     pub fn add(&mut self, cycle: Usage, kept: f64) {
         let (time, units) = (cycle.milliseconds, cycle.finished.max(cycle.rows_written));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 use stis_tuning::StatementId;
 use stis_tuning::drift::Drift;
-use stis_tuning::memory::{FORMAT, Findings, Memory, Present};
+use stis_tuning::state::{FORMAT, Findings, Present, TunerState};
 use traffic::Usage;
 
 const DAY: [u64; 2] = [1, 2];
@@ -13,7 +13,7 @@ const NIGHT: [u64; 2] = [3, 4];
 
 #[derive(Default)]
 struct Database {
-    memory: Memory,
+    state: TunerState,
     totals: BTreeMap<StatementId, Usage>,
     time: i64,
 }
@@ -27,14 +27,14 @@ impl Database {
             *total = total.combine(news, |a, b| a + b);
         }
         self.time += 1_000_000;
-        self.memory.watch.observe(&self.totals, 1.0, 1e4);
+        self.state.tracker.observe(&self.totals, 1.0, 1e4);
         let present =
             Present { time: self.time, naptime: 1_000_000, catalog: 0, budget_bytes: 100, is_over_budget: false };
-        let drift = self.memory.drift(present)?;
-        self.memory.start_review(self.time);
-        self.memory
+        let drift = self.state.drift(present)?;
+        self.state.start_review(self.time);
+        self.state
             .note_findings(present, Findings { is_short_of_space: true, has_changes: true, ..Findings::default() });
-        self.memory.finish_review(None);
+        self.state.finish_review(None);
         Some(drift)
     }
 
@@ -45,12 +45,12 @@ impl Database {
     /// As when its indexes take the place of the others'.
     fn phase_with_drop(&mut self, statements: [u64; 2], cycles: usize) {
         self.phase(statements, cycles / 2);
-        self.memory.watch.note_drop(statements.map(|it| (it, 0)));
+        self.state.tracker.note_drop(statements.map(|it| (it, 0)));
         self.phase(statements, cycles / 2);
     }
 
     fn expected(&self) -> Vec<u64> {
-        self.memory.watch.expected().map(|(id, _)| id.0).collect()
+        self.state.tracker.expected().map(|(id, _)| id.0).collect()
     }
 }
 
@@ -116,10 +116,10 @@ fn a_weekly_report_is_awaited_once_it_has_lost_an_index() {
     let mut database = Database::default();
     database.phase([1, 7], 30);
     database.phase_with_drop(DAY, WEEK);
-    assert!(!database.memory.watch.is_expected((7, 0)));
+    assert!(!database.state.tracker.is_expected((7, 0)));
     database.phase([1, 7], 30);
     database.phase(DAY, WEEK);
-    assert!(database.memory.watch.is_awaited((7, 0)));
+    assert!(database.state.tracker.is_awaited((7, 0)));
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn growth_past_the_budget_is_tolerated_for_a_while_and_a_smaller_budget_is_not()
     let mut database = Database::default();
     database.phase(DAY, 20);
     let verdicts = |it: &Database| {
-        [(105, 100), (120, 100), (130, 100), (100, 85)].map(|(bytes, budget)| it.memory.is_over_budget(bytes, budget))
+        [(105, 100), (120, 100), (130, 100), (100, 85)].map(|(bytes, budget)| it.state.is_over_budget(bytes, budget))
     };
     assert_eq!(verdicts(&database), [false, false, true, true]);
     database.phase(DAY, 200);
@@ -139,7 +139,7 @@ fn a_small_shift_calls_for_a_review_only_toward_a_statement_with_headroom() {
     let drifts = |headroom: f64| {
         let mut database = Database::default();
         database.phase(DAY, 20);
-        database.memory.watch.note_headroom(&BTreeMap::from([((DAY[0], 0), headroom)]));
+        database.state.tracker.note_headroom(&BTreeMap::from([((DAY[0], 0), headroom)]));
         (0..40).find_map(|_| database.run([(DAY[0], 20.0, 5.0), (DAY[1], 10.0, 5.0)]))
     };
     assert_eq!([drifts(0.0), drifts(0.9)], [None, Some(Drift::Stale)]);
@@ -147,7 +147,7 @@ fn a_small_shift_calls_for_a_review_only_toward_a_statement_with_headroom() {
 
 #[test]
 fn training_waits_for_calm_and_takes_a_tenth_of_the_time_at_most() {
-    let mut training = Memory::default().training;
+    let mut training = TunerState::default().training;
     training.note_review(0.05);
     assert_eq!(training.wait(1000, 1000, 1), None);
     training.note_review(0.5);
@@ -164,9 +164,9 @@ fn training_waits_for_calm_and_takes_a_tenth_of_the_time_at_most() {
 fn version_1_of_the_file_opens() {
     let mut database = Database::default();
     database.phase(DAY, 20);
-    let stored: Memory = FORMAT.decode(include_bytes!("version-1.worker")).expect("it opens");
-    assert_eq!(stored.watch.expected().map(|(id, _)| id.0).collect::<Vec<_>>(), database.expected());
-    assert_eq!(FORMAT.decode(&FORMAT.encode(&database.memory)), Ok(database.memory));
+    let stored: TunerState = FORMAT.decode(include_bytes!("version-1.worker")).expect("it opens");
+    assert_eq!(stored.tracker.expected().map(|(id, _)| id.0).collect::<Vec<_>>(), database.expected());
+    assert_eq!(FORMAT.decode(&FORMAT.encode(&database.state)), Ok(database.state));
 }
 
 proptest! {

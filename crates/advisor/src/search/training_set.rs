@@ -20,10 +20,10 @@ const LARGEST_SET: usize = 10;
 const OTHER_BUDGETS: [f64; 5] = [1.0, 0.5, 2.0, 0.2, 0.8];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Lessons {
+pub struct TrainingSet {
     /// Each with the statement that proposed it.
     pub candidates: Vec<(Index, usize, Measurement)>,
-    pub samples: Vec<Sample>,
+    pub samples: Vec<WhatIfSample>,
     /// What the search chose: for the request, and then for other mixes. Empty if the first ran out of time.
     pub sets: Vec<Vec<CandidateId>>,
     /// For each statement that the first saw through; see `Guide::knows`.
@@ -31,14 +31,14 @@ pub struct Lessons {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Sample {
+pub struct WhatIfSample {
     pub statement: usize,
     /// Sorted.
     pub offered: Vec<CandidateId>,
     pub plan: Plan,
 }
 
-impl Lessons {
+impl TrainingSet {
     /// As much as fits the budget of the indexes of plans that are picked at random, a statement at a time.
     pub fn random_set(&self, budget_bytes: u64, random: &mut Rng) -> Vec<CandidateId> {
         let by_statement =
@@ -65,13 +65,13 @@ impl Lessons {
     }
 }
 
-pub fn lessons(request: Request, planner: &mut dyn Planner, seed: u64) -> Lessons {
+pub fn training_set(request: Request, planner: &mut dyn Planner, seed: u64) -> TrainingSet {
     let (mut explorer, mut random) = (Explorer::new(request, planner), Rng::with_seed(seed));
     let (sets, mut samples) = searches(&mut explorer, &mut random);
     let offers = (0..request.statements.len()).map(|it| explorer.offer(it).filter(|_| !sets.is_empty())).collect();
     samples.extend(walks(&mut explorer, &mut random));
     let candidates = explorer.problem.candidates.into_iter().map(|it| (it.index, it.proposer, it.measured)).collect();
-    Lessons {
+    TrainingSet {
         candidates,
         samples: samples.into_iter().unique_by(|it| (it.statement, it.offered.clone())).collect(),
         sets,
@@ -80,7 +80,7 @@ pub fn lessons(request: Request, planner: &mut dyn Planner, seed: u64) -> Lesson
 }
 
 /// Returns what each chose, and the answers that they got.
-fn searches(explorer: &mut Explorer, random: &mut Rng) -> (Vec<Vec<CandidateId>>, Vec<Sample>) {
+fn searches(explorer: &mut Explorer, random: &mut Rng) -> (Vec<Vec<CandidateId>>, Vec<WhatIfSample>) {
     let (incumbents, request, mut samples) = (explorer.admit_incumbents(), explorer.problem.request, Vec::new());
     let mut dice = random.fork();
     let mut search = |explorer: &mut Explorer, start: &[CandidateId]| {
@@ -105,13 +105,13 @@ fn searches(explorer: &mut Explorer, random: &mut Rng) -> (Vec<Vec<CandidateId>>
 }
 
 /// Each plan that a search met, with a few of the indexes that it turned down.
-fn answers(explorer: &Explorer, random: &mut Rng) -> Vec<Sample> {
+fn answers(explorer: &Explorer, random: &mut Rng) -> Vec<WhatIfSample> {
     let mut samples = Vec::new();
     for (statement, known) in explorer.plans.iter().enumerate() {
         for (offered, plan) in known.answers.iter().filter(|it| !it.1.uses.is_empty()).unique_by(|it| &it.1.uses) {
             let others = (0..random.usize(..3)).filter_map(|_| random.choice(offered));
             let offered = others.chain(&plan.uses).copied().sorted().dedup().collect();
-            samples.push(Sample { statement, offered, plan: plan.clone() });
+            samples.push(WhatIfSample { statement, offered, plan: plan.clone() });
         }
     }
     samples
@@ -119,7 +119,7 @@ fn answers(explorer: &Explorer, random: &mut Rng) -> Vec<Sample> {
 
 /// Plans each statement with its candidates one at a time, and then along random walks such as a policy takes: the
 /// indexes that it uses, and another one or two.
-fn walks(explorer: &mut Explorer, random: &mut Rng) -> Vec<Sample> {
+fn walks(explorer: &mut Explorer, random: &mut Rng) -> Vec<WhatIfSample> {
     let (request, mut samples) = (explorer.problem.request, Vec::new());
     let usable = explorer.usable_by_each(&(0..explorer.problem.candidates.len()).collect_vec());
     let most = (SAMPLES[0] / usable.len().max(1)).clamp(LEAST_SAMPLES, SAMPLES[1]);
@@ -153,7 +153,7 @@ fn walks(explorer: &mut Explorer, random: &mut Rng) -> Vec<Sample> {
             work += answer.work;
             useful.extend(answer.plan.uses.iter().filter(|id| !useful.contains(id)).copied().collect_vec());
             used = if single.is_some() { used } else { answer.plan.uses.clone() };
-            samples.push(Sample { statement, offered, plan: answer.plan });
+            samples.push(WhatIfSample { statement, offered, plan: answer.plan });
         }
     }
     samples

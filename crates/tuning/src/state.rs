@@ -11,9 +11,9 @@ use traffic::Microseconds;
 use crate::drift::Drift;
 use crate::standbys::Standbys;
 use crate::tables::Tables;
-use crate::training::Training;
+use crate::tracker::WorkloadTracker;
+use crate::training::TrainingSchedule;
 use crate::trial::Trial;
-use crate::watch::Watch;
 use crate::{Cycle, StatementId};
 
 pub const FORMAT: Format = Format { mark: b"STISWORK", version: 1 };
@@ -36,15 +36,15 @@ const SECOND_CHANCE: Cycle = 8;
 const MOST_DRIFTS: usize = 600;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Memory {
-    pub watch: Watch,
+pub struct TunerState {
+    pub tracker: WorkloadTracker,
     pub tables: Tables,
     pub trials: Vec<Trial>,
     /// The worker's own, by name.
     pub indexes: BTreeMap<String, IndexUse>,
     pub reviews: Reviews,
     /// Of the index model.
-    pub training: Training,
+    pub training: TrainingSchedule,
     /// The roles whose `stis_apply()` has not been carried out yet.
     pub requests: BTreeSet<u32>,
     /// Of those requests.
@@ -58,7 +58,7 @@ pub struct Memory {
     /// Since when an old transaction has held it up.
     pub blocked_since: Option<Microseconds>,
     /// Of the models of tables and channels.
-    pub other_training: Training,
+    pub other_training: TrainingSchedule,
     pub standbys: Standbys,
     /// For the report, the oldest first.
     pub drifts: Vec<(Microseconds, f32)>,
@@ -113,7 +113,7 @@ pub struct Findings {
     pub unknown_share: f64,
 }
 
-impl Memory {
+impl TunerState {
     pub fn request(&mut self, role: u32) {
         self.requests.insert(role);
         self.tries = 0;
@@ -125,23 +125,23 @@ impl Memory {
             let mut places = 0..;
             self.drifts.retain(|_| places.next().is_some_and(|place| place % 2 == 0 || place > MOST_DRIFTS / 2));
         }
-        self.drifts.extend(self.reviews.ended_at.map(|_| (now, self.watch.distance() as f32)));
+        self.drifts.extend(self.reviews.ended_at.map(|_| (now, self.tracker.distance() as f32)));
     }
 
     pub fn is_over_budget(&self, bytes: u64, budget: u64) -> bool {
         let is_in_grace =
-            self.reviews.changed_at.is_some_and(|(cycle, then)| self.watch.cycle - cycle < GRACE && budget >= then);
+            self.reviews.changed_at.is_some_and(|(cycle, then)| self.tracker.cycle - cycle < GRACE && budget >= then);
         bytes as f64 > budget as f64 * if is_in_grace { EXCESS_IN_GRACE } else { TOLERATED_EXCESS }
     }
 
     /// Whether a new index's trial should not be disturbed.
     pub fn is_judging(&self) -> bool {
-        self.trials.iter().any(|trial| trial.needs_quiet(self.watch.cycle))
+        self.trials.iter().any(|trial| trial.needs_quiet(self.tracker.cycle))
     }
 
     /// The reason for a review, if one is due.
     pub fn drift(&self, present: Present) -> Option<Drift> {
-        let (reviews, watch) = (&self.reviews, &self.watch);
+        let (reviews, tracker) = (&self.reviews, &self.tracker);
         if !self.requests.is_empty() {
             let pause = present.naptime * ((1 << self.tries) - 1);
             return (!(self.tried_at..self.tried_at + pause).contains(&present.time)).then_some(Drift::Requested);
@@ -150,16 +150,16 @@ impl Memory {
             let rest = (reviews.milliseconds * times.min(LONGEST_REST) * 1000.0) as Microseconds;
             reviews.ended_at.is_none_or(|ended| !(ended..ended + rest).contains(&present.time))
         };
-        if reviews.resume_at.is_some_and(|cycle| reviews.unfinished > 0 && watch.cycle < cycle)
+        if reviews.resume_at.is_some_and(|cycle| reviews.unfinished > 0 && tracker.cycle < cycle)
             || !has_rested(REST)
             || self.is_judging()
         {
             return None;
         }
         let pressing = [
-            (watch.has_arrivals(1.0 + reviews.milliseconds * WORTH_A_REVIEW), Drift::Arrivals),
-            (reviews.was_short_of_space && watch.has_departures(), Drift::Departures),
-            (reviews.resume_at.is_some_and(|cycle| watch.cycle >= cycle), Drift::Unfinished),
+            (tracker.has_arrivals(1.0 + reviews.milliseconds * WORTH_A_REVIEW), Drift::Arrivals),
+            (reviews.was_short_of_space && tracker.has_departures(), Drift::Departures),
+            (reviews.resume_at.is_some_and(|cycle| tracker.cycle >= cycle), Drift::Unfinished),
             (present.is_over_budget && !reviews.was_over_budget, Drift::OverBudget),
         ];
         let others = [
@@ -169,7 +169,7 @@ impl Memory {
         ];
         let first = |signs: &[(bool, Drift)]| signs.iter().find(|sign| sign.0).map(|sign| sign.1);
         let may_look_further = reviews.ended_at.is_some() && has_rested(REST * f64::from(reviews.fruitless).exp2());
-        first(&pressing).or_else(|| may_look_further.then(|| first(&others).or_else(|| watch.shift()))?)
+        first(&pressing).or_else(|| may_look_further.then(|| first(&others).or_else(|| tracker.shift()))?)
     }
 
     /// No review is due, so only unfinished work still waits.
@@ -185,13 +185,13 @@ impl Memory {
         }
         self.waiting_for = Some("another try at work that was cut short".into());
         self.reviews.resume_at =
-            Some(self.watch.cycle + 2_u32.saturating_pow(self.reviews.unfinished).min(LONGEST_RETRY));
+            Some(self.tracker.cycle + 2_u32.saturating_pow(self.reviews.unfinished).min(LONGEST_RETRY));
         self.reviews.unfinished += 1;
     }
 
     /// `present` is as it was when the review started.
     pub fn note_findings(&mut self, present: Present, findings: Findings) {
-        self.watch.note_review();
+        self.tracker.note_review();
         self.tables.note_review();
         self.training.note_review(findings.unknown_share);
         self.reviews = Reviews {
@@ -203,7 +203,7 @@ impl Memory {
             was_over_budget: present.is_over_budget,
             changed_at: findings
                 .has_changes
-                .then_some((self.watch.cycle, present.budget_bytes))
+                .then_some((self.tracker.cycle, present.budget_bytes))
                 .or(self.reviews.changed_at),
             skipped_statements: findings.skipped_statements,
             ..self.reviews
@@ -217,6 +217,6 @@ impl Memory {
         let second_chance = SECOND_CHANCE.saturating_mul(2_u32.saturating_pow(self.reviews.fruitless));
         let look_again =
             look_again.into_iter().chain((self.reviews.skipped_statements > 0).then_some(second_chance)).min();
-        self.reviews.resume_at = look_again.map(|cycles| self.watch.cycle.saturating_add(cycles));
+        self.reviews.resume_at = look_again.map(|cycles| self.tracker.cycle.saturating_add(cycles));
     }
 }

@@ -10,10 +10,10 @@ use pgrx::pg_sys::Oid;
 use super::workload::{Workload, is_past};
 use crate::pg::report::Message;
 use crate::pg::{catalog, sandbox};
-use crate::whatif::{Definition, Hypothetical, Purpose, Scenario, Workshop};
+use crate::whatif::{Definition, Hypothetical, Purpose, Scenario, WhatIfContext};
 
 /// Which candidates may be built, and where.
-pub trait Policy {
+pub trait CandidateFilter {
     /// `None` turns it down.
     fn purpose(&self, definition: &Definition) -> Option<Purpose>;
 
@@ -21,10 +21,10 @@ pub trait Policy {
     fn fit(&self, index: &mut Hypothetical) -> Option<u64>;
 }
 
-pub struct Oracle<'a> {
-    workshop: &'a mut Workshop,
+pub struct WhatIfPlanner<'a> {
+    context: &'a mut WhatIfContext,
     pub workload: &'a Workload,
-    policy: &'a dyn Policy,
+    filter: &'a dyn CandidateFilter,
     deadline: Option<Instant>,
     candidates: Vec<Hypothetical>,
     /// For each of those, as the search gave it.
@@ -33,14 +33,14 @@ pub struct Oracle<'a> {
     failures: Vec<(usize, Message)>,
 }
 
-impl<'a> Oracle<'a> {
+impl<'a> WhatIfPlanner<'a> {
     pub fn new(
-        workshop: &'a mut Workshop,
+        context: &'a mut WhatIfContext,
         workload: &'a Workload,
-        policy: &'a dyn Policy,
+        filter: &'a dyn CandidateFilter,
         deadline: Option<Instant>,
     ) -> Self {
-        Self { workshop, workload, policy, deadline, candidates: Vec::new(), indexes: Vec::new(), failures: Vec::new() }
+        Self { context, workload, filter, deadline, candidates: Vec::new(), indexes: Vec::new(), failures: Vec::new() }
     }
 
     /// The index behind each of the advice's choices, and the statements that stopped planning on the way.
@@ -66,23 +66,23 @@ impl<'a> Oracle<'a> {
 
     /// Through its SQL, so that what is priced is what would be printed.
     fn make(&mut self, index: &Index, role: Oid) -> Option<(Hypothetical, Measurement)> {
-        let (table, workshop) = (Oid::from(index.table), &mut *self.workshop);
+        let (table, context) = (Oid::from(index.table), &mut *self.context);
         if catalog::relation(table).is_some_and(|row| catalog::is_own_schema(row.relnamespace)) {
             return None;
         }
         let resolve = || {
-            let definition = Definition::of(index, table, &workshop.classes, &workshop.memory)?;
-            Ok(self.policy.purpose(&definition).map(|purpose| (definition, purpose)))
+            let definition = Definition::of(index, table, &context.classes, &context.memory)?;
+            Ok(self.filter.purpose(&definition).map(|purpose| (definition, purpose)))
         };
         let (definition, purpose) = sandbox::neutral(role, resolve).ok()??;
-        let mut made = workshop.make(definition, role, "candidate", purpose).ok()?;
-        let (bytes, table_bytes) = (self.policy.fit(&mut made)?, workshop.family(table).ok()?.bytes());
+        let mut made = context.make(definition, role, "candidate", purpose).ok()?;
+        let (bytes, table_bytes) = (self.filter.fit(&mut made)?, context.family(table).ok()?.bytes());
         let measurement = Measurement { bytes, table_bytes, entries_per_row: made.entries_per_row };
         Some((made, measurement))
     }
 }
 
-impl Planner for Oracle<'_> {
+impl Planner for WhatIfPlanner<'_> {
     fn admit(&mut self, index: &Index, proposer: usize) -> Option<Measurement> {
         let (made, measurement) = self.make(index, self.workload.plannable(proposer).role())?;
         self.candidates.push(made);

@@ -12,24 +12,24 @@ use crate::pg::process;
 use crate::pg::shared::{self, Segment};
 
 /// Two, so that a long build in one database does not keep the others from being watched.
-pub const SEATS: usize = 2;
+pub const SLOTS: usize = 2;
 
 #[repr(C)]
-pub struct Board {
+pub struct SharedState {
     /// Its pid; zero while there is none.
     pub launcher: AtomicI32,
     /// The pid of the one tuner that may build.
     pub builder: AtomicI32,
     /// The pid of the one trainer.
     pub trainer: AtomicI32,
-    pub seats: [Seat; SEATS],
-    /// A database and a `Note` in each; zero is free.
-    notes: [AtomicU64; 256],
-    has_lost_notes: AtomicBool,
+    pub slots: [WorkerSlot; SLOTS],
+    /// A database and a `LauncherRequest` in each; zero is free.
+    requests: [AtomicU64; 256],
+    has_lost_requests: AtomicBool,
 }
 
 #[repr(C)]
-pub struct Seat {
+pub struct WorkerSlot {
     // The launcher writes these.
     pub database: AtomicU32,
     /// The role that called `stis_apply()`, or zero. The tuner clears it once it has saved it.
@@ -59,7 +59,7 @@ pub enum Stop {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Note {
+pub enum LauncherRequest {
     /// Something there needs a look.
     Visit,
     /// What a running tuner is doing may no longer be wanted.
@@ -70,58 +70,58 @@ pub enum Note {
 }
 
 thread_local! {
-    static BOARD: Cell<Option<&'static Board>> = const { Cell::new(None) };
+    static SHARED: Cell<Option<&'static SharedState>> = const { Cell::new(None) };
 }
 
 pub fn reserve_shared_memory() {
     // SAFETY: the words are enough and aligned, and all zeros are a board.
-    let on_start = |words: &'static [AtomicU64]| BOARD.set(unsafe { words.as_ptr().cast::<Board>().as_ref() });
-    shared::reserve(Segment { name: c"stis worker", words: size_of::<Board>().div_ceil(8), on_start });
+    let on_start = |words: &'static [AtomicU64]| SHARED.set(unsafe { words.as_ptr().cast::<SharedState>().as_ref() });
+    shared::reserve(Segment { name: c"stis worker", words: size_of::<SharedState>().div_ceil(8), on_start });
 }
 
 /// `None` without preloading.
-pub fn board() -> Option<&'static Board> {
-    BOARD.get()
+pub fn shared() -> Option<&'static SharedState> {
+    SHARED.get()
 }
 
-impl Board {
-    pub fn post(&self, database: Oid, note: Note) {
+impl SharedState {
+    pub fn post(&self, database: Oid, request: LauncherRequest) {
         // No role has any of these OIDs.
-        let code = match note {
-            Note::Visit => 1,
-            Note::Restart => 2,
-            Note::Revert => 3,
-            Note::Apply(role) => role.to_u32(),
+        let code = match request {
+            LauncherRequest::Visit => 1,
+            LauncherRequest::Restart => 2,
+            LauncherRequest::Revert => 3,
+            LauncherRequest::Apply(role) => role.to_u32(),
         };
         let word = u64::from(database.to_u32()) << 32 | u64::from(code);
-        if !self.notes.iter().any(|slot| slot.compare_exchange(0, word, SeqCst, SeqCst).is_ok()) {
-            self.has_lost_notes.store(true, SeqCst);
+        if !self.requests.iter().any(|slot| slot.compare_exchange(0, word, SeqCst, SeqCst).is_ok()) {
+            self.has_lost_requests.store(true, SeqCst);
         }
         process::signal(self.launcher.load(SeqCst), Signal::SIGUSR1);
     }
 
     /// The invalid OID stands for every database.
-    pub fn take_notes(&self) -> Vec<(Oid, Note)> {
+    pub fn take_requests(&self) -> Vec<(Oid, LauncherRequest)> {
         let read = |word: u64| {
-            let note = match word as u32 {
-                1 => Note::Visit,
-                2 => Note::Restart,
-                3 => Note::Revert,
-                role => Note::Apply(role.into()),
+            let request = match word as u32 {
+                1 => LauncherRequest::Visit,
+                2 => LauncherRequest::Restart,
+                3 => LauncherRequest::Revert,
+                role => LauncherRequest::Apply(role.into()),
             };
-            (Oid::from((word >> 32) as u32), note)
+            (Oid::from((word >> 32) as u32), request)
         };
-        let lost = self.has_lost_notes.swap(false, SeqCst).then_some((Oid::INVALID, Note::Visit));
-        self.notes.iter().map(|slot| slot.swap(0, SeqCst)).filter(|&word| word != 0).map(read).chain(lost).collect()
+        let lost = self.has_lost_requests.swap(false, SeqCst).then_some((Oid::INVALID, LauncherRequest::Visit));
+        self.requests.iter().map(|slot| slot.swap(0, SeqCst)).filter(|&word| word != 0).map(read).chain(lost).collect()
     }
 
     /// That of the tuner which is in this database now.
-    pub fn seat_in(&self, database: Oid) -> Option<&Seat> {
-        self.seats.iter().find(|seat| seat.pid.load(SeqCst) != 0 && seat.database.load(SeqCst) == database.to_u32())
+    pub fn slot_in(&self, database: Oid) -> Option<&WorkerSlot> {
+        self.slots.iter().find(|slot| slot.pid.load(SeqCst) != 0 && slot.database.load(SeqCst) == database.to_u32())
     }
 }
 
-impl Seat {
+impl WorkerSlot {
     /// Makes the tuner drop what it is doing, write that down, and leave.
     pub fn stop(&self, cause: i32) {
         self.stopped_for.store(cause, SeqCst);

@@ -13,11 +13,11 @@ use tuning::tables::Counters;
 
 use super::owned::{self, Owned};
 use crate::advise::{self, budget};
-use crate::pg::sandbox::Outcome;
+use crate::pg::sandbox::PgResult;
 use crate::pg::{self, catalog, spi};
 use crate::{capture, settings};
 
-pub struct Survey {
+pub struct DatabaseSnapshot {
     pub entries: BTreeMap<StatementId, Entry>,
     pub tables: Vec<(u32, Counters)>,
     /// By `stis.exclude`, or as part of an extension.
@@ -41,9 +41,9 @@ const TABLES: &str = "
     LEFT JOIN pg_depend d ON (d.classid, d.objid, d.deptype) = (t.tableoid, t.oid, 'e')
     WHERE t.relkind IN ('r', 'm', 'p') AND t.oid >= 16384 AND t.relpersistence <> 't' ORDER BY t.oid";
 
-impl Survey {
+impl DatabaseSnapshot {
     /// Inside a transaction.
-    pub fn take(standbys: &Standbys, has_standby: bool) -> Outcome<Self> {
+    pub fn take(standbys: &Standbys, has_standby: bool) -> PgResult<Self> {
         let (exclusion, mut off_limits, mut schema) = (settings::exclusion(), FxHashSet::default(), Vec::new());
         let tables = spi::map(TABLES, &[], |row| {
             let table: Oid = row.get(0);

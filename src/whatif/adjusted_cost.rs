@@ -53,14 +53,14 @@ fn assess(plan: Ptr<PlannedStmt>, node: Ptr<Plan>) -> Assessment {
         // A limit, a cache or an early match runs less of the child, which shows in what the node has left to spend.
         let runs = if is_looped { outer.plan_rows } else { 1.0 }.min(own_cost.max(0.0) / child.total_cost.max(1e-9));
         own_cost -= runs * child.total_cost;
-        let effort = child.total_cost + assessed.correction;
+        let adjusted_cost = child.total_cost + assessed.correction;
         let charged = if is_looped {
             let doubt = JOIN_DOUBT.powi(outer_assessed.joins.min(MOST_DOUBTED_JOINS) as i32);
-            runs * doubt * effort.max(least_cost_in_loop(child))
+            runs * doubt * adjusted_cost.max(least_cost_in_loop(child))
         } else if node.type_ == NodeTag::T_Limit && assessed.filters {
-            (runs * LIMIT_DOUBT).min(1.0) * effort
+            (runs * LIMIT_DOUBT).min(1.0) * adjusted_cost
         } else {
-            runs * effort
+            runs * adjusted_cost
         };
         correction += charged - runs * child.total_cost;
     }

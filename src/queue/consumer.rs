@@ -7,15 +7,15 @@ use std::time::Duration;
 use nix::time::ClockId;
 use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
-use schedule::{Dispatcher, Item, Lane, Level, Levels, Order, Rank};
+use schedule::{DispatchOrder, Dispatcher, Item, Level, Levels, PriorityClass, Rank};
 use traffic::Microseconds;
 
+use super::buckets::Reader;
 use super::channel::{Channel, Name, Right};
 use super::row::*;
-use super::shelves::Reader;
 use super::{alarms, policy, receipts, wake};
-use crate::pg::sandbox::Outcome;
-use crate::pg::table::{Access, Row, Test};
+use crate::pg::sandbox::PgResult;
+use crate::pg::table::{Access, HeapRow, ScanKey};
 use crate::pg::types::Blob;
 use crate::{pg, settings};
 
@@ -23,17 +23,17 @@ use crate::{pg, settings};
 /// That grows with the calls that a session has made, so an occasional consumer always sees everything.
 const STANDING: u32 = 50;
 const LONGEST_STANDING: Duration = Duration::from_millis(500);
-const MOST_DESKS: usize = 1024;
+const MOST_CACHES: usize = 1024;
 
 #[derive(Clone, Copy)]
-pub struct Wish {
+pub struct DequeueOptions {
     pub items: usize,
     pub lease: Duration,
     pub piece_bytes: Option<u32>,
 }
 
 /// An item, or a piece of one.
-pub struct Handed {
+pub struct LeasedItem {
     pub id: i64,
     pub payload: Blob,
     pub class: Option<Blob>,
@@ -43,10 +43,10 @@ pub struct Handed {
     pub tries: u32,
 }
 
-struct Desk {
+struct ConsumerCache {
     dispatcher: Dispatcher,
     levels: Levels,
-    order: Order,
+    order: DispatchOrder,
     /// The id of the row that the order came from.
     model: Option<i64>,
     /// The times for which the survey stands.
@@ -58,82 +58,83 @@ struct Desk {
 }
 
 thread_local! {
-    static DESKS: RefCell<FxHashMap<Oid, Desk>> = RefCell::default();
+    static CACHES: RefCell<FxHashMap<Oid, ConsumerCache>> = RefCell::default();
 }
 
-pub fn take(name: &Name, wish: Wish, mut hand: impl FnMut(Handed)) -> Outcome<()> {
+pub fn take(name: &Name, options: DequeueOptions, mut hand: impl FnMut(LeasedItem)) -> PgResult<()> {
     let Some(table) = name.find() else { return Ok(()) };
     Right::Take.require(table)?;
     // Taken out, so that an error leaves nothing half done.
-    let mut desk = take_out(table);
-    let mut left = wish.items - desk.serve(table, wish, &mut hand);
+    let mut cache = take_out(table);
+    let mut left = options.items - cache.serve(table, options, &mut hand);
     while left > 0 {
         wake::before_sleep(table);
-        desk.outdate();
-        match desk.serve(table, Wish { items: left, ..wish }, &mut hand) {
+        cache.outdate();
+        match cache.serve(table, DequeueOptions { items: left, ..options }, &mut hand) {
             0 => break,
             count => left -= count,
         }
     }
-    put_back(table, desk);
+    put_back(table, cache);
     Ok(())
 }
 
-fn put_back(table: Oid, desk: Desk) {
-    DESKS.with_borrow_mut(|desks| {
-        if desks.len() >= MOST_DESKS {
-            desks.clear();
+fn put_back(table: Oid, cache: ConsumerCache) {
+    CACHES.with_borrow_mut(|caches| {
+        if caches.len() >= MOST_CACHES {
+            caches.clear();
         }
-        desks.insert(table, desk);
+        caches.insert(table, cache);
     });
 }
 
 /// Makes it the first of `known_channels`.
 pub fn remember(table: Oid) {
-    put_back(table, Desk { used_at: pg::clock(), ..take_out(table) });
+    put_back(table, ConsumerCache { used_at: pg::clock(), ..take_out(table) });
 }
 
-fn take_out(table: Oid) -> Desk {
-    DESKS.with_borrow_mut(|desks| desks.remove(&table)).unwrap_or_else(Desk::new)
+fn take_out(table: Oid) -> ConsumerCache {
+    CACHES.with_borrow_mut(|caches| caches.remove(&table)).unwrap_or_else(ConsumerCache::new)
 }
 
 /// The channels that this session has taken from, the latest first.
 pub fn known_channels() -> Vec<Oid> {
-    let mut known: Vec<_> = DESKS.with_borrow(|desks| desks.iter().map(|(&table, it)| (-it.used_at, table)).collect());
+    let mut known: Vec<_> =
+        CACHES.with_borrow(|caches| caches.iter().map(|(&table, it)| (-it.used_at, table)).collect());
     known.sort_by_key(|it| it.0);
     known.into_iter().map(|it| it.1).collect()
 }
 
-/// Of an item that this session has put on a shelf.
+/// Of an item that this session has put on a bucket.
 pub fn note(table: Oid, item: Item) {
     alarms::note(table, item);
-    with_desk(table, |desk| desk.dispatcher.note(item, rank(&desk.levels, &desk.order, item)));
+    with_cache(table, |cache| cache.dispatcher.note(item, rank(&cache.levels, &cache.order, item)));
 }
 
 pub fn outdate(table: Oid) {
-    with_desk(table, Desk::outdate);
+    with_cache(table, ConsumerCache::outdate);
 }
 
-fn with_desk(table: Oid, work: impl FnOnce(&mut Desk)) {
-    DESKS.with_borrow_mut(|desks| desks.get_mut(&table).map(work));
+fn with_cache(table: Oid, work: impl FnOnce(&mut ConsumerCache)) {
+    CACHES.with_borrow_mut(|caches| caches.get_mut(&table).map(work));
 }
 
-fn rank(levels: &Levels, order: &Order, item: Item) -> Rank {
-    order.rank(levels.of(item.shelf.lane()), item.shelf)
+fn rank(levels: &Levels, order: &DispatchOrder, item: Item) -> Rank {
+    order.rank(levels.of(item.bucket.priority_class()), item.bucket)
 }
 
-pub fn levels(channel: &Channel, now: Microseconds, mut on_forgotten: impl FnMut(&Row)) -> Levels {
-    let read = |row: &Row| {
-        let (lane, interest) = row.interest();
+pub fn levels(channel: &Channel, now: Microseconds, mut on_forgotten: impl FnMut(&HeapRow)) -> Levels {
+    let read = |row: &HeapRow| {
+        let (priority_class, interest) = row.interest();
         if interest.is_forgotten(now) {
             on_forgotten(row);
         }
-        (lane, interest)
+        (priority_class, interest)
     };
-    Levels::new(channel.scan(BY_SHELF, [(SHELF, Test::Below(SET_ASIDE.0))]).map(read), now)
+    Levels::new(channel.scan(BY_BUCKET, [(BUCKET, ScanKey::Below(SET_ASIDE.0))]).map(read), now)
 }
 
-impl Desk {
+impl ConsumerCache {
     fn new() -> Self {
         let (levels, order, model, standing, alarms, calls, used_at) = Default::default();
         Self { dispatcher: Dispatcher::new(fastrand::bool()), levels, order, model, standing, alarms, calls, used_at }
@@ -144,7 +145,7 @@ impl Desk {
     }
 
     /// Returns how many it handed out.
-    fn serve(&mut self, table: Oid, wish: Wish, hand: &mut impl FnMut(Handed)) -> usize {
+    fn serve(&mut self, table: Oid, options: DequeueOptions, hand: &mut impl FnMut(LeasedItem)) -> usize {
         let Some(channel) = Channel::open(table, Access::Write) else { return 0 };
         let (now, alarms) = (pg::clock(), alarms::count(table));
         let has_new_alarm = std::mem::replace(&mut self.alarms, alarms) != alarms || alarms.is_none();
@@ -156,18 +157,19 @@ impl Desk {
         }
         let Self { dispatcher, levels, order, standing, calls, .. } = self;
         let rank = |item| rank(levels, order, item);
-        let lease = |row: &Row| lease(&channel, row, levels.of(row.item().shelf.lane()), wish, now, hand);
-        let mut shelves = Reader::new(&channel, now, lease);
+        let lease =
+            |row: &HeapRow| lease(&channel, row, levels.of(row.item().bucket.priority_class()), options, now, hand);
+        let mut buckets = Reader::new(&channel, now, lease);
         if has_new_alarm || survey_began.is_some() {
-            dispatcher.look_for_alarms(&mut shelves, &rank);
+            dispatcher.look_for_alarms(&mut buckets, &rank);
         }
         if let Some(began) = survey_began {
-            dispatcher.survey(&mut shelves, &rank);
+            dispatcher.survey(&mut buckets, &rank);
             let length = processor_time().saturating_sub(began) * STANDING.min(*calls / 4);
             *standing = now..pg::clock() + length.min(LONGEST_STANDING).as_micros() as Microseconds;
         }
         let overdue = now - settings::max_wait().as_micros() as Microseconds;
-        let count = (0..wish.items).map_while(|_| dispatcher.take(&mut shelves, &rank, overdue)).count();
+        let count = (0..options.items).map_while(|_| dispatcher.take(&mut buckets, &rank, overdue)).count();
         (self.used_at, self.calls) = (now, self.calls.saturating_add(1));
         count
     }
@@ -178,22 +180,29 @@ fn processor_time() -> Duration {
 }
 
 /// One that has had all its tries is set aside instead.
-fn lease(channel: &Channel, row: &Row, level: Level, wish: Wish, now: i64, hand: &mut impl FnMut(Handed)) -> bool {
-    let (Item { id, shelf, .. }, (start, size), tries) = (row.item(), row.extent(), row.tries());
+fn lease(
+    channel: &Channel,
+    row: &HeapRow,
+    level: Level,
+    options: DequeueOptions,
+    now: i64,
+    hand: &mut impl FnMut(LeasedItem),
+) -> bool {
+    let (Item { id, bucket, .. }, (start, size), tries) = (row.item(), row.extent(), row.tries());
     if tries >= settings::max_tries() {
-        channel.try_update(row, &[(SHELF, &SET_ASIDE.0)]);
+        channel.try_update(row, &[(BUCKET, &SET_ASIDE.0)]);
         return false;
     }
-    let end = wish.piece_bytes.map_or(size, |bytes| size.min(start.saturating_add(bytes)));
+    let end = options.piece_bytes.map_or(size, |bytes| size.min(start.saturating_add(bytes)));
     let is_cut = end < size || row.piece_bytes().is_some();
-    let shelf = if level == Level::ALARM { Lane::ALARMS_TAKEN.shelf_for(size - start) } else { shelf };
+    let bucket = if level == Level::ALARM { PriorityClass::ALARMS_TAKEN.bucket_for(size - start) } else { bucket };
     let place = channel.try_update(
         row,
         &[
-            (SHELF, &shelf.0),
+            (BUCKET, &bucket.0),
             (LEASED_AT, &now),
-            (LEASED_UNTIL, &(now + wish.lease.as_micros() as Microseconds)),
-            (PIECE_BYTES, &is_cut.then(|| wish.piece_bytes.unwrap_or(size) as i32)),
+            (LEASED_UNTIL, &(now + options.lease.as_micros() as Microseconds)),
+            (PIECE_BYTES, &is_cut.then(|| options.piece_bytes.unwrap_or(size) as i32)),
             (TRIES, &(tries as i32 + 1)),
             (LEVEL, &i32::from(level.number())),
         ],
@@ -201,7 +210,7 @@ fn lease(channel: &Channel, row: &Row, level: Level, wish: Wish, now: i64, hand:
     if let Some(place) = place {
         receipts::expect(id, channel.oid(), place);
         row.payload().with_part(start..end, |payload| {
-            hand(Handed { id, payload, class: row.get(CLASS), level, range: start..end, size, tries: tries + 1 })
+            hand(LeasedItem { id, payload, class: row.get(CLASS), level, range: start..end, size, tries: tries + 1 })
         });
     }
     place.is_some()

@@ -8,13 +8,13 @@ use advisor::workload::{Price, Statement};
 use itertools::Itertools;
 
 use crate::episode::{Phase, Task, World};
-use crate::estimator::{Estimator, Question};
-use crate::experience::{Outline, Record, Signature};
+use crate::estimator::{Estimator, PlanQuestion};
+use crate::history::{Outline, Record, Signature};
 use crate::{Loaded, Model, latency};
 
 /// For the ablations.
 #[derive(Clone, Copy, PartialEq)]
-pub enum LeftOut {
+pub enum Ablation {
     Nothing,
     /// The planner prices the policy's actions, and nothing is corrected.
     Network,
@@ -24,20 +24,20 @@ pub enum LeftOut {
     Plans,
 }
 
-pub struct Briefing {
+pub struct BoundModel {
     pub(crate) loaded: Loaded,
     signatures: Vec<Signature>,
-    left_out: LeftOut,
+    left_out: Ablation,
 }
 
-impl Briefing {
+impl BoundModel {
     /// Also gives the statements the times that were measured for them.
-    pub fn new(mut loaded: Loaded, statements: &mut [Statement], left_out: LeftOut) -> Self {
+    pub fn new(mut loaded: Loaded, statements: &mut [Statement], left_out: Ablation) -> Self {
         let signatures = statements.iter().map(Signature::of).collect_vec();
-        for (statement, signature) in statements.iter_mut().zip(&signatures).filter(|_| left_out != LeftOut::Network) {
-            loaded.model.experience.annotate(statement, signature);
+        for (statement, signature) in statements.iter_mut().zip(&signatures).filter(|_| left_out != Ablation::Network) {
+            loaded.model.history.annotate(statement, signature);
         }
-        if left_out == LeftOut::PolicyTraining {
+        if left_out == Ablation::PolicyTraining {
             // Any seed that differs between models will do.
             loaded.policy =
                 Model::untrained(loaded.model.accuracy.cost_error.to_bits()).load().expect("the weights fit").policy;
@@ -45,7 +45,7 @@ impl Briefing {
         Self { loaded, signatures, left_out }
     }
 
-    /// The price of a plan that uses these new indexes, with its effort set by the predicted latency.
+    /// The price of a plan that uses these new indexes, with its adjusted cost set by the predicted latency.
     pub fn corrected<'a>(&self, statement: usize, uses: impl Iterator<Item = &'a Index>, mut price: Price) -> Price {
         if self.timed(statement).is_some() {
             let outline = self.signatures[statement].outline(uses.map(|it| (it.table, it.digest())), price);
@@ -55,11 +55,11 @@ impl Briefing {
     }
 
     fn record(&self, statement: usize) -> Option<&Record> {
-        self.loaded.model.experience.of(&self.signatures[statement])
+        self.loaded.model.history.of(&self.signatures[statement])
     }
 
     fn timed(&self, statement: usize) -> Option<&Record> {
-        self.record(statement).filter(|it| !it.timings.is_empty() && self.left_out != LeftOut::Network)
+        self.record(statement).filter(|it| !it.timings.is_empty() && self.left_out != Ablation::Network)
     }
 
     fn correct<'a>(&self, statement: usize, plans: &[Outline], prices: impl Iterator<Item = &'a mut Price>) {
@@ -67,7 +67,7 @@ impl Briefing {
         let latencies = latency::predict(self.loaded.head.as_ref(), timings, plans);
         for ((plan, price), latency) in plans.iter().zip(prices).zip(latencies) {
             if let Some(latency) = latency.filter(|_| !plan.uses.is_empty()) {
-                price.effort = self.signatures[statement].price.effort * f64::from(latency);
+                price.adjusted_cost = self.signatures[statement].price.adjusted_cost * f64::from(latency);
             }
         }
     }
@@ -80,9 +80,9 @@ impl Briefing {
     }
 }
 
-impl Guide for Briefing {
+impl Guide for BoundModel {
     fn knows(&self, statement: usize, offer: u32) -> bool {
-        self.record(statement).is_some_and(|it| it.was_offered(offer)) && self.left_out != LeftOut::Plans
+        self.record(statement).is_some_and(|it| it.was_offered(offer)) && self.left_out != Ablation::Plans
     }
 
     fn recall(&self, problem: &Problem, statement: usize) -> Vec<Plan> {
@@ -93,23 +93,23 @@ impl Guide for Briefing {
     }
 
     fn tried(&self) -> Option<&Recipe> {
-        self.loaded.model.tried.as_ref().filter(|_| self.left_out != LeftOut::Network)
+        self.loaded.model.tried.as_ref().filter(|_| self.left_out != Ablation::Network)
     }
 
     fn propose(&self, problem: &Problem, planner: &mut dyn Planner) -> (Vec<CandidateId>, usize) {
-        let is_wanted = self.left_out != LeftOut::Policy && !planner.out_of_time();
+        let is_wanted = self.left_out != Ablation::Policy && !planner.out_of_time();
         let Some(estimator) = is_wanted.then(|| Estimator::new(self, problem)).flatten() else {
             return (Vec::new(), 0);
         };
         let (planner, calls) = (RefCell::new(planner), Cell::new(0));
-        let ask = |(statement, offered): &&Question| {
+        let ask = |(statement, offered): &&PlanQuestion| {
             calls.update(|calls| calls + 1);
             planner.borrow_mut().plan(*statement, offered).map(|answer| answer.plan)
         };
-        let price = |questions: &[Question]| match self.left_out {
+        let price = |questions: &[PlanQuestion]| match self.left_out {
             // With no gain in sight, the episode ends.
             _ if planner.borrow_mut().out_of_time() => vec![Default::default(); questions.len()],
-            LeftOut::Network => estimator.remembering(questions, |open| open.iter().map(ask).collect()),
+            Ablation::Network => estimator.remembering(questions, |open| open.iter().map(ask).collect()),
             _ => estimator.predict(questions),
         };
         let emphasis = vec![1.0; problem.request.statements.len()];

@@ -1,4 +1,4 @@
-//! Where an item waits. Items of one lane share a level, and lie on its shelves by size, so only the first of each lane
+//! Where an item waits. Items of one priority class share a level, and lie on its buckets by size, so only the first of each priority class
 //! can be next. A change of level or of policy therefore moves no item.
 //!
 //! The numbers are stored with the items: changing one needs a migration.
@@ -13,13 +13,13 @@ pub(crate) const STEPS: usize = STEPS_TO_DOUBLE * (LARGEST_ITEM / SMALL).ilog2()
 const STEP_BITS: u32 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Lane(i64);
+pub struct PriorityClass(i64);
 
-/// A lane and a step of size.
+/// A priority class and a step of size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Shelf(pub i64);
+pub struct SizeBucket(pub i64);
 
-impl Lane {
+impl PriorityClass {
     /// Looked at for every item that is taken.
     pub const ALARMS: Self = Self(1);
     /// So that those which are leased do not lengthen that look.
@@ -44,24 +44,24 @@ impl Lane {
         }
     }
 
-    pub fn shelf_for(self, bytes: u32) -> Shelf {
-        Shelf(self.first_shelf().0 + step_of(bytes) as i64)
+    pub fn bucket_for(self, bytes: u32) -> SizeBucket {
+        SizeBucket(self.first_bucket().0 + step_of(bytes) as i64)
     }
 
-    pub fn first_shelf(self) -> Shelf {
-        Shelf(self.0 << STEP_BITS)
+    pub fn first_bucket(self) -> SizeBucket {
+        SizeBucket(self.0 << STEP_BITS)
     }
 
-    pub fn last_shelf(self) -> Shelf {
-        Shelf(self.first_shelf().0 + (1 << STEP_BITS) - 1)
+    pub fn last_bucket(self) -> SizeBucket {
+        SizeBucket(self.first_bucket().0 + (1 << STEP_BITS) - 1)
     }
 }
 
-impl Shelf {
+impl SizeBucket {
     pub const LAST: Self = Self(i64::MAX);
 
-    pub fn lane(self) -> Lane {
-        Lane(self.0 >> STEP_BITS)
+    pub fn priority_class(self) -> PriorityClass {
+        PriorityClass(self.0 >> STEP_BITS)
     }
 
     pub fn next(self) -> Option<Self> {
@@ -69,7 +69,7 @@ impl Shelf {
     }
 
     pub(crate) fn step(self) -> usize {
-        ((self.0 - self.lane().first_shelf().0) as usize).min(STEPS - 1)
+        ((self.0 - self.priority_class().first_bucket().0) as usize).min(STEPS - 1)
     }
 }
 

@@ -3,13 +3,13 @@
 use serde::{Deserialize, Serialize};
 use traffic::Usage;
 
-use crate::{Cycle, Tally};
+use crate::{Cycle, TimingStats};
 
 /// A statement counts once it has run in so many cycles.
 const EVIDENCE_CYCLES: u32 = 5;
 
 // A silent statement is still expected for the longest of these.
-const LEAST_PATIENCE: f64 = 10.0;
+const SHORTEST_EXPIRY: f64 = 10.0;
 const USUAL_GAPS: f64 = 4.0;
 const SHARE_OF_TENURE: f64 = 0.1;
 const COSTLY_ABSENCES: f64 = 2.0;
@@ -20,7 +20,7 @@ const SWING: f64 = 2.0;
 const KEPT: f64 = 0.85;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Habit {
+pub struct StatementStats {
     /// The store's counters at the last look.
     pub(crate) counted: Usage,
     first_seen: Cycle,
@@ -30,11 +30,11 @@ pub struct Habit {
     pub calls: f64,
     faded_calls: f64,
     faded_seconds: f64,
-    pub recent: Tally,
+    pub recent: TimingStats,
     /// Whether `recent` is from before a change of indexes.
     pub(crate) is_outdated: bool,
     /// `recent` as it was under the costliest plan, which shows what it would take without stis's indexes.
-    pub unaided: Tally,
+    pub unaided: TimingStats,
     /// The longest after which it came back to find that indexes had been dropped.
     pub(crate) costly_absence: Cycle,
     pub(crate) held_until: Cycle,
@@ -46,9 +46,9 @@ pub struct Habit {
     pub(crate) headroom: f64,
 }
 
-impl Habit {
-    pub(crate) fn record(&mut self, now: Cycle, usage: Usage, seconds: f64, longest_patience: f64) {
-        let kept = 1.0 - 1.0 / self.patience(longest_patience);
+impl StatementStats {
+    pub(crate) fn record(&mut self, now: Cycle, usage: Usage, seconds: f64, longest_expiry: f64) {
+        let kept = 1.0 - 1.0 / self.expiry(longest_expiry);
         if usage.calls > 0.0 {
             if self.busy_cycles == 0 {
                 self.first_seen = now;
@@ -86,11 +86,11 @@ impl Habit {
     }
 
     /// The cycles of silence that do not yet mean that it is gone. Its rate is an average over as many.
-    pub(crate) fn patience(&self, longest: f64) -> f64 {
+    pub(crate) fn expiry(&self, longest: f64) -> f64 {
         let tenure = f64::from(self.tenure());
         let usual_gap = tenure / f64::from(self.busy_cycles.max(2) - 1);
         let earned = (tenure * SHARE_OF_TENURE).min(longest);
-        LEAST_PATIENCE.max(USUAL_GAPS * usual_gap).max(earned).max(COSTLY_ABSENCES * f64::from(self.costly_absence))
+        SHORTEST_EXPIRY.max(USUAL_GAPS * usual_gap).max(earned).max(COSTLY_ABSENCES * f64::from(self.costly_absence))
     }
 
     pub fn tenure(&self) -> Cycle {

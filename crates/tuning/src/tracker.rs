@@ -1,6 +1,6 @@
 //! Which statements the indexes should be right for now.
 //!
-//! A statement is *expected* from its fifth cycle until it has been silent for longer than its habit explains. One
+//! A statement is *expected* from its fifth cycle until it has been silent for longer than its statistics explains. One
 //! that comes back to find that indexes were dropped is known to recur: from then on it stays expected through such
 //! an absence, so a day and night cycle ends in one set of indexes for both.
 
@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use traffic::Usage;
 
-use crate::{Cycle, Habit, StatementId};
+use crate::{Cycle, StatementId, StatementStats};
 
 /// A statement that lost its place less than this long ago does not take it back at once.
 const RECENT_ABSENCE: Cycle = 1000;
@@ -17,15 +17,15 @@ const RECENT_ABSENCE: Cycle = 1000;
 const SHIFT: Cycle = 15;
 /// or until it is plain that both are here to stay.
 const LONGEST_HOLD: Cycle = 200;
-/// A statement that the store no longer has is remembered for so many times its patience.
-const MEMORY: f64 = 100.0;
+/// A statement that the store no longer has is remembered for so many times its expiry.
+const STATE: f64 = 100.0;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Watch {
+pub struct WorkloadTracker {
     pub cycle: Cycle,
-    pub(crate) habits: BTreeMap<StatementId, Habit>,
-    /// The most patience that a long tenure earns.
-    longest_patience: f64,
+    pub(crate) statements: BTreeMap<StatementId, StatementStats>,
+    /// The most expiry that a long tenure earns.
+    longest_expiry: f64,
     has_looked: bool,
     /// Whether the calls since the last look met a build, and say nothing of before or after.
     is_disturbed: bool,
@@ -36,125 +36,125 @@ pub struct Watch {
     rivals: BTreeSet<StatementId>,
 }
 
-impl Watch {
+impl WorkloadTracker {
     /// Takes the store's totals, `seconds` after the last look. Returns the new usage that is fit for timing.
     pub fn observe(
         &mut self,
         totals: &BTreeMap<StatementId, Usage>,
         seconds: f64,
-        longest_patience: f64,
+        longest_expiry: f64,
     ) -> BTreeMap<StatementId, Usage> {
-        self.longest_patience = longest_patience;
+        self.longest_expiry = longest_expiry;
         let mut news = self.take_news(totals);
         // Traffic from before the first look has no known rate.
         if !std::mem::replace(&mut self.has_looked, true) || news.is_empty() {
             return BTreeMap::new();
         }
         self.cycle += 1;
-        let is_any_held = self.habits.values().any(|habit| habit.held_until > self.cycle);
+        let is_any_held = self.statements.values().any(|stats| stats.held_until > self.cycle);
         for &id in news.keys() {
             self.welcome_back(id, is_any_held);
         }
-        for (id, habit) in &mut self.habits {
-            habit.record(self.cycle, news.get(id).copied().unwrap_or_default(), seconds, longest_patience);
+        for (id, stats) in &mut self.statements {
+            stats.record(self.cycle, news.get(id).copied().unwrap_or_default(), seconds, longest_expiry);
         }
         if std::mem::take(&mut self.is_disturbed) {
             news.clear();
         }
         for (id, &usage) in &news {
-            self.habits.entry(*id).or_default().time(usage);
+            self.statements.entry(*id).or_default().time(usage);
         }
         self.release_after_shift();
         news
     }
 
     fn take_news(&mut self, totals: &BTreeMap<StatementId, Usage>) -> BTreeMap<StatementId, Usage> {
-        self.habits.retain(|id, habit| {
-            let is_remembered = f64::from(self.cycle - habit.last_seen) < MEMORY * habit.patience(0.0);
+        self.statements.retain(|id, stats| {
+            let is_remembered = f64::from(self.cycle - stats.last_seen) < STATE * stats.expiry(0.0);
             if !totals.contains_key(id) {
-                habit.counted = Usage::default();
+                stats.counted = Usage::default();
             }
-            totals.contains_key(id) || habit.has_evidence() && is_remembered
+            totals.contains_key(id) || stats.has_evidence() && is_remembered
         });
         let news = totals.iter().map(|(&id, &total)| {
-            let before = std::mem::replace(&mut self.habits.entry(id).or_default().counted, total);
+            let before = std::mem::replace(&mut self.statements.entry(id).or_default().counted, total);
             (id, total.since(before))
         });
         news.filter(|(_, usage)| usage.calls + usage.finished > 0.0).collect()
     }
 
     fn welcome_back(&mut self, id: StatementId, is_any_held: bool) {
-        let Some(habit) = self.habits.get_mut(&id) else { return };
-        let absence = self.cycle - habit.last_seen;
-        let overdue = f64::from(absence) / habit.patience(self.longest_patience);
-        if !habit.has_evidence() || overdue <= 1.0 {
+        let Some(stats) = self.statements.get_mut(&id) else { return };
+        let absence = self.cycle - stats.last_seen;
+        let overdue = f64::from(absence) / stats.expiry(self.longest_expiry);
+        if !stats.has_evidence() || overdue <= 1.0 {
             return;
         }
-        habit.start_afresh();
+        stats.start_afresh();
         // A rare statement is now and then overdue by chance, but hardly by as much again, or just when others return.
-        if (overdue > 2.0 || is_any_held) && habit.is_settled && habit.last_seen < self.last_drop {
-            (habit.costly_absence, habit.is_settled) = (absence, false);
-            if absence < RECENT_ABSENCE && habit.last_seen > self.readmitted_until {
-                habit.held_until = self.cycle + LONGEST_HOLD;
+        if (overdue > 2.0 || is_any_held) && stats.is_settled && stats.last_seen < self.last_drop {
+            (stats.costly_absence, stats.is_settled) = (absence, false);
+            if absence < RECENT_ABSENCE && stats.last_seen > self.readmitted_until {
+                stats.held_until = self.cycle + LONGEST_HOLD;
             }
         }
     }
 
     fn release_after_shift(&mut self) {
-        let is_there = |id: &&StatementId| self.habits.get(id).is_some_and(|it| self.cycle - it.last_seen < SHIFT);
+        let is_there = |id: &&StatementId| self.statements.get(id).is_some_and(|it| self.cycle - it.last_seen < SHIFT);
         if self.rivals.iter().filter(is_there).count() * 2 < self.rivals.len().max(1) {
             self.rivals.clear();
-            for habit in self.habits.values_mut().filter(|habit| habit.held_until > self.cycle) {
-                let left_at = std::mem::take(&mut habit.held_until) - LONGEST_HOLD - habit.costly_absence;
+            for stats in self.statements.values_mut().filter(|stats| stats.held_until > self.cycle) {
+                let left_at = std::mem::take(&mut stats.held_until) - LONGEST_HOLD - stats.costly_absence;
                 self.readmitted_until = self.readmitted_until.max(left_at + 1);
             }
         }
     }
 
-    pub fn habit(&self, id: StatementId) -> Option<&Habit> {
-        self.habits.get(&id)
+    pub fn stats(&self, id: StatementId) -> Option<&StatementStats> {
+        self.statements.get(&id)
     }
 
-    pub fn expected(&self) -> impl Iterator<Item = (StatementId, &Habit)> {
-        self.habits.iter().filter(|(_, habit)| self.expects(habit)).map(|(&id, habit)| (id, habit))
+    pub fn expected(&self) -> impl Iterator<Item = (StatementId, &StatementStats)> {
+        self.statements.iter().filter(|(_, stats)| self.expects(stats)).map(|(&id, stats)| (id, stats))
     }
 
     pub fn is_expected(&self, id: StatementId) -> bool {
-        self.habit(id).is_some_and(|habit| self.expects(habit))
+        self.stats(id).is_some_and(|stats| self.expects(stats))
     }
 
     /// Whether it is expected, or well on its way. A review keeps room for those, and builds nothing for them yet.
     pub fn is_likely(&self, id: StatementId) -> bool {
-        self.habit(id).is_some_and(|habit| habit.has_repeated() && self.is_present(habit))
+        self.stats(id).is_some_and(|stats| stats.has_repeated() && self.is_present(stats))
     }
 
     /// Whether it is expected, and shows no sign of having left. Only such a statement is worth a build.
     pub fn is_lively(&self, id: StatementId) -> bool {
-        let is_recent = |it: &Habit| 2.0 * f64::from(self.cycle - it.last_seen) <= it.patience(self.longest_patience);
-        self.habit(id).is_some_and(|habit| self.expects(habit) && is_recent(habit))
+        let is_recent =
+            |it: &StatementStats| 2.0 * f64::from(self.cycle - it.last_seen) <= it.expiry(self.longest_expiry);
+        self.stats(id).is_some_and(|stats| self.expects(stats) && is_recent(stats))
     }
 
     /// Whether it is silent now, and known to come back.
     pub fn is_awaited(&self, id: StatementId) -> bool {
-        self.habit(id).is_some_and(|it| self.expects(it) && it.costly_absence > 0 && it.last_seen < self.cycle)
+        self.stats(id).is_some_and(|it| self.expects(it) && it.costly_absence > 0 && it.last_seen < self.cycle)
     }
 
-    pub(crate) fn expects(&self, habit: &Habit) -> bool {
-        habit.has_evidence() && self.is_present(habit)
+    pub(crate) fn expects(&self, stats: &StatementStats) -> bool {
+        stats.has_evidence() && self.is_present(stats)
     }
 
-    fn is_present(&self, habit: &Habit) -> bool {
-        habit.held_until <= self.cycle
-            && f64::from(self.cycle - habit.last_seen) <= habit.patience(self.longest_patience)
+    fn is_present(&self, stats: &StatementStats) -> bool {
+        stats.held_until <= self.cycle && f64::from(self.cycle - stats.last_seen) <= stats.expiry(self.longest_expiry)
     }
 
     /// Makes the expected traffic the mark that drift is measured from.
     pub fn note_review(&mut self) {
         let expected: BTreeSet<_> = self.expected().map(|(id, _)| id).collect();
-        for (id, habit) in &mut self.habits {
-            let mark = (habit.calls_per_second(), habit.recent.cost_per_call().unwrap_or(0.0));
-            habit.reviewed = expected.contains(id).then_some(mark);
-            habit.is_settled |= expected.contains(id);
+        for (id, stats) in &mut self.statements {
+            let mark = (stats.calls_per_second(), stats.recent.cost_per_call().unwrap_or(0.0));
+            stats.reviewed = expected.contains(id).then_some(mark);
+            stats.is_settled |= expected.contains(id);
         }
     }
 
@@ -164,14 +164,14 @@ impl Watch {
     }
 
     pub fn note_headroom(&mut self, shares: &BTreeMap<StatementId, f64>) {
-        self.habits.iter_mut().for_each(|(id, habit)| habit.headroom = shares.get(id).copied().unwrap_or(0.0));
+        self.statements.iter_mut().for_each(|(id, stats)| stats.headroom = shares.get(id).copied().unwrap_or(0.0));
     }
 
     /// `affected` are the statements on the table whose indexes changed.
     pub fn note_change(&mut self, affected: impl IntoIterator<Item = StatementId>) {
         self.is_disturbed = true;
         for id in affected {
-            self.habits.entry(id).or_default().is_outdated = true;
+            self.statements.entry(id).or_default().is_outdated = true;
         }
     }
 
@@ -180,7 +180,7 @@ impl Watch {
         self.last_drop = self.cycle;
         // Only of a frequent statement does a short silence say that it has left.
         let is_frequent =
-            |id: &StatementId| self.habits.get(id).is_some_and(|it| self.cycle - it.last_seen < SHIFT / 3);
+            |id: &StatementId| self.statements.get(id).is_some_and(|it| self.cycle - it.last_seen < SHIFT / 3);
         let rivals: Vec<_> = rivals.into_iter().filter(is_frequent).collect();
         self.rivals.extend(rivals);
     }

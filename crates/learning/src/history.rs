@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use advisor::search::{CandidateId, Lessons, Plan, Problem};
+use advisor::search::{CandidateId, Plan, Problem, TrainingSet};
 use advisor::workload::{Price, Statement};
 use advisor::{Index, Scan, TableId, candidates};
 use itertools::Itertools;
@@ -21,7 +21,7 @@ const MOST_TIMINGS: usize = 32;
 const LONGEST_ABSENCE: u8 = 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Experience {
+pub struct PlanHistory {
     by_shape: BTreeMap<u32, Vec<Record>>,
 }
 
@@ -34,7 +34,7 @@ pub struct Record {
     offer: Option<u32>,
     plans: Vec<Outline>,
     /// Without new indexes.
-    ms_per_effort: Option<f32>,
+    ms_per_cost: Option<f32>,
     pub timings: Vec<Timing>,
 }
 
@@ -43,7 +43,7 @@ pub struct Record {
 pub struct Outline {
     /// Sorted.
     pub uses: Vec<u32>,
-    /// Of cost and of effort.
+    /// Of cost and of adjusted cost.
     pub ratios: [f32; 2],
 }
 
@@ -137,7 +137,7 @@ impl Record {
     }
 }
 
-impl Experience {
+impl PlanHistory {
     pub fn of(&self, signature: &Signature) -> Option<&Record> {
         let records = self.by_shape.get(&signature.shape)?;
         signature.nearest(records, |_| true).map(|at| &records[at])
@@ -169,9 +169,9 @@ impl Experience {
     }
 
     /// This and the next two are for statements that it has met.
-    pub fn note_plans(&mut self, problem: &Problem, lessons: &Lessons) {
-        let chosen: rustc_hash::FxHashSet<_> = lessons.sets.iter().flatten().collect();
-        let mut samples = lessons.samples.iter().into_group_map_by(|sample| sample.statement);
+    pub fn note_plans(&mut self, problem: &Problem, training_set: &TrainingSet) {
+        let chosen: rustc_hash::FxHashSet<_> = training_set.sets.iter().flatten().collect();
+        let mut samples = training_set.samples.iter().into_group_map_by(|sample| sample.statement);
         for (number, statement) in problem.request.statements.iter().enumerate() {
             let signature = Signature::of(statement);
             let plans = samples.remove(&number).into_iter().flatten().map(|sample| &sample.plan);
@@ -179,14 +179,14 @@ impl Experience {
             let strangers = |plan: &&Plan| plan.uses.iter().filter(|id| !chosen.contains(id)).count();
             let likeliest = plans.sorted_by_key(|plan| strangers(plan) >= 2).take(MOST_PLANS);
             let outlines = likeliest.map(|plan| signature.outline_in(problem, plan)).collect();
-            self.change(&signature, |record| (record.offer, record.plans) = (lessons.offers[number], outlines));
+            self.change(&signature, |record| (record.offer, record.plans) = (training_set.offers[number], outlines));
         }
     }
 
     /// From its time without new indexes. Earlier timings go, since the data or the machine may have changed.
     pub fn start_timing(&mut self, signature: &Signature, milliseconds: f64) {
-        let rate = milliseconds / signature.price.effort.max(1e-3);
-        self.change(signature, |record| (record.ms_per_effort, record.timings) = (Some(rate as f32), Vec::new()));
+        let rate = milliseconds / signature.price.adjusted_cost.max(1e-3);
+        self.change(signature, |record| (record.ms_per_cost, record.timings) = (Some(rate as f32), Vec::new()));
     }
 
     pub fn note_timing(&mut self, signature: &Signature, timing: Timing) {
@@ -200,7 +200,7 @@ impl Experience {
     /// Adds what it knows of the statement's time.
     pub fn annotate(&self, statement: &mut Statement, signature: &Signature) {
         if let Some(record) = self.of(signature) {
-            let measured = record.ms_per_effort.map(|rate| f64::from(rate) * statement.price.effort);
+            let measured = record.ms_per_cost.map(|rate| f64::from(rate) * statement.price.adjusted_cost);
             statement.milliseconds = statement.milliseconds.or(measured);
             statement.is_timed = !record.timings.is_empty();
         }

@@ -1,6 +1,6 @@
 //! Follows up the DDL that no dependency tells of, and that would leave an automatic index in the way of a later statement.
 //!
-//! `Aftermath::of` runs before event triggers, so it takes no lock. An error of the statement jumps over its result, so
+//! `DdlFollowUp::of` runs before event triggers, so it takes no lock. An error of the statement jumps over its result, so
 //! that has no destructor.
 
 use pgrx::pg_sys::{self, AlterTableType, ObjectType, Oid, RangeVar};
@@ -14,7 +14,7 @@ use crate::pg::{self, catalog, sandbox, spi};
 use crate::whatif::Hazard;
 
 #[derive(Clone, Copy)]
-pub enum Aftermath {
+pub enum DdlFollowUp {
     /// `LIKE` copies indexes. `earlier` is what the new table's name stood for before.
     Copied {
         table: Ptr<RangeVar>,
@@ -32,7 +32,7 @@ pub enum Aftermath {
     Revoked,
 }
 
-impl Aftermath {
+impl DdlFollowUp {
     /// Before a utility statement.
     pub fn of(statement: Node) -> Option<Self> {
         if let Some(create) = statement.cast::<pg_sys::CreateStmt>() {

@@ -1,24 +1,24 @@
 //! The launcher's line of jobs for the one trainer.
 
 use pgrx::pg_sys::Oid;
-use schedule::chores;
+use schedule::jobs;
 
-use super::course::Course;
 use super::files::File;
+use super::training_kind::TrainingKind;
 use crate::pg::process::{self, Child};
 
-type Training = (Oid, Course);
+type TrainingJob = (Oid, TrainingKind);
 
 #[derive(Default)]
-pub struct Trainings {
-    running: Option<(Child, Training)>,
+pub struct TrainingQueue {
+    running: Option<(Child, TrainingJob)>,
     /// The oldest first.
-    waiting: Vec<Training>,
+    waiting: Vec<TrainingJob>,
 }
 
-impl Trainings {
+impl TrainingQueue {
     pub fn look_in(&mut self, database: Oid) {
-        let found = Course::ALL.map(|course| (database, course)).into_iter().filter(is_wanted);
+        let found = TrainingKind::ALL.map(|kind| (database, kind)).into_iter().filter(is_wanted);
         self.waiting.extend(found.filter(|it| !self.waiting.contains(it)).collect::<Vec<_>>());
     }
 
@@ -27,13 +27,13 @@ impl Trainings {
         self.running.take_if(|(trainer, _)| trainer.has_stopped());
         self.waiting.retain(is_wanted);
         if let Some((trainer, training)) = &self.running
-            && self.waiting.iter().any(|(_, course)| course.chore().displaces(training.1.chore()))
+            && self.waiting.iter().any(|(_, kind)| kind.priority().displaces(training.1.priority()))
         {
             trainer.end();
             self.look_in(training.0);
         }
         while self.running.is_none()
-            && let Some(training) = chores::next(self.waiting.iter().map(|&it| (it, it.1.chore())))
+            && let Some(training) = jobs::next(self.waiting.iter().map(|&it| (it, it.1.priority())))
         {
             self.waiting.retain(|&other| other != training);
             let argument = (training.1 as u64) << 32 | u64::from(training.0.to_u32());
@@ -43,6 +43,6 @@ impl Trainings {
     }
 }
 
-fn is_wanted(&(database, course): &Training) -> bool {
-    File::Job(course).exists(database)
+fn is_wanted(&(database, kind): &TrainingJob) -> bool {
+    File::Job(kind).exists(database)
 }

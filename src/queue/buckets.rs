@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
-use schedule::{Item, Shelf, Shelves};
+use schedule::{Buckets, Item, SizeBucket};
 use traffic::Microseconds;
 
 use super::channel::Channel;
 use super::row::*;
-use crate::pg::table::{Row, Scan, Test};
+use crate::pg::table::{HeapRow, OrderedScan, ScanKey};
 
 /// Starting a scan reads a whole page of the index, so the latest stay open. Each pins two buffers.
 const MOST_CURSORS: usize = 16;
@@ -22,22 +22,22 @@ pub struct Reader<'a, F> {
 
 /// A scan that stands on a free item.
 struct Cursor<'a> {
-    scan: Scan<'a>,
+    scan: OrderedScan<'a>,
     item: Item,
-    /// The last shelf that it reaches; `None` if it goes by id.
-    last: Option<Shelf>,
+    /// The last bucket that it reaches; `None` if it goes by id.
+    last: Option<SizeBucket>,
 }
 
-impl<'a, F: FnMut(&Row) -> bool> Reader<'a, F> {
+impl<'a, F: FnMut(&HeapRow) -> bool> Reader<'a, F> {
     /// `lease` says whether it got the row.
     pub fn new(channel: &'a Channel, now: Microseconds, lease: F) -> Self {
         Self { channel, now, cursors: VecDeque::new(), lease }
     }
 
     /// Keeps the scan, if it finds a free item no further than `until`.
-    fn go_on(&mut self, mut scan: Scan<'a>, last: Option<Shelf>, until: Shelf) -> Option<Item> {
+    fn go_on(&mut self, mut scan: OrderedScan<'a>, last: Option<SizeBucket>, until: SizeBucket) -> Option<Item> {
         let item = loop {
-            let row = scan.advance().filter(|row| row.item().shelf <= until)?;
+            let row = scan.advance().filter(|row| row.item().bucket <= until)?;
             if row.is_free(self.now) {
                 break row.item();
             }
@@ -52,27 +52,27 @@ impl<'a, F: FnMut(&Row) -> bool> Reader<'a, F> {
     }
 
     /// One that stands on `id`, or just before it.
-    fn reuse(&mut self, shelf: Option<Shelf>, id: i64) -> Option<Cursor<'a>> {
-        let is_there = |it: &Cursor| it.last.map(|_| it.item.shelf) == shelf && (id - 1..=id).contains(&it.item.id);
+    fn reuse(&mut self, bucket: Option<SizeBucket>, id: i64) -> Option<Cursor<'a>> {
+        let is_there = |it: &Cursor| it.last.map(|_| it.item.bucket) == bucket && (id - 1..=id).contains(&it.item.id);
         self.cursors.remove(self.cursors.iter().position(is_there)?)
     }
 }
 
-impl<F: FnMut(&Row) -> bool> Shelves for Reader<'_, F> {
-    fn first(&mut self, (shelf, id): (Shelf, i64), last: Shelf) -> Option<Item> {
+impl<F: FnMut(&HeapRow) -> bool> Buckets for Reader<'_, F> {
+    fn first(&mut self, (bucket, id): (SizeBucket, i64), last: SizeBucket) -> Option<Item> {
         let (channel, id) = (self.channel, id.max(0));
-        let (found, searched) = match self.reuse(Some(shelf), id) {
+        let (found, searched) = match self.reuse(Some(bucket), id) {
             Some(cursor) if cursor.item.id == id => return self.keep(cursor),
             Some(Cursor { scan, last: reach, .. }) => (self.go_on(scan, reach, last), reach?),
-            None if id == 0 => (None, Shelf(shelf.0 - 1)),
+            None if id == 0 => (None, SizeBucket(bucket.0 - 1)),
             None => {
-                let scan = channel.scan(BY_SHELF, [(SHELF, Test::Is(shelf.0)), (ID, Test::AtLeast(id))]);
-                (self.go_on(scan, Some(shelf), last), shelf)
+                let scan = channel.scan(BY_BUCKET, [(BUCKET, ScanKey::Is(bucket.0)), (ID, ScanKey::AtLeast(id))]);
+                (self.go_on(scan, Some(bucket), last), bucket)
             }
         };
         found.or_else(|| {
             let from = searched.next().filter(|&from| from <= last)?;
-            let scan = channel.scan(BY_SHELF, [(SHELF, Test::AtLeast(from.0)), (SHELF, Test::AtMost(last.0))]);
+            let scan = channel.scan(BY_BUCKET, [(BUCKET, ScanKey::AtLeast(from.0)), (BUCKET, ScanKey::AtMost(last.0))]);
             self.go_on(scan, Some(last), last)
         })
     }
@@ -80,8 +80,8 @@ impl<F: FnMut(&Row) -> bool> Shelves for Reader<'_, F> {
     fn oldest(&mut self, from: i64) -> Option<Item> {
         match self.reuse(None, from) {
             Some(cursor) if cursor.item.id == from => self.keep(cursor),
-            Some(cursor) => self.go_on(cursor.scan, None, Shelf::LAST),
-            None => self.go_on(self.channel.scan(BY_ID, [(ID, Test::AtLeast(from))]), None, Shelf::LAST),
+            Some(cursor) => self.go_on(cursor.scan, None, SizeBucket::LAST),
+            None => self.go_on(self.channel.scan(BY_ID, [(ID, ScanKey::AtLeast(from))]), None, SizeBucket::LAST),
         }
     }
 
