@@ -1,4 +1,4 @@
-//! The indexes worth pricing for a scan. Their number grows linearly with its conditions.
+//! Lists the indexes that are worth pricing for a scan. Their number grows linearly with the scan's conditions.
 
 use itertools::Itertools;
 
@@ -24,7 +24,7 @@ pub fn for_scan(scan: &Scan) -> Vec<Index> {
     all.iter().map(|index| guarded(scan, index)).unique().collect()
 }
 
-/// One index that does the work of two, at the price of being wider.
+/// Returns one wider btree that does the work of both, if there is one.
 pub fn merged(a: &Index, b: &Index) -> Option<Index> {
     let (long, short) = if a.keys.len() >= b.keys.len() { (a, b) } else { (b, a) };
     let alike = (long.table, long.method, &long.predicate) == (short.table, short.method, &short.predicate);
@@ -68,7 +68,8 @@ fn singles(scan: &Scan, conditions: &[&Condition]) -> Vec<Index> {
     indexes
 }
 
-/// Equalities lead, most selective first; then comes one range, or the order asked for.
+/// Returns the keys of the btree candidates. Equalities lead, most selective first; then come the ranges, or the order
+/// that the statement asks for.
 fn btrees(conditions: &[&Condition], order: &[Key]) -> Vec<Vec<Key>> {
     let keys = |most, wanted: &dyn Fn(&Condition) -> bool| {
         let served = conditions.iter().filter(|it| wanted(it)).filter_map(|it| it.key(Method::Btree));
@@ -92,7 +93,8 @@ fn btrees(conditions: &[&Condition], order: &[Key]) -> Vec<Vec<Key>> {
     all.into_iter().map(distinct).filter(|keys| !keys.is_empty()).collect()
 }
 
-/// Space with time, or with any other scalar that has a GiST class.
+/// Returns two-column GiST keys. Each pairs a search, such as a spatial one, with a second search or with a scalar that
+/// has a GiST class, such as a time.
 fn gist_pairs(conditions: &[&Condition]) -> Vec<Vec<Key>> {
     let keys = |searches: bool| {
         let chosen = conditions.iter().filter(|it| matches!(it.test, Test::Search | Test::Nearest) == searches);
@@ -133,7 +135,7 @@ fn partial(scan: &Scan) -> Vec<Index> {
         .collect()
 }
 
-/// For each first key, the longest btree, widened so that the scan need not visit the table.
+/// Widens btrees to allow an index-only scan: the longest for each first key and predicate, and each with a single key.
 fn covering(scan: &Scan, indexes: &[Index]) -> Vec<Index> {
     let Some(columns) = &scan.columns else { return Vec::new() };
     let btrees = indexes.iter().filter(|index| index.method == Method::Btree);

@@ -1,4 +1,5 @@
-//! An index as the advisor sees it. Every name and expression is SQL that the server has quoted and qualified.
+//! Describes an index as the advisor sees it. Every name and expression is SQL that the server has quoted and
+//! qualified.
 
 use std::sync::Arc;
 
@@ -11,7 +12,8 @@ pub type TableId = u32;
 /// The indexes whose names start with this count against the budget.
 pub const NAME_PREFIX: &str = "stis_";
 
-/// A quarter of the server's default: still only kilobytes, and a short time window reads a quarter as much.
+/// A BRIN range is a quarter of the server's default. The index is still only kilobytes, and a short time window reads
+/// a quarter as much.
 pub const BRIN_RANGE_PAGES: u32 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -32,13 +34,13 @@ impl Method {
     }
 }
 
-/// A column, or an expression in parentheses.
+/// An operand is a column, or an expression in parentheses.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Operand {
     pub sql: Arc<str>,
-    /// The columns that it reads, quoted.
+    /// The operand reads these columns, whose names are quoted.
     pub columns: Arc<[Arc<str>]>,
-    /// Whether some row could make it raise an error.
+    /// Some row could make the expression raise an error.
     pub may_raise: bool,
 }
 
@@ -60,9 +62,9 @@ impl Operand {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Key {
     pub operand: Operand,
-    /// `None` for the operand's own.
+    /// `None` stands for the operand's own collation.
     pub collation: Option<Arc<str>>,
-    /// The operator class; `None` for the type's default.
+    /// `None` stands for the type's default operator class.
     pub class: Option<Arc<str>>,
     pub descending: bool,
     pub nulls_first: bool,
@@ -100,9 +102,9 @@ pub struct Index {
     pub table: TableId,
     pub method: Method,
     pub keys: Vec<Key>,
-    /// Sorted.
+    /// The included columns are sorted.
     pub include: Vec<Operand>,
-    /// Conditions that all hold for the rows in the index; sorted.
+    /// All of these conditions hold for the rows in the index. They are sorted.
     pub predicate: Vec<Operand>,
 }
 
@@ -111,7 +113,7 @@ impl Index {
         Self { table, method, keys: starting_ascending(keys), include: Vec::new(), predicate: Vec::new() }
     }
 
-    /// Also stores those of `columns` that it does not store yet.
+    /// Returns a copy that also includes those of `columns` that this index does not store yet.
     pub fn including<'a>(&self, columns: impl IntoIterator<Item = &'a Operand>) -> Self {
         let missing = columns.into_iter().filter(|column| !self.stores(column));
         Self { include: missing.cloned().chain(self.include.clone()).sorted().dedup().collect(), ..self.clone() }
@@ -124,7 +126,7 @@ impl Index {
         }
     }
 
-    /// What follows the table's name in CREATE INDEX.
+    /// Returns the text that follows the table's name in CREATE INDEX.
     pub fn definition(&self) -> String {
         let mut sql = format!("USING {} ({})", self.method.name(), self.keys.iter().map(Key::sql).join(", "));
         if !self.include.is_empty() {
@@ -140,7 +142,7 @@ impl Index {
         (!self.predicate.is_empty()).then(|| self.predicate.iter().map(|condition| &condition.sql).join(" AND "))
     }
 
-    /// Of its definition, without its table. Models store it, so it must not change between releases.
+    /// Hashes the definition, without the table. Models store the digest, so it must not change between releases.
     pub fn digest(&self) -> u32 {
         crc32fast::hash(self.definition().as_bytes())
     }
@@ -149,7 +151,7 @@ impl Index {
         self.keys.iter().map(|key| &key.operand).chain(&self.include)
     }
 
-    /// Then its table must be analysed once it is built.
+    /// An index on an expression needs an ANALYZE of its table once it is built.
     pub fn has_expression(&self) -> bool {
         self.stored().any(|operand| !operand.is_column())
     }
@@ -158,7 +160,7 @@ impl Index {
         self.stored().any(|stored| stored == operand)
     }
 
-    /// The columns whose update means a new entry in this index.
+    /// Returns the columns whose update means a new entry in this index.
     pub fn columns(&self) -> impl Iterator<Item = &Arc<str>> {
         self.stored().chain(&self.predicate).flat_map(|operand| operand.columns.iter())
     }
@@ -168,7 +170,7 @@ impl Index {
             == (other.method, &other.keys, &other.include, &other.predicate)
     }
 
-    /// Whether every scan of `other` can run on this index instead. Only a btree serves its prefixes.
+    /// Returns whether every scan of `other` can run on this index instead. Only a btree serves its prefixes.
     pub fn covers(&self, other: &Self) -> bool {
         let keys_serve = match self.method {
             Method::Btree => self.keys.starts_with(&other.keys),

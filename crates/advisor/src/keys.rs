@@ -1,4 +1,4 @@
-//! From the keys on a sample of a table's pages to the keys of the whole table.
+//! Estimates the keys of a whole table from those on a sample of its pages.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 /// A key on this many sampled pages is common enough to be counted by itself.
 const COMMON_PAGES: u32 = 10;
 
-/// One sampled key. Those of one page come together.
+/// An occurrence is one sampled key. The occurrences of one page must be consecutive.
 #[derive(Clone, Copy, Debug)]
 pub struct Occurrence {
     pub page: u32,
@@ -15,7 +15,7 @@ pub struct Occurrence {
     pub bytes: u32,
 }
 
-/// `keys` distinct keys of `bytes` each, and each in `copies` rows.
+/// A group has `keys` distinct keys. Each takes `bytes` and occurs in `copies` rows.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Group {
     pub keys: f64,
@@ -37,7 +37,7 @@ struct Seen {
     bytes: u32,
 }
 
-/// `share` is the part of the table that the sample is.
+/// Estimates the table's keys from a sample that holds the fraction `share` of the table.
 ///
 /// Copies on one page count once, or clustered keys would look rarer than they are. The number of rare keys then
 /// comes from Chao's estimator for a sample without replacement. It goes by the keys seen once and twice, so skew
@@ -65,7 +65,7 @@ pub fn groups(sample: impl Iterator<Item = Occurrence>, share: f64) -> Vec<Group
     groups
 }
 
-/// For an index that stores every copy in full, where counting them would be wasted.
+/// Puts all keys in one group. Counting copies would be wasted on an index that stores every copy in full.
 pub fn ungrouped(sample: impl Iterator<Item = Occurrence>, share: f64) -> Vec<Group> {
     let (rows, bytes) = sample.fold((0.0, 0.0), |(rows, bytes), key| (rows + 1.0, bytes + f64::from(key.bytes)));
     (rows > 0.0).then(|| Group { keys: rows / share, copies: 1.0, bytes: bytes / rows }).into_iter().collect()

@@ -1,4 +1,4 @@
-//! Chooses indexes for a workload. What it needs from the server is the `Planner` trait.
+//! Chooses indexes for a workload. The `Planner` trait states all that the search needs from the server.
 
 pub mod candidates;
 mod index;

@@ -1,4 +1,4 @@
-//! What a statement asks of one table, after views, subqueries and row policies have been flattened into it.
+//! Describes what a statement asks of one table, after views, subqueries and row policies have been flattened into it.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,15 +6,15 @@ use crate::index::{Index, Key, Method, Operand, TableId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Test {
-    /// `=` or `IS NULL`: the keys after it are still in order.
+    /// The test is `=` or `IS NULL`, so the keys after this one are still in order.
     Equal,
-    /// `IN`.
+    /// The test is `IN`.
     OneOf,
-    /// A bound, or a pattern with a fixed start.
+    /// The test is a bound, or a pattern with a fixed start.
     Range,
-    /// Overlap, containment, distance, similarity: whatever no btree serves.
+    /// No btree serves the test, as with overlap, containment, distance or similarity.
     Search,
-    /// `ORDER BY` a distance.
+    /// The statement orders by a distance.
     Nearest,
 }
 
@@ -22,15 +22,14 @@ pub enum Test {
 pub struct Condition {
     pub operand: Operand,
     pub test: Test,
-    /// Whether the other side comes from another table or an outer query.
+    /// The other side comes from another table or an outer query.
     pub joins: bool,
-    /// The share of rows that pass.
     pub selectivity: f64,
-    /// The keys that serve it, by the catalog's operator classes and support functions.
+    /// These keys serve the condition, according to the catalog's operator classes and support functions.
     pub ways: Vec<(Method, Key)>,
-    /// Whether the operand rises or falls with the rows' places in the table.
+    /// The operand correlates with the physical order of the rows.
     pub follows_storage: bool,
-    /// Whether the operand is a date or a time.
+    /// The operand is a date or a time.
     pub is_time: bool,
 }
 
@@ -40,12 +39,12 @@ impl Condition {
     }
 }
 
-/// A condition that may stand in an index's predicate, because it holds no private or passing value.
+/// A filter is a condition that may stand in an index's predicate, because it holds no private or transient value.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Filter {
     pub condition: Operand,
     pub selectivity: f64,
-    /// Whether it leaves its column one value, which is then not worth a key.
+    /// The filter leaves its column one value, so the column is not worth a key.
     pub pins: bool,
 }
 
@@ -64,31 +63,31 @@ pub struct Scan {
     pub table: TableId,
     pub pages: f64,
     pub rows: f64,
-    /// The share of rows that pass its own conditions.
+    /// This share of the rows passes the scan's own conditions.
     pub selectivity: f64,
-    /// Its columns, quoted, by where the statement has them.
+    /// Each quoted column is paired with the clause that mentions it.
     pub mentions: Vec<(Clause, std::sync::Arc<str>)>,
-    /// All of these hold.
+    /// These conditions are joined by AND.
     pub conditions: Vec<Condition>,
-    /// The arms of its ORs.
+    /// Each alternative is one arm of an OR.
     pub alternatives: Vec<Vec<Condition>>,
     pub filters: Vec<Filter>,
-    /// The order that the statement would like the rows in.
+    /// The statement would like the rows in this order.
     pub order: Vec<Key>,
-    /// The columns that it reads; `None` if no index could supply them all.
+    /// The scan reads these columns. `None` means that no index could supply them all.
     pub columns: Option<Vec<Operand>>,
-    /// Extensions, not installed, with an operator class for one of its conditions.
+    /// These extensions are not installed, but have an operator class for one of the conditions.
     #[serde(skip)]
     pub wanted_extensions: Vec<&'static str>,
 }
 
 impl Scan {
-    /// With those in the arms of an OR.
+    /// Returns the conditions, including those in the arms of an OR.
     pub fn all_conditions(&self) -> impl Iterator<Item = &Condition> {
         self.conditions.iter().chain(self.alternatives.iter().flatten())
     }
 
-    /// Whether the planner could have any use for `index` here.
+    /// Returns whether the planner could have any use for `index` in this scan.
     pub fn may_use(&self, index: &Index) -> bool {
         let tested = self.all_conditions().map(|it| &it.operand);
         let mut wanted = tested.chain(self.order.first().map(|key| &key.operand));

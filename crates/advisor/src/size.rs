@@ -1,14 +1,14 @@
-//! The pages of a freshly built index, from its keys. A key's `bytes` are those of its whole index tuple.
+//! Estimates the pages of a freshly built index from its keys. A key's `bytes` are those of its whole index tuple.
 
 use crate::index::Method;
 use crate::keys::Group;
 
 pub const PAGE_BYTES: u64 = 8192;
-/// The most that a btree accepts for one tuple.
+/// A btree accepts no tuple of more bytes than this.
 pub const LARGEST_BTREE_TUPLE: u32 = 2704;
 
 const PAGE: f64 = PAGE_BYTES as f64;
-/// A page less its header and special space.
+/// The page header and the special space hold no tuples.
 const USABLE: f64 = PAGE - 40.0;
 const LINE_POINTER: f64 = 4.0;
 const ROW_POINTER: f64 = 6.0;
@@ -17,11 +17,11 @@ const ROW_POINTER: f64 = 6.0;
 pub struct Build {
     pub method: Method,
     pub table_pages: f64,
-    /// A btree that folds equal keys into one tuple.
+    /// The index is a btree that folds equal keys into one tuple.
     pub deduplicates: bool,
-    /// A GiST index whose classes can all sort, which packs its pages.
+    /// The index is a GiST whose classes can all sort, so the build packs its pages.
     pub presorted: bool,
-    /// For any other: from 0 if its first key comes at random, to 1 if it comes in order.
+    /// For a GiST that is not presorted, this runs from 0 if the first key comes at random to 1 if it comes in order.
     pub order: f64,
     pub fill_percent: Option<u32>,
     pub range_pages: u32,
@@ -30,7 +30,7 @@ pub struct Build {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Size {
     pub pages: u32,
-    /// Levels above the leaves; for a btree only.
+    /// The height counts the levels above the leaves. It is zero for all but a btree.
     pub height: u32,
 }
 

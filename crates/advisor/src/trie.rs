@@ -1,11 +1,11 @@
-//! A set of indexes in which none is a prefix of another, after the index-set encoding of Xu, Qiao, Chen et al.,
-//! Radio Communications Technology 49(4), 2023.
+//! Keeps a set of indexes in which none is a prefix of another. It follows the index-set encoding of Xu, Qiao, Chen et
+//! al., Radio Communications Technology 49(4), 2023.
 
 use std::collections::BTreeMap;
 
 use crate::index::{Index, Key, Method, Operand, TableId};
 
-/// One trie of key sequences for each table, access method and predicate.
+/// The set has one trie of key sequences for each table, access method and predicate.
 ///
 /// Adding (a, b, c) over (a, b) extends it, adding (a, b) under (a, b, c) does nothing, and (a, b, e) is a new index.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -15,7 +15,7 @@ pub struct IndexSet {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct TrieNode {
-    /// More than one only where each includes a column that the others lack.
+    /// Several indexes end at one node only if each includes a column that the others lack.
     ending_here: Vec<Index>,
     children: BTreeMap<Key, TrieNode>,
 }
@@ -36,7 +36,7 @@ impl IndexSet {
         Some(replaced)
     }
 
-    /// Returns whether it was a member.
+    /// Returns whether `index` was a member.
     pub fn remove(&mut self, index: &Index) -> bool {
         let root = root_of(index);
         let removed = self.roots.get_mut(&root).is_some_and(|node| node.remove(index, &index.keys));
@@ -46,7 +46,7 @@ impl IndexSet {
         removed
     }
 
-    /// A member that makes `index` needless.
+    /// Returns a member that makes `index` redundant.
     pub fn covering(&self, index: &Index) -> Option<&Index> {
         let root = self.roots.get(&root_of(index))?;
         let node = index.keys.iter().try_fold(root, |node, key| node.children.get(key))?;

@@ -1,4 +1,4 @@
-//! What indexes add to writes, in the planner's cost units. The planner itself charges nothing for it.
+//! Estimates what indexes add to writes, in the planner's cost units. The planner itself charges nothing for that.
 
 use std::sync::Arc;
 
@@ -6,15 +6,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::index::{Index, Method, TableId};
 
-/// Vacuum's later removal of an entry, against its insertion.
+/// Vacuum's later removal of an entry costs this share of its insertion.
 const REMOVAL: f64 = 0.2;
-/// A row version that is not heap-only: more WAL, and only vacuum can free it.
+/// An update that is not HOT costs this much more: it writes more WAL, and only vacuum can free the old version.
 const LOST_HOT_UPDATE: f64 = 1.0;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Change {
     Insert,
-    /// Of these columns, quoted.
+    /// The update sets these columns, whose names are quoted.
     Update(Vec<Arc<str>>),
     Delete,
 }
@@ -26,7 +26,7 @@ pub struct Write {
     pub rows: f64,
 }
 
-/// The cost of entering one row of the table, which makes `entries` entries on average.
+/// Returns the cost of indexing one row of the table, which makes `entries` entries on average.
 pub fn insertion(method: Method, entries: f64) -> f64 {
     const EVERY_INDEX: f64 = 0.05;
     let per_entry = match method {
@@ -40,15 +40,15 @@ pub fn insertion(method: Method, entries: f64) -> f64 {
     EVERY_INDEX + per_entry * entries
 }
 
-/// A rough time for a concurrent build, which reads the table twice.
+/// Returns a rough time for a concurrent build, which reads the table twice.
 pub fn build_milliseconds(method: Method, entries: f64, rows: f64) -> f64 {
     20.0 + rows * (0.0004 + 0.0015 * insertion(method, entries))
 }
 
-/// An index, and the cost of entering a row in it.
+/// Pairs an index with the cost of entering one row in it.
 pub type Kept<'a> = (&'a Index, f64);
 
-/// The cost of keeping `indexes` up under `writes`, all of one table.
+/// Returns the cost of maintaining `indexes` under `writes`. All of them must belong to one table.
 pub fn total<'a>(writes: &[Write], indexes: impl Iterator<Item = Kept<'a>> + Clone) -> f64 {
     let insertion: f64 = indexes.clone().map(|(_, cost)| cost).sum();
     let per_row = |change: &Change| match change {

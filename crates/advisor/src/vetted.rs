@@ -1,6 +1,6 @@
-//! What the differential test has shown of each operator class. The list is in vetted.txt.
+//! Reads vetted.txt, which lists what the differential test has shown of each operator class.
 
-/// The better comes first.
+/// The variants are ordered from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Soundness {
     Harmless,
@@ -11,7 +11,8 @@ pub enum Soundness {
     LosesRows,
 }
 
-/// Each class as its extension, access method and name, with its soundness. The server's own extension is `core`.
+/// Returns each class's extension, access method and name, with its soundness. Built-in classes have the extension
+/// `core`.
 pub fn classes() -> impl Iterator<Item = ([&'static str; 3], Soundness)> {
     let paragraphs = include_str!("vetted.txt").split("\n\n").filter(|paragraph| !paragraph.starts_with('#'));
     paragraphs.flat_map(|paragraph| {

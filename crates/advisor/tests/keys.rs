@@ -3,7 +3,7 @@ use stis_advisor::keys::{Group, Occurrence, groups};
 const PAGES: u64 = 20_000;
 const ROWS_PER_PAGE: u64 = 100;
 
-/// Distinct keys and rows, as estimated from one page in fifty.
+/// Returns the distinct keys and the rows, as estimated from one page in fifty.
 fn estimate(key_of_row: impl Fn(u64) -> u64) -> (f64, f64) {
     let mut random = fastrand::Rng::with_seed(1);
     let pages = random.choose_multiple(0..PAGES, PAGES as usize / 50);

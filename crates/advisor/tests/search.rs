@@ -1,4 +1,4 @@
-//! The search, against a planner simple enough to be solved by trying every set.
+//! Tests the search against a planner simple enough to be solved by trying every set.
 
 mod common;
 
@@ -41,10 +41,10 @@ impl Planner for Model {
     }
 }
 
-/// For each statement, the tables whose indexes it is said to need. It proposes every candidate.
-struct Hearsay(Vec<Vec<u32>>, Option<Recipe>);
+/// This guide is told, for each statement, the tables that need an index. It proposes every candidate.
+struct ScriptedGuide(Vec<Vec<u32>>, Option<Recipe>);
 
-impl Guide for Hearsay {
+impl Guide for ScriptedGuide {
     fn knows(&self, statement: usize, _: u32) -> bool {
         statement < self.0.len()
     }
@@ -146,7 +146,7 @@ fn a_better_set_does_not_rebuild_an_incumbent_for_next_to_nothing() {
 #[test]
 fn a_guide_spares_the_planner_until_the_planner_contradicts_it() {
     let reads = [(vec![0, 1], 1.0), (vec![2], 1.0)];
-    let guided = |said| advise_beside(Strategy::Both(&Hearsay(said, None)), &[], &[10; 3], &reads, 30, usize::MAX);
+    let guided = |said| advise_beside(Strategy::Both(&ScriptedGuide(said, None)), &[], &[10; 3], &reads, 30, usize::MAX);
     let (right, wrong) = (guided(vec![vec![0, 1], vec![2]]), guided(vec![vec![0], vec![2]]));
     assert_eq!((right.choices.len(), right.planner_calls), (3, 2));
     assert_eq!(wrong.prices, right.prices);
@@ -156,7 +156,7 @@ fn a_guide_spares_the_planner_until_the_planner_contradicts_it() {
 fn a_set_that_was_tried_gives_way_only_to_a_clearly_better_one() {
     let against = |calls| {
         let reads = [(vec![0], 1.0), (vec![1], calls)];
-        let guide = Hearsay(vec![vec![0], vec![1]], Some(advise(&[10], &reads[..1], 10, usize::MAX).recipe));
+        let guide = ScriptedGuide(vec![vec![0], vec![1]], Some(advise(&[10], &reads[..1], 10, usize::MAX).recipe));
         tables(&advise_beside(Strategy::Both(&guide), &[], &[10, 10], &reads, 10, usize::MAX))
     };
     assert_eq!([against(1.05), against(2.0)], [[0], [1]]);
@@ -185,8 +185,8 @@ proptest! { #![proptest_config(seeded())]
         prop_assert_eq!(&advice, &advise(&sizes, &reads, budget, usize::MAX));
         prop_assert!(bytes(&tables(&advise(&sizes, &reads, budget, calls))) <= budget);
 
-        // It knows some of the statements, and leaves out a table of each.
-        let guide = Hearsay(reads.iter().take(calls).map(|read| read.0[read.0.len() / 2..].to_vec()).collect(), None);
+        // The guide knows some of the statements, and leaves out the first half of each one's tables.
+        let guide = ScriptedGuide(reads.iter().take(calls).map(|read| read.0[read.0.len() / 2..].to_vec()).collect(), None);
         let guided = advise_beside(Strategy::Both(&guide), &[], &sizes, &reads, budget, usize::MAX);
         let fast = guided.prices.iter().filter(|price| price.cost < SCAN_COST).count();
         prop_assert!(bytes(&tables(&guided)) <= budget && fast == served(&tables(&guided)));

@@ -17,7 +17,8 @@ fn the_papers_example() {
 
 #[test]
 fn a_prefix_must_agree_in_method_direction_class_and_predicate() {
-    let (wide, gist) = (btree(1, "abc"), |index| Index { method: Method::Gist, ..index });
+    let wide = btree(1, "abc");
+    let gist = |index| Index { method: Method::Gist, ..index };
     let changed = |place: usize, change: fn(Key) -> Key| {
         let mut keys = btree(1, "ab").keys;
         keys[place] = change(keys[place].clone());

@@ -1,4 +1,4 @@
-//! The turns that the search takes between asking and choosing.
+//! Alternates between asking the planner and choosing a set.
 
 use itertools::Itertools;
 
@@ -6,17 +6,17 @@ use super::explore::Explorer;
 use super::selection::Selection;
 use super::{CandidateId, Guide, Problem, WORTH_A_CHANGE, optimize};
 
-/// Of asking the planner about the best set so far.
+/// The planner is asked about the best set so far in at most this many rounds.
 const MOST_ROUNDS: usize = 3;
-/// Of having the planner check a set that was chosen on recalled plans.
+/// The planner checks a set that was chosen on recalled plans at most this many times.
 const MOST_CHECKS: usize = 8;
 /// Another check must promise this share of the weighted time that is left.
 const WORTH_A_CHECK: f64 = 0.005;
-/// And this share is given up, in all, so that incumbents need not be rebuilt.
+/// At most this share of the weighted time that is left is given up, in all, so that incumbents need not be rebuilt.
 const WORTH_FEWER_BUILDS: f64 = 0.02;
 
 pub fn by_search(explorer: &mut Explorer, start: &[CandidateId]) -> Vec<CandidateId> {
-    explorer.survey();
+    explorer.probe_each_statement();
     if !start.is_empty() {
         explorer.plans_under(start);
         explorer.probe_around(start);
@@ -86,7 +86,7 @@ fn mend(explorer: &mut Explorer, mut set: Vec<CandidateId>) -> Vec<CandidateId> 
     set
 }
 
-/// The incumbents with what fits beside them, unless `best` is so much faster that it is worth the churn.
+/// Returns the incumbents with what fits beside them, or `None` if `best` is so much faster that it is worth the churn.
 pub fn modest_change(
     explorer: &mut Explorer,
     incumbents: &[CandidateId],
@@ -105,9 +105,10 @@ pub fn modest_change(
         .then_some(modest)
 }
 
-/// `best`, with an incumbent back in the place of each new index on its table that is hardly better.
+/// Returns `best`, with an incumbent back in the place of each new index on its table that is hardly better.
 pub fn with_fewer_builds(explorer: &Explorer, incumbents: &[CandidateId], best: &[CandidateId]) -> Vec<CandidateId> {
-    let (problem, table) = (&explorer.problem, |id: CandidateId| explorer.problem.candidates[id].table);
+    let problem = &explorer.problem;
+    let table = |id: CandidateId| problem.candidates[id].table;
     let mut selection = Selection::of(problem, &explorer.plans, best);
     let least = selection.score.value - WORTH_FEWER_BUILDS * time_left(problem, selection.score.value);
     let newcomers = best.iter().copied().filter(|id| !incumbents.contains(id)).into_group_map_by(|&id| table(id));

@@ -14,19 +14,20 @@ use crate::index::{Index, Method};
 use crate::trie::IndexSet;
 use crate::workload::Price;
 
-/// Each rung of a ladder offers only indexes of at most this share of the largest that the last plan used.
-const RUNG: f64 = 0.6;
-const MOST_RUNGS: usize = 6;
-/// Planner calls in a round, for each statement, to try wider indexes in the place of members.
+/// Each step of `probe_smaller` offers only indexes of at most this share of the largest that the last plan picked.
+const SHRINK_FACTOR: f64 = 0.6;
+const MOST_SHRINK_STEPS: usize = 6;
+/// A round has this many planner calls for each statement to try wider indexes in the place of members.
 const REPLACING_CALLS: usize = 2;
-/// What a plan is guessed to cost on a wider index.
+/// A plan is guessed to cost this many times as much on a wider index.
 const WIDER: f64 = 1.02;
 const LEAST_NEAR_MISSES: usize = 10;
 
-/// The planner's work that one statement may take in a round, so that a few large joins do not take most of the time.
+/// One statement may take this much of the planner's work in a round, so that a few large joins do not take most of the
+/// time.
 const WORK_PER_ROUND: u64 = 30_000;
-const WORK_FOR_SURVEY: u64 = 80_000;
-/// However large the join.
+const WORK_FOR_FIRST_ROUND: u64 = 80_000;
+/// A statement is allowed this many planner calls in a round, however large its join.
 const LEAST_CALLS: usize = 5;
 /// A statement this near its best known plan is not offered more.
 const NEAR_BEST: f64 = 1.05;
@@ -34,7 +35,7 @@ const NEAR_BEST: f64 = 1.05;
 /// A plan that costs so many times what was recalled shows that the guide no longer knows the statement.
 const OUTDATED: f64 = 3.0;
 
-/// What is left for one statement in this round.
+/// An allowance is what one statement may still spend in this round.
 #[derive(Clone, Copy)]
 struct Allowance {
     calls: usize,
@@ -47,18 +48,18 @@ pub struct Explorer<'a> {
     pub planner: &'a mut dyn Planner,
     pub calls: usize,
     existing: IndexSet,
-    /// `None` for an index that was turned down.
+    /// An index that was turned down maps to `None`.
     ids: FxHashMap<Index, Option<CandidateId>>,
-    /// For each statement, its own candidates.
+    /// Each statement proposed these candidates itself.
     proposed: Vec<Vec<CandidateId>>,
     unplannable: Vec<bool>,
     allowances: Vec<Allowance>,
     learned: bool,
     guide: Option<&'a dyn Guide>,
-    /// The statements whose plans come from the guide. Only `plans_under` asks the planner about them.
+    /// A recalled statement takes its plans from the guide. Only `plans_under` asks the planner about it.
     pub is_recalled: Vec<bool>,
     first_unrecalled: CandidateId,
-    /// Of the candidates that first came from a merge.
+    /// Maps each candidate that first came from a merge to the pair that was merged.
     pub parents: FxHashMap<CandidateId, [CandidateId; 2]>,
 }
 
@@ -87,10 +88,13 @@ impl<'a> Explorer<'a> {
         self.is_recalled = self.problem.request.statements.iter().map(|it| !it.scans.is_empty()).collect();
     }
 
-    /// Of the statement's own candidates. `None` if it could not be planned.
+    /// Returns the digest of the statement's own candidates, or `None` if the statement could not be planned.
     pub fn offer(&self, statement: usize) -> Option<u32> {
+        if self.unplannable[statement] {
+            return None;
+        }
         let digests = self.proposed[statement].iter().map(|&id| self.problem.candidates[id].digest);
-        Some(digests.fold(0, u32::wrapping_add)).filter(|_| !self.unplannable[statement])
+        Some(digests.fold(0, u32::wrapping_add))
     }
 
     pub fn recalled_count(&self) -> usize {
@@ -100,9 +104,12 @@ impl<'a> Explorer<'a> {
     /// Takes in the guide's plans that the newest candidates allow.
     pub fn recall(&mut self) {
         let first = std::mem::replace(&mut self.first_unrecalled, self.problem.candidates.len());
-        let Some(guide) = self.guide.filter(|_| first < self.problem.candidates.len()) else { return };
+        let Some(guide) = self.guide else { return };
+        if first >= self.problem.candidates.len() {
+            return;
+        }
         for statement in self.is_recalled.iter().positions(|&it| it) {
-            // Only to act on a cancel: past a time limit, these plans are still the best to choose by.
+            // This call only acts on a cancel. Past a time limit, the recalled plans are still the best to choose by.
             self.planner.out_of_time();
             for plan in guide.recall(&self.problem, statement).into_iter().filter(|it| it.uses.last() >= Some(&first)) {
                 self.learned |= self.plans[statement].guess(plan);
@@ -110,7 +117,7 @@ impl<'a> Explorer<'a> {
         }
     }
 
-    /// Sorted.
+    /// Returns the guide's proposal, sorted.
     pub fn proposal_of(&mut self, guide: &dyn Guide) -> Vec<CandidateId> {
         self.admit_all();
         let (members, calls) = guide.propose(&self.problem, self.planner);
@@ -126,14 +133,16 @@ impl<'a> Explorer<'a> {
         self.proposed[statement].clone()
     }
 
-    /// Admits every statement's, and asks the planner nothing.
+    /// Admits every statement's candidates without planning anything.
     pub fn admit_all(&mut self) {
-        self.heaviest_tables_first().into_iter().for_each(|statement| drop(self.admit_for(statement)));
+        for statement in self.heaviest_tables_first() {
+            self.admit_for(statement);
+        }
     }
 
     /// Finds each statement's best plans, from the fastest to the leanest.
-    pub fn survey(&mut self) {
-        self.allowances = vec![Allowance { calls: 2 * LEAST_CALLS, work: WORK_FOR_SURVEY }; self.plans.len()];
+    pub fn probe_each_statement(&mut self) {
+        self.allowances = vec![Allowance { calls: 2 * LEAST_CALLS, work: WORK_FOR_FIRST_ROUND }; self.plans.len()];
         for number in self.heaviest_tables_first() {
             let own = self.admit_for(number);
             self.is_recalled[number] &=
@@ -151,13 +160,13 @@ impl<'a> Explorer<'a> {
                 self.ask(number, offered.clone());
             }
             for offered in [single, plain, own] {
-                self.climb_down(number, &[], offered);
+                self.probe_smaller(number, &[], offered);
             }
         }
         self.recall();
     }
 
-    /// Those that some statement could use; sorted.
+    /// Admits the incumbents that some statement could use, and returns them sorted.
     pub fn admit_incumbents(&mut self) -> Vec<CandidateId> {
         let request = self.problem.request;
         let admitted = request.incumbents.iter().filter_map(|index| {
@@ -181,11 +190,13 @@ impl<'a> Explorer<'a> {
         for (number, (base, mut others)) in bases.iter().zip(self.usable_by_each(&near_misses)).enumerate() {
             if self.has_more_to_gain(number, base) {
                 others.retain(|id| !self.proposed[number].contains(id));
-                self.climb_down(number, base, self.proposed[number].clone());
-                self.climb_down(number, base, others);
+                self.probe_smaller(number, base, self.proposed[number].clone());
+                self.probe_smaller(number, base, others);
             }
-            for used in self.ask(number, base.clone()).into_iter().flat_map(|plan| plan.uses) {
-                self.ask(number, base.iter().copied().filter(|&id| id != used).collect());
+            if let Some(plan) = self.ask(number, base.clone()) {
+                for used in plan.uses {
+                    self.ask(number, base.iter().copied().filter(|&id| id != used).collect());
+                }
             }
         }
         let merges = self.merges(chosen, &near_misses[..near_misses.len() / 4]);
@@ -224,7 +235,7 @@ impl<'a> Explorer<'a> {
         }
     }
 
-    /// The planner's own, as long as there is time.
+    /// Returns each statement's plan under `chosen`: the planner's own while there is time, and then the best known.
     pub fn plans_under(&mut self, chosen: &[CandidateId]) -> Vec<Plan> {
         let bases = self.usable_by_each(chosen);
         self.allowances = vec![Allowance { calls: 1, work: 0 }; self.plans.len()];
@@ -248,8 +259,8 @@ impl<'a> Explorer<'a> {
         }
     }
 
-    /// With a time limit, the heavy statements should have had their turn. Those of one table come together, so that
-    /// its sample is read once.
+    /// Orders the statements so that the heavy ones have had their turn when time runs out. Those of one table come
+    /// together, so that its sample is read once.
     fn heaviest_tables_first(&self) -> Vec<usize> {
         let problem = &self.problem;
         let time = |&it: &usize| problem.weights[it].value * problem.request.statements[it].price.adjusted_cost;
@@ -326,10 +337,10 @@ impl<'a> Explorer<'a> {
     }
 
     /// Offers `extra` beside `base`, then ever smaller parts of it, and prices each index that was picked by itself.
-    fn climb_down(&mut self, statement: usize, base: &[CandidateId], mut extra: Vec<CandidateId>) {
+    fn probe_smaller(&mut self, statement: usize, base: &[CandidateId], mut extra: Vec<CandidateId>) {
         let candidates = &self.problem.candidates;
         extra.retain(|&id| !base.iter().any(|&member| candidates[member].index.covers(&candidates[id].index)));
-        for _ in 0..MOST_RUNGS {
+        for _ in 0..MOST_SHRINK_STEPS {
             let Some(plan) = self.ask(statement, [base, &extra].concat()) else { return };
             let picked = plan.uses.into_iter().filter(|id| !base.contains(id)).collect_vec();
             for &id in &picked {
@@ -337,12 +348,12 @@ impl<'a> Explorer<'a> {
             }
             let bytes = |id: &CandidateId| self.problem.candidates[*id].bytes;
             let Some(largest) = picked.iter().map(bytes).max() else { return };
-            let cap = ((largest as f64 * RUNG) as u64).min(self.problem.request.budget_bytes);
+            let cap = ((largest as f64 * SHRINK_FACTOR) as u64).min(self.problem.request.budget_bytes);
             extra.retain(|id| bytes(id) <= cap);
         }
     }
 
-    /// `base` with one more index, in place of those that it covers.
+    /// Returns `base` with one more index, in place of the members that the new one covers.
     fn extended(&self, base: &[CandidateId], id: CandidateId) -> Vec<CandidateId> {
         let index = |id: CandidateId| &self.problem.candidates[id].index;
         base.iter().copied().filter(|&member| !index(id).covers(index(member))).chain([id]).collect()
@@ -363,7 +374,7 @@ impl<'a> Explorer<'a> {
         usable
     }
 
-    /// The candidates outside `chosen` that promise the most for their size.
+    /// Returns the candidates outside `chosen` that promise the most for their size.
     fn near_misses(&self, chosen: &[CandidateId]) -> Vec<CandidateId> {
         let candidates = &self.problem.candidates;
         // Size does not keep a tiny index out, so being tinier still is no promise.
@@ -387,8 +398,8 @@ impl<'a> Explorer<'a> {
         affordable.sorted_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))).map(|(id, _)| id).collect()
     }
 
-    /// Wider indexes that could each replace a member and another member or one of `others`; the greatest saving of
-    /// space first.
+    /// Returns wider indexes that could each replace a member and either another member or one of `others`. The
+    /// greatest saving of space comes first.
     fn merges(&mut self, chosen: &[CandidateId], others: &[CandidateId]) -> Vec<CandidateId> {
         let candidates = &self.problem.candidates;
         let by_table = chosen.iter().chain(others).copied().sorted_by_key(|&id| candidates[id].table);
@@ -407,10 +418,13 @@ impl<'a> Explorer<'a> {
     }
 
     pub fn admit_merged(&mut self, pair: [CandidateId; 2]) -> Option<CandidateId> {
-        let (candidates, count) = (&self.problem.candidates, self.problem.candidates.len());
+        let candidates = &self.problem.candidates;
+        let count = candidates.len();
         let both = candidates::merged(&candidates[pair[0]].index, &candidates[pair[1]].index)?;
         let id = self.admit(both, candidates[pair[0]].proposer)?;
-        self.parents.extend((id >= count).then_some((id, pair)));
+        if id >= count {
+            self.parents.insert(id, pair);
+        }
         Some(id)
     }
 }

@@ -1,4 +1,4 @@
-//! The choice of indexes under a budget.
+//! Chooses indexes under a budget.
 //!
 //! Planner calls are the scarce thing, so the search keeps every plan that it has seen (`plans`). The cheapest known
 //! plan that a set of indexes allows stands in for the planner's answer, which lets it try many sets at no charge
@@ -19,7 +19,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::index::Index;
-use crate::workload::{CostCalibration, Price, Statement};
+use crate::workload::{Price, Statement};
 use explore::Explorer;
 pub use problem::{CLEAR_SLOWDOWN, Candidate, Problem};
 pub use recipe::Recipe;
@@ -27,33 +27,36 @@ pub use selection::Score;
 use selection::Selection;
 pub use training_set::{TrainingSet, WhatIfSample, training_set};
 
-/// The share of the workload's time that a change must save before incumbents in use are given up for it.
+/// A change must save this share of the workload's time before incumbents in use are given up for it.
 pub const WORTH_A_CHANGE: f64 = 0.1;
 
 /// Numbers the indexes that `Planner::admit` accepted, in order.
 pub type CandidateId = usize;
 
-/// What the search needs from the server.
+/// The search reaches the server only through this trait.
 pub trait Planner {
-    /// Makes an index that a statement proposed available to `plan`. `None` if it cannot or must not be built.
+    /// Makes an index that a statement proposed available to `plan`. Returns `None` if the index cannot or must not be
+    /// built.
     fn admit(&mut self, index: &Index, proposer: usize) -> Option<Measurement>;
 
-    /// Plans a statement as if these indexes existed, beside the real ones. `None` if it can no longer be planned.
+    /// Plans a statement as if these indexes existed beside the real ones. Returns `None` if the statement can no
+    /// longer be planned.
     fn plan(&mut self, statement: usize, offered: &[CandidateId]) -> Option<Answer>;
 
-    /// Called often, so it is also the place to act on a cancel.
+    /// The search calls this often, so it is also the place to act on a cancel.
     fn out_of_time(&mut self) -> bool;
 }
 
-/// A trained model, set up for the request's statements.
+/// A guide is a trained model that has been bound to the request's statements.
 pub trait Guide {
-    /// Whether it was trained on such a statement, with the same `offer`: the digest of its admitted candidates.
+    /// Returns whether the model was trained on such a statement with the same `offer`, which is the digest of the
+    /// statement's admitted candidates.
     fn knows(&self, statement: usize, offer: u32) -> bool;
 
-    /// The plans that a known statement had in training, of those that the problem's candidates allow.
+    /// Returns the plans that a known statement had in training, as far as the problem's candidates allow them.
     fn recall(&self, problem: &Problem, statement: usize) -> Vec<Plan>;
 
-    /// The last set that was really built and timed, and had a slower plan.
+    /// Returns the last set that was really built and timed, and that made some plan slower.
     fn tried(&self) -> Option<&Recipe>;
 
     /// Chooses among the problem's candidates. Also returns the planner calls that it made, which as a rule are none.
@@ -63,9 +66,9 @@ pub trait Guide {
 #[derive(Clone, Copy)]
 pub enum Strategy<'a> {
     Search,
-    /// The planner only checks the proposal, and strikes out what it would not use.
+    /// The planner only checks the proposal, and the indexes that it would not use are dropped.
     Proposal(&'a dyn Guide),
-    /// The search from the proposal, on the plans that the guide recalls. The planner checks the result.
+    /// The search starts from the proposal and uses the plans that the guide recalls. The planner checks the result.
     Both(&'a dyn Guide),
 }
 
@@ -73,29 +76,29 @@ pub enum Strategy<'a> {
 pub struct Measurement {
     pub bytes: u64,
     pub table_bytes: u64,
-    /// Entries for each row of the table: below one with a predicate, often above one for GIN.
+    /// The ratio is below one with a predicate, and often above one for GIN.
     pub entries_per_row: f64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     pub price: Price,
-    /// Of those offered; sorted.
+    /// The plan uses these of the offered candidates. They are sorted.
     pub uses: Vec<CandidateId>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Answer {
     pub plan: Plan,
-    /// What the planning took, in units of about a microsecond. It is counted, not timed, so that the same input gives
-    /// the same advice.
+    /// The planning took this much work, in units of about a microsecond. Work is counted, not timed, so that the same
+    /// input gives the same advice.
     pub work: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Existing {
     pub index: Index,
-    /// Whether it came from earlier advice.
+    /// The index came from earlier advice.
     pub advised: bool,
 }
 
@@ -103,7 +106,7 @@ pub struct Existing {
 pub struct Request<'a> {
     pub statements: &'a [Statement],
     pub existing: &'a [Existing],
-    /// Built, but hidden from the planner, so that they compete for the budget as candidates.
+    /// These indexes are built but hidden from the planner, so that they compete for the budget as candidates.
     pub incumbents: &'a [Index],
     pub budget_bytes: u64,
 }
@@ -113,12 +116,12 @@ pub struct Choice {
     pub id: CandidateId,
     pub index: Index,
     pub bytes: u64,
-    /// Its part of the time that the set saves, as a share of the workload's time. A statement's saving is split
-    /// evenly among the new indexes that it uses.
+    /// The index saves this share of the workload's time. A statement's saving is split evenly among the new indexes
+    /// that it uses.
     pub time_saved: f64,
-    /// What it adds to writes, as a share of the workload's time.
+    /// The index adds this share of the workload's time to writes.
     pub upkeep: f64,
-    /// The greatest saving first.
+    /// The statement with the greatest saving comes first.
     pub helps: Vec<Help>,
 }
 
@@ -131,20 +134,20 @@ pub struct Help {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Advice {
-    /// The greatest saving first.
+    /// The index with the greatest saving comes first.
     pub choices: Vec<Choice>,
     pub recipe: Recipe,
-    /// Each statement's price with all of them built.
+    /// Each statement has this price once all the choices are built.
     pub prices: Vec<Price>,
-    /// For each statement, the adjusted cost of its best known plan, whatever that would take of the budget.
+    /// Each statement's best known plan has this adjusted cost, however much of the budget that plan would take.
     pub least_adjusted_costs: Vec<f64>,
-    /// The size of the smallest index that was worth building but did not fit.
+    /// The smallest index that was worth building but did not fit has this many bytes.
     pub smallest_left_out: Option<u64>,
-    /// Whether incumbents that would be used were given up for a better set.
+    /// Incumbents that would be used were given up for a better set.
     pub displaces: bool,
-    /// What the search minimises, as a share of what it was.
+    /// This share of the weighted time, which the search minimises, is left.
     pub weighted_time_left: f64,
-    /// For each statement, whether a guide knew it and was not contradicted.
+    /// A statement is known if a guide recalled its plans and the planner did not contradict them.
     pub is_known: Vec<bool>,
     pub planner_calls: usize,
     pub timed_out: bool,
@@ -154,8 +157,8 @@ pub fn search(request: Request, strategy: Strategy, planner: &mut dyn Planner) -
     advise(&mut Explorer::new(request, planner), strategy)
 }
 
-/// Also the bytes and the share of time saved, less upkeep, of good sets from nothing to well past the budget. They
-/// come from the plans that the search has seen, and cost no planner call.
+/// Searches, and also returns the bytes and the share of time saved, less upkeep, of good sets from nothing to well
+/// past the budget. Those points come from the plans that the search has seen, and cost no planner call.
 pub fn search_with_gains(request: Request, strategy: Strategy, planner: &mut dyn Planner) -> (Advice, Vec<(u64, f64)>) {
     let mut explorer = Explorer::new(request, planner);
     let advice = advise(&mut explorer, strategy);
@@ -207,14 +210,14 @@ fn advise<'a>(explorer: &mut Explorer<'a>, strategy: Strategy<'a>) -> Advice {
 
 fn describe(request: Request, explorer: &Explorer, chosen: &[CandidateId], plans: &[Plan]) -> Vec<Choice> {
     let problem = &explorer.problem;
-    let clock: CostCalibration = problem.clock;
+    let calibration = problem.calibration;
     let statements = request.statements;
     let total = problem.milliseconds();
     let saved = |help: &Help| statements[help.statement].calls * (help.ms_before - help.ms_after);
     let help = |statement: usize| Help {
         statement,
-        ms_before: clock.predict(&statements[statement], statements[statement].price),
-        ms_after: clock.predict(&statements[statement], plans[statement].price),
+        ms_before: calibration.predict(&statements[statement], statements[statement].price),
+        ms_after: calibration.predict(&statements[statement], plans[statement].price),
     };
     let mut users = (0..plans.len()).flat_map(|it| plans[it].uses.iter().map(move |&id| (id, it))).into_group_map();
     let by_table = chosen.iter().copied().into_group_map_by(|&id| problem.candidates[id].table);

@@ -1,4 +1,5 @@
-//! The best set that the known plans allow: greedy by value per byte, then shaken up and refilled.
+//! Finds the best set that the known plans allow. It chooses greedily by value per byte, then perturbs and refills the
+//! set.
 
 use std::collections::BinaryHeap;
 
@@ -10,9 +11,9 @@ use super::plans::KnownPlans;
 use super::problem::Problem;
 use super::selection::{Score, Selection};
 
-const SHAKES: usize = 24;
+const PERTURBATIONS: usize = 24;
 
-/// Indexes that are added in one step, because a plan needs them all.
+/// The indexes of a bundle are added in one step, because a plan needs them all.
 pub type Bundle = Vec<CandidateId>;
 
 pub fn best_set(
@@ -29,10 +30,10 @@ pub fn best_set(
 
     let mut random = fastrand::Rng::with_seed(selection.members().len() as u64);
     let mut wanted = left_out(&mut selection);
-    for shake in (0..SHAKES).take_while(|_| !out_of_time()) {
+    for round in (0..PERTURBATIONS).take_while(|_| !out_of_time()) {
         let (before, mark, members) = (selection.score, selection.mark(), selection.members());
         // Greedy choice misses a large index that is worth several small ones, and the other way round.
-        let barred = if let Some(bundle) = wanted.pop_if(|_| shake % 4 != 3) {
+        let excluded = if let Some(bundle) = wanted.pop_if(|_| round % 4 != 3) {
             selection.add(&bundle);
             shrink(&mut selection, &bundle);
             Vec::new()
@@ -42,7 +43,7 @@ pub fn best_set(
             removed.iter().for_each(|&id| selection.remove(id));
             removed
         };
-        improve(&mut selection, &barred);
+        improve(&mut selection, &excluded);
         if selection.overspent() || selection.score.value <= before.value * (1.0 + 1e-12) {
             selection.roll_back(mark);
         } else {
@@ -52,7 +53,7 @@ pub fn best_set(
     selection.members()
 }
 
-/// As `grown`, and without the members that do not pay.
+/// Works like `grown`, and also drops the members that do not pay.
 pub fn mended<'a>(problem: &'a Problem, plans: &'a [KnownPlans], start: &[CandidateId]) -> Selection<'a> {
     let mut selection = Selection::of(problem, plans, start);
     shrink(&mut selection, &[]);
@@ -60,7 +61,8 @@ pub fn mended<'a>(problem: &'a Problem, plans: &'a [KnownPlans], start: &[Candid
     selection
 }
 
-/// `start` with whatever pays and fits beside it. A member goes only if it is left unused or the budget is too small.
+/// Returns `start` with whatever pays and fits beside it. A member goes only if it is left unused or the budget is too
+/// small.
 pub fn grown(problem: &Problem, plans: &[KnownPlans], start: &[CandidateId]) -> Vec<CandidateId> {
     let mut selection = Selection::of(problem, plans, start);
     shrink(&mut selection, &[]);
@@ -72,7 +74,7 @@ pub fn smallest_left_out(mut selection: Selection) -> Option<u64> {
     gains(&mut selection).iter().filter(|(_, gain)| gain.pays()).map(|(_, gain)| gain.bytes.max(0) as u64).min()
 }
 
-/// What each bundle would add to the selection, whether or not it fits.
+/// Returns what each bundle would add to the selection, whether or not the bundle fits.
 fn gains(selection: &mut Selection) -> Vec<(Bundle, Score)> {
     let priced = bundles(selection).into_iter().map(|bundle| (selection.trial(|it| it.add(&bundle)), bundle));
     priced.map(|(gain, bundle)| (bundle, gain)).collect()
@@ -110,8 +112,8 @@ fn bundles(selection: &Selection) -> Vec<Bundle> {
     bundles
 }
 
-/// The bundles that pay and would fit the budget alone: by turns the best for their size and the best outright, from
-/// the end. Of those that share their largest index, only the first is kept.
+/// Returns the bundles that pay and would fit the budget alone. Read from the end, they are by turns the best for their
+/// size and the best outright. Each ranking keeps only the first of the bundles that share their largest index.
 fn left_out(selection: &mut Selection) -> Vec<Bundle> {
     let problem = selection.problem;
     let mut paying = gains(selection);
@@ -121,16 +123,16 @@ fn left_out(selection: &mut Selection) -> Vec<Bundle> {
         sorted.unique_by(|bundle| bundle.iter().copied().max_by_key(|&id| problem.candidates[id].bytes))
     };
     let mut wanted =
-        ranked(Score::density).interleave(ranked(|gain| gain.value)).unique().take(SHAKES).cloned().collect_vec();
+        ranked(Score::density).interleave(ranked(|gain| gain.value)).unique().take(PERTURBATIONS).cloned().collect_vec();
     wanted.reverse();
     wanted
 }
 
-fn improve(selection: &mut Selection, barred: &[CandidateId]) {
+fn improve(selection: &mut Selection, excluded: &[CandidateId]) {
     // A second pass spends what the pruning freed, and tries the bundles that the first made smaller.
     for _ in 0..2 {
         prune(selection);
-        if !fill(selection, barred) {
+        if !fill(selection, excluded) {
             return;
         }
     }
@@ -138,7 +140,7 @@ fn improve(selection: &mut Selection, barred: &[CandidateId]) {
 }
 
 /// Returns whether anything was added. Gains mostly shrink as the set grows, so only the leader is priced again.
-fn fill(selection: &mut Selection, barred: &[CandidateId]) -> bool {
+fn fill(selection: &mut Selection, excluded: &[CandidateId]) -> bool {
     // The bits of positive floats order as the floats do.
     let rank = |selection: &mut Selection, bundle: &[CandidateId]| {
         let mut fits = false;
@@ -148,7 +150,7 @@ fn fill(selection: &mut Selection, barred: &[CandidateId]) -> bool {
         });
         (fits && gain.pays()).then(|| gain.density().to_bits())
     };
-    let allowed = bundles(selection).into_iter().filter(|bundle| !bundle.iter().any(|id| barred.contains(id)));
+    let allowed = bundles(selection).into_iter().filter(|bundle| !bundle.iter().any(|id| excluded.contains(id)));
     let mut queue: BinaryHeap<_> = allowed.filter_map(|bundle| Some((rank(selection, &bundle)?, bundle))).collect();
     let mut added = false;
     while let Some((_, bundle)) = queue.pop() {

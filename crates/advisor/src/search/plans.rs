@@ -1,4 +1,4 @@
-//! Every plan that the planner has given for a statement.
+//! Keeps every plan that the planner has given for a statement.
 
 use rustc_hash::FxHashSet;
 
@@ -6,11 +6,11 @@ use super::{CandidateId, Plan};
 use crate::workload::Price;
 
 pub struct KnownPlans {
-    /// Cheapest first. The last uses no candidate, so every set allows at least that one.
+    /// The cheapest plan comes first. The last uses no candidate, so every set allows at least that one.
     pub by_cost: Vec<Plan>,
-    /// What was offered, and the plan that came back.
+    /// Each answer pairs the offered candidates with the plan that came back.
     pub answers: Vec<(Vec<CandidateId>, Plan)>,
-    /// The `uses` of those in `by_cost` that the planner has not confirmed.
+    /// Holds the `uses` of the plans in `by_cost` that the planner has not confirmed.
     guessed: FxHashSet<Vec<CandidateId>>,
 }
 
@@ -20,14 +20,17 @@ impl KnownPlans {
         Self { by_cost: vec![plan.clone()], answers: vec![(Vec::new(), plan)], guessed: FxHashSet::default() }
     }
 
-    /// Taking away indexes that a plan does not use leaves it the best. `offered` is sorted.
+    /// Returns the planner's answer for the sorted `offered`, if an earlier answer implies it. A plan stays the best
+    /// when indexes that it does not use are taken away.
     pub fn recall(&self, offered: &[CandidateId]) -> Option<&Plan> {
         let applies = |(then, plan): &&(Vec<_>, Plan)| is_subset(&plan.uses, offered) && is_subset(offered, then);
-        let is_open = self.guessed.contains(&self.best_within(offered).uses);
-        self.answers.iter().rev().find(applies).filter(|_| !is_open).map(|answer| &answer.1)
+        if self.guessed.contains(&self.best_within(offered).uses) {
+            return None;
+        }
+        self.answers.iter().rev().find(applies).map(|answer| &answer.1)
     }
 
-    /// The cheapest known plan that the sorted `offered` allows.
+    /// Returns the cheapest known plan that the sorted `offered` allows.
     pub fn best_within(&self, offered: &[CandidateId]) -> &Plan {
         self.by_cost.iter().find(|plan| is_subset(&plan.uses, offered)).unwrap_or(self.present())
     }
@@ -51,7 +54,9 @@ impl KnownPlans {
     /// Keeps a plan that the planner has not given, until an answer refutes it. Returns whether it was new.
     pub fn guess(&mut self, plan: Plan) -> bool {
         let new = self.insert(plan.clone());
-        self.guessed.extend(new.then_some(plan.uses));
+        if new {
+            self.guessed.insert(plan.uses);
+        }
         new
     }
 

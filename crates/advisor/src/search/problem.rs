@@ -1,4 +1,4 @@
-//! What is at stake: the weight of each statement, and what each candidate costs in space and writes.
+//! Weighs each statement, and records what each candidate costs in space and writes.
 
 use std::collections::BTreeMap;
 
@@ -13,43 +13,44 @@ use crate::workload::{CostCalibration, OVERHEAD_COST, Statement};
 /// A statement counts for its time and, so that the heaviest do not starve the rest, for as much again as a typical
 /// statement. That bonus is at most this many times its own time.
 const MOST_BONUS: f64 = 30.0;
-/// An index must repay a minimum benefit in speed-ups, summed over statements as logarithms: 0.1 is one statement made a tenth
-/// faster. One as large as its table owes `MIN_BENEFIT_PER_TABLE` more.
-const LEAST_MIN_BENEFIT: f64 = 0.15;
+/// An index must bring a minimum benefit in speed-ups, summed over statements as logarithms: 0.1 is one statement made
+/// a tenth faster. An index as large as its table must bring `MIN_BENEFIT_PER_TABLE` more.
+const BASE_MIN_BENEFIT: f64 = 0.15;
 const MIN_BENEFIT_PER_TABLE: f64 = 0.5;
-/// Beside earlier advice the minimum benefit is higher, so that estimates near the line do not bring new advice on every call.
+/// Beside earlier advice the minimum benefit is this many times higher, so that estimates near the threshold do not
+/// bring new advice on every call.
 const MIN_BENEFIT_BESIDE_ADVICE: f64 = 2.0;
 
-/// A saving of a page or so earns no minimum benefit, however many statements have it.
+/// A saving of a page or so does not count toward the minimum benefit, however many statements have it.
 const NEGLIGIBLE_COST: f64 = 6.0;
 /// Time lost by a statement counts for more than time gained.
 const SLOWDOWN_WEIGHT: f64 = 2.0;
-/// And for far more where it has been timed, past what may be noise.
+/// Lost time counts for far more where the statement has been timed and the slowdown is past what may be noise.
 const TIMED_SLOWDOWN_WEIGHT: f64 = 30.0;
 pub const CLEAR_SLOWDOWN: f64 = 1.2;
 
 pub struct Problem<'a> {
     pub request: Request<'a>,
-    pub clock: CostCalibration,
+    pub calibration: CostCalibration,
     pub weights: Vec<Weight>,
     pub candidates: Vec<Candidate>,
     pub tables: Vec<TableCosts<'a>>,
     table_numbers: FxHashMap<TableId, usize>,
 }
 
-/// What one unit of a statement's adjusted cost is worth.
+/// A weight says what one unit of a statement's adjusted cost is worth.
 #[derive(Clone, Copy)]
 pub struct Weight {
     pub milliseconds: f64,
-    /// With the bonus.
+    /// The value is the time plus the bonus; see `MOST_BONUS`.
     pub value: f64,
 }
 
 pub struct Candidate {
     pub index: Index,
-    /// Of `index`.
+    /// Caches `index.digest()`.
     pub digest: u32,
-    /// Into `Problem::tables`.
+    /// The table is given by its position in `Problem::tables`.
     pub table: usize,
     pub bytes: u64,
     pub min_benefit: f64,
@@ -60,7 +61,7 @@ pub struct Candidate {
 
 #[derive(Default)]
 pub struct TableCosts<'a> {
-    /// The statements that scan it.
+    /// These statements scan the table.
     pub readers: Vec<usize>,
     candidates: Vec<CandidateId>,
     writes: Vec<Write>,
@@ -88,11 +89,11 @@ impl<'a> Problem<'a> {
             table.existing.push((&existing.index, upkeep::insertion(existing.index.method, 1.0)));
             table.advised_before |= existing.advised;
         }
-        let clock = CostCalibration::calibrated_on(request.statements.iter());
+        let calibration = CostCalibration::calibrated_on(request.statements.iter());
         Self {
             request,
-            clock,
-            weights: weigh(request.statements, clock),
+            calibration,
+            weights: weigh(request.statements, calibration),
             candidates: Vec::new(),
             table_numbers: tables.keys().copied().zip(0..).collect(),
             tables: tables.into_values().collect(),
@@ -101,7 +102,7 @@ impl<'a> Problem<'a> {
 
     pub fn add(&mut self, index: Index, proposer: usize, measured: Measurement) -> CandidateId {
         let table = self.table_numbers[&index.table];
-        let min_benefit = LEAST_MIN_BENEFIT
+        let min_benefit = BASE_MIN_BENEFIT
             + MIN_BENEFIT_PER_TABLE * (measured.bytes as f64 / measured.table_bytes.max(1) as f64).min(2.0);
         let min_benefit = if self.request.incumbents.contains(&index) { 0.0 } else { min_benefit };
         self.tables[table].candidates.push(self.candidates.len());
@@ -122,27 +123,27 @@ impl<'a> Problem<'a> {
         self.candidates.len() - 1
     }
 
-    /// What it is worth that a statement goes from one adjusted cost to another.
+    /// Scores a statement's move from the first adjusted cost to the second.
     pub fn change_of_plan(&self, statement: usize, adjusted_costs: [f64; 2]) -> Score {
-        let (Statement { price, share, is_timed, .. }, weight) =
-            (&self.request.statements[statement], self.weights[statement]);
+        let Statement { price, share, is_timed, .. } = &self.request.statements[statement];
+        let weight = self.weights[statement];
         let past = |adjusted_cost: f64, ratio: f64| (adjusted_cost - ratio * price.adjusted_cost).max(0.0);
         let [before, after] =
             adjusted_costs.map(|adjusted_cost| adjusted_cost + (SLOWDOWN_WEIGHT - 1.0) * past(adjusted_cost, 1.0));
         let clearly_lost = past(adjusted_costs[1], CLEAR_SLOWDOWN) - past(adjusted_costs[0], CLEAR_SLOWDOWN);
         let penalty = if *is_timed { TIMED_SLOWDOWN_WEIGHT * clearly_lost } else { 0.0 };
-        let felt = |adjusted_cost: f64| {
+        let effective_cost = |adjusted_cost: f64| {
             OVERHEAD_COST + adjusted_cost.max((adjusted_cost + NEGLIGIBLE_COST).min(price.adjusted_cost))
         };
         Score {
             value: weight.value * (before - after - penalty),
             milliseconds: weight.milliseconds * (before - after),
-            surplus: share * (felt(before) / felt(after)).ln(),
+            surplus: share * (effective_cost(before) / effective_cost(after)).ln(),
             ..Score::default()
         }
     }
 
-    /// The workload's weighted time without new indexes.
+    /// Returns the workload's weighted time without new indexes.
     pub fn whole_value(&self) -> f64 {
         self.weights.iter().zip(self.request.statements).map(|(weight, it)| weight.value * it.price.adjusted_cost).sum()
     }
@@ -155,30 +156,30 @@ impl<'a> Problem<'a> {
         self.table_numbers.get(&table).map_or(&[], |&number| &self.tables[number].readers)
     }
 
-    /// The milliseconds that the workload spends on a table's indexes, with `added` beside those that exist.
+    /// Returns the milliseconds that the workload spends on a table's indexes, with `added` beside those that exist.
     pub fn upkeep(&self, table: usize, added: &[CandidateId]) -> f64 {
         let table = &self.tables[table];
         if table.writes.is_empty() {
             return 0.0;
         }
         let added = added.iter().map(|&id| (&self.candidates[id].index, self.candidates[id].insertion));
-        upkeep::total(&table.writes, table.existing.iter().copied().chain(added)) * self.clock.ms_per_cost
+        upkeep::total(&table.writes, table.existing.iter().copied().chain(added)) * self.calibration.ms_per_cost
     }
 
-    /// Of the whole workload, without new indexes.
+    /// Returns the time of the whole workload without new indexes.
     pub fn milliseconds(&self) -> f64 {
-        self.request.statements.iter().map(|it| it.calls * self.clock.predict(it, it.price)).sum::<f64>().max(1e-9)
+        self.request.statements.iter().map(|it| it.calls * self.calibration.predict(it, it.price)).sum::<f64>().max(1e-9)
     }
 }
 
-pub(super) fn weigh(statements: &[Statement], clock: CostCalibration) -> Vec<Weight> {
-    let whole_time = |it: &Statement| it.calls / it.share * clock.rate(it) * it.price.adjusted_cost;
+pub(super) fn weigh(statements: &[Statement], calibration: CostCalibration) -> Vec<Weight> {
+    let whole_time = |it: &Statement| it.calls / it.share * calibration.rate(it) * it.price.adjusted_cost;
     let times =
         statements.iter().filter(|it| !it.scans.is_empty()).map(whole_time).sorted_by(f64::total_cmp).collect_vec();
     let cap = times.get(times.len() * 3 / 4).copied().unwrap_or(0.0);
     let typical = times.iter().map(|time| time.min(cap)).sum::<f64>() / times.len().max(1) as f64;
     let weight = |statement: &Statement| {
-        let milliseconds = statement.calls * clock.rate(statement);
+        let milliseconds = statement.calls * calibration.rate(statement);
         let bonus = statement.share * typical.min(MOST_BONUS * whole_time(statement));
         Weight { milliseconds, value: milliseconds + bonus / (statement.price.adjusted_cost + OVERHEAD_COST) }
     };

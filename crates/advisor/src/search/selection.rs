@@ -1,18 +1,18 @@
-//! A set of candidates, priced from known plans and changed step by step.
+//! Prices a set of candidates from known plans, and changes it step by step.
 
 use super::CandidateId;
 use super::plans::KnownPlans;
 use super::problem::Problem;
 
-/// A set's merits against building nothing.
+/// A score compares a set with building nothing.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Score {
-    /// Weighted time saved, less upkeep: what the search maximises.
+    /// The search maximises this value, which is the weighted time saved less upkeep.
     pub value: f64,
-    /// Plain time saved.
+    /// This much time is saved, without weights.
     pub milliseconds: f64,
     pub upkeep: f64,
-    /// Speed-ups, less minimum benefit.
+    /// The surplus is the sum of the logarithms of the speed-ups, less the members' minimum benefits.
     pub surplus: f64,
     pub bytes: i64,
 }
@@ -31,7 +31,8 @@ impl Score {
         self
     }
 
-    /// Of a difference: whether the change is a gain that repays its minimum benefit and, without any bonus, its upkeep.
+    /// Given a difference of scores, returns whether the change is a gain that exceeds its minimum benefit and, without
+    /// any bonus, repays its upkeep.
     pub fn pays(self) -> bool {
         self.value > 0.0 && self.surplus > 0.0 && self.upkeep <= self.milliseconds.max(0.0)
     }
@@ -50,7 +51,7 @@ enum Edit {
 struct Appearance {
     statement: u32,
     place: u32,
-    /// The plan's largest other index. It is seldom a member, which spares a look at the rest.
+    /// The partner is the plan's largest other index. It is seldom a member, which spares a look at the rest.
     partner: u32,
 }
 
@@ -65,11 +66,11 @@ pub struct Selection<'a> {
     pub problem: &'a Problem<'a>,
     pub plans: &'a [KnownPlans],
     pub score: Score,
-    /// For each statement, the place in `by_cost` of the plan that it gets.
+    /// Each statement gets the plan at this position in its `by_cost`.
     pub current: Vec<usize>,
     is_member: Vec<bool>,
     by_table: Vec<Vec<CandidateId>>,
-    /// For each candidate, the plans that use it.
+    /// Lists, for each candidate, the plans that use it.
     appearances: Vec<Vec<Appearance>>,
     user_counts: Vec<u32>,
     maybe_unused: Vec<CandidateId>,
@@ -159,7 +160,7 @@ impl<'a> Selection<'a> {
         self.score = mark.score;
     }
 
-    /// What a change would do to the score.
+    /// Returns what a change would do to the score, and rolls the change back.
     pub fn trial(&mut self, change: impl FnOnce(&mut Self)) -> Score {
         let mark = self.mark();
         change(self);
@@ -168,7 +169,7 @@ impl<'a> Selection<'a> {
         difference
     }
 
-    /// What a member adds to the rest.
+    /// Returns what a member adds to the score of the rest.
     pub fn contribution(&mut self, id: CandidateId) -> Score {
         Score::default().since(self.trial(|selection| selection.remove(id)))
     }
