@@ -1,12 +1,12 @@
-//! Byte strings of any length, as chains of equal chunks. The caller holds the store's lock.
+//! Stores byte strings of any length as chains of equal chunks. The caller holds the store's lock.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// A link to the next chunk, then the payload.
+/// A chunk's first word links to the next chunk, and the rest is payload.
 pub const CHUNK_WORDS: usize = 32;
 const PAYLOAD_BYTES: usize = (CHUNK_WORDS - 1) * 8;
 
-/// The first chunk in the high half and the length in the low half; zero for none.
+/// A handle has the first chunk in its high half and the length in its low half. Zero stands for no string.
 pub type Handle = u64;
 
 #[derive(Clone, Copy)]
@@ -15,7 +15,7 @@ pub struct Arena<'a> {
     pub in_use: &'a AtomicU64,
     /// Chunks from this one on were never used, so their memory is not yet resident.
     pub untouched: &'a AtomicU64,
-    /// Meaningful while fewer chunks are in use than were touched.
+    /// The head of the free list is valid only while fewer chunks are in use than were touched.
     pub first_free: &'a AtomicU64,
 }
 
@@ -47,7 +47,7 @@ impl Arena<'_> {
         Some(next << 32 | bytes.len() as u64)
     }
 
-    /// Appends to `bytes`, which does not grow if it has `room_to_read`.
+    /// Appends the string to `bytes`, which does not reallocate if it has the capacity that `room_to_read` gives.
     pub fn read(&self, handle: Handle, bytes: &mut Vec<u8>) {
         let end = bytes.len() + length(handle);
         for chunk in self.chain(handle) {

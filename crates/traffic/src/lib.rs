@@ -1,4 +1,5 @@
-//! Captured traffic: a fixed-size store that lives in shared memory, and the file that carries it over a restart.
+//! Keeps captured statements in a fixed-size store in shared memory, and defines the file that carries them over a
+//! restart.
 
 mod arena;
 mod record;

@@ -1,4 +1,4 @@
-//! A fixed-size table of statements over a slice of atomic words, all zero when empty.
+//! Lays a fixed-size table of statements over a slice of atomic words, which are all zero when the table is empty.
 //!
 //! Counting a known statement takes no lock: it adds to the slot's `PENDING` words. Everything else is guarded by one
 //! lock, which a user's statement only ever tries; when it is taken, the sample is dropped and counted. A statement
@@ -17,14 +17,14 @@ use crate::record::{Entry, Identity, Microseconds, Sample, Usage};
 const WAYS: usize = 8;
 const SAMPLES_KEPT: usize = 4;
 const SAMPLE_INTERVAL: Microseconds = 10_000_000;
-/// 2 kB a statement.
+/// The arena has 2 kB for each statement.
 const CHUNKS_PER_SLOT: usize = 8;
 /// Bounds the work that one statement does to make room.
 const MOST_EVICTIONS: usize = 256;
-/// A single call fades below this in ten half-lives.
+/// A single call decays below this in ten half-lives.
 const FORGOTTEN_CALLS: f64 = 0.001;
 
-// The words of the header.
+// These constants are the offsets of the header's words.
 const LOCK: usize = 0;
 const CHUNKS_IN_USE: usize = 1;
 const UNTOUCHED_CHUNK: usize = 2;
@@ -34,18 +34,18 @@ const DROPPED: usize = 5;
 const EVICTED: usize = 6;
 const HEADER_WORDS: usize = 8;
 
-// The words of a slot.
-/// A `Usage` since `FOLDED_AT`, as integers that count `PENDING_UNITS`.
+// These constants are the offsets of a slot's words.
+/// Five words hold the `Usage` since `FOLDED_AT`, as integers that count `PENDING_UNITS`.
 const PENDING: usize = 0;
 const NEXT_SAMPLE_AT: usize = 5;
 const FOLDED_AT: usize = 6;
 const QUERY_ID: usize = 7;
 const FINGERPRINT: usize = 8;
 const DATABASE_AND_ROLE: usize = 9;
-/// Two of `Usage` up to `FOLDED_AT`, as the bits of floats.
+/// `TOTAL` and `RECENT` each hold a `Usage` up to `FOLDED_AT`, as the bits of floats.
 const TOTAL: usize = 10;
 const RECENT: usize = 15;
-/// Arena handles, newest first.
+/// The samples are arena handles, newest first.
 const SAMPLES: usize = 20;
 const SLOT_WORDS: usize = SAMPLES + SAMPLES_KEPT;
 
@@ -62,26 +62,26 @@ pub struct Store<'a> {
     arena: Arena<'a>,
 }
 
-/// Where a running statement's time goes.
+/// A ticket names the slot that a running statement's time is added to.
 #[derive(Clone, Copy)]
 pub struct Ticket {
     slot: usize,
     key: u64,
 }
 
-/// One stretch of running a plan. A cursor has one for each fetch.
+/// An execution is one stretch of running a plan. A cursor has one for each fetch.
 pub struct Execution {
     pub time: Duration,
     pub rows_written: u64,
-    /// Given with a call's first stretch only.
+    /// Only a call's first stretch has a cost.
     pub plan_cost: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Losses {
-    /// Samples that found the store busy or had no room.
+    /// This many samples could not be taken, found the store busy or had no room.
     pub dropped: u64,
-    /// Statements that made room for others.
+    /// This many statements made room for others.
     pub evicted: u64,
 }
 
@@ -113,7 +113,8 @@ impl<'a> Store<'a> {
         Self { header, keys, slots: slots.as_chunks().0, arena }
     }
 
-    /// Counts a call, and asks for a sample if one is due. Never waits; `None` means that the call was dropped, as a sample is that cannot be had.
+    /// Counts a call, and asks for a sample if one is due. It never waits. Returns `None`, and drops the call, if the
+    /// statement is new and its sample could not be taken or stored.
     #[inline]
     pub fn begin(
         &self,
@@ -122,8 +123,9 @@ impl<'a> Store<'a> {
         half_life: Duration,
         sample: impl FnOnce() -> Option<Sample>,
     ) -> Option<Ticket> {
-        self.admit(identity, now, half_life, sample)
-            .inspect(|ticket| _ = self.slots[ticket.slot][PENDING].fetch_add(1, Relaxed))
+        let ticket = self.admit(identity, now, half_life, sample)?;
+        self.slots[ticket.slot][PENDING].fetch_add(1, Relaxed);
+        Some(ticket)
     }
 
     #[inline]
@@ -144,14 +146,14 @@ impl<'a> Store<'a> {
     #[inline]
     fn admit(
         &self,
-        who: Identity,
+        identity: Identity,
         now: Microseconds,
         half_life: Duration,
         sample: impl FnOnce() -> Option<Sample>,
     ) -> Option<Ticket> {
-        let ticket = self.find(who);
+        let ticket = self.find(identity);
         let is_due = ticket.is_none_or(|ticket| self.claim_sample(ticket.slot, now));
-        is_due.then(|| self.add_sample(who, now, half_life, sample().as_ref())).flatten().or(ticket)
+        if is_due { self.add_sample(identity, now, half_life, sample().as_ref()).or(ticket) } else { ticket }
     }
 
     #[inline]
@@ -178,7 +180,7 @@ impl<'a> Store<'a> {
         }
     }
 
-    /// The statements that `wanted` accepts and that have not faded away.
+    /// Returns the statements that `wanted` accepts and that have not decayed away.
     pub fn entries(&self, now: Microseconds, half_life: Duration, wanted: impl Fn(Identity) -> bool) -> Vec<Entry> {
         let read = |slot: usize| {
             let mut bytes = Vec::new();
@@ -210,7 +212,7 @@ impl<'a> Store<'a> {
         slots.filter_map(read).filter(|entry| wanted(entry.identity)).collect()
     }
 
-    /// For each statement, its database and a count that moves when a call starts or ends. Takes no lock.
+    /// Returns each statement's database and a count that moves when a call starts or ends. It takes no lock.
     pub fn activity(&self) -> impl Iterator<Item = (u32, u64)> {
         (0..self.keys.len()).filter_map(|slot| {
             let total = self.sum(slot, TOTAL, self.pending(slot, |word| word.load(Relaxed)), 1.0);
@@ -260,14 +262,14 @@ impl<'a> Store<'a> {
     #[cold]
     fn add_sample(
         &self,
-        who: Identity,
+        identity: Identity,
         now: Microseconds,
         half_life: Duration,
         sample: Option<&Sample>,
     ) -> Option<Ticket> {
         let store = |bytes: Vec<u8>| {
             let _locked = self.try_lock()?;
-            let ticket = self.find(who).unwrap_or_else(|| self.take_slot(who, now, half_life));
+            let ticket = self.find(identity).unwrap_or_else(|| self.take_slot(identity, now, half_life));
             self.fold(ticket.slot, now, half_life);
             if self.push_sample(ticket.slot, &bytes, now, half_life) {
                 return Some(ticket);
@@ -353,7 +355,7 @@ impl<'a> Store<'a> {
         self.slots[slot][FOLDED_AT].fetch_max(now as u64, Relaxed);
     }
 
-    /// Pending calls fade as if made at the last fold, which is at most one sample interval before them.
+    /// Pending calls decay as if made at the last fold, which is at most one sample interval before them.
     fn recent(&self, slot: usize, pending: [f64; 5], now: Microseconds, half_life: Duration) -> Usage {
         let age = (now - self.slots[slot][FOLDED_AT].load(Relaxed) as i64).max(0);
         self.sum(slot, RECENT, pending, (-age as f64 / half_life.as_micros() as f64).exp2())
@@ -401,7 +403,7 @@ impl<'a> Store<'a> {
         None
     }
 
-    /// Also returns the handles of the slot's samples, which then fit in `bytes`.
+    /// Takes the lock and returns the handles of the slot's samples, which then fit in `bytes` without an allocation.
     fn lock_with_room(&self, slot: usize, bytes: &mut Vec<u8>) -> (Locked<'a>, [u64; SAMPLES_KEPT]) {
         loop {
             let locked = self.lock();

@@ -9,7 +9,7 @@ use stis_traffic::{Entry, Execution, FORMAT, Identity, Parameter, ParameterValue
 const DAY: Duration = Duration::from_secs(86_400);
 const SECOND: i64 = 1_000_000;
 
-fn memory(statements: usize) -> Vec<AtomicU64> {
+fn zeroed_words(statements: usize) -> Vec<AtomicU64> {
     (0..Store::words_for(statements)).map(|_| AtomicU64::new(0)).collect()
 }
 
@@ -29,7 +29,7 @@ fn all(store: &Store, now: i64) -> Vec<Entry> {
 
 #[test]
 fn keeps_the_newest_samples_at_an_interval() {
-    let words = memory(64);
+    let words = zeroed_words(64);
     let store = Store::over(&words);
     for (text, second) in [("a", 0), ("b", 0), ("c", 0), ("d", 0), ("too soon", 5), ("e", 11)] {
         run(&store, 1, text.as_bytes(), second * SECOND, 3);
@@ -42,7 +42,7 @@ fn keeps_the_newest_samples_at_an_interval() {
 
 #[test]
 fn traffic_halves_each_half_life_and_is_forgotten_in_the_end() {
-    let words = memory(64);
+    let words = zeroed_words(64);
     let store = Store::over(&words);
     (0..8).for_each(|_| run(&store, 1, b"a", 0, 1));
     let day = 86_400 * SECOND;
@@ -55,7 +55,7 @@ fn traffic_halves_each_half_life_and_is_forgotten_in_the_end() {
 #[test]
 fn heavy_statements_outlive_a_flood_of_light_ones() {
     for text_bytes in [10, 5000] {
-        let words = memory(256);
+        let words = zeroed_words(256);
         let store = Store::over(&words);
         (0..20).for_each(|heavy| run(&store, heavy, b"heavy", 0, 1000));
         (100..20_000).for_each(|light| run(&store, light, &vec![b'x'; text_bytes], 0, 1));
@@ -66,7 +66,7 @@ fn heavy_statements_outlive_a_flood_of_light_ones() {
 
 #[test]
 fn holds_two_thirds_of_its_size_without_loss() {
-    let words = memory(15_000);
+    let words = zeroed_words(15_000);
     let store = Store::over(&words);
     (0..10_000).for_each(|fingerprint| run(&store, fingerprint, b"a", 0, 1));
     assert_eq!(all(&store, 0).len(), 10_000);
@@ -74,7 +74,7 @@ fn holds_two_thirds_of_its_size_without_loss() {
 
 #[test]
 fn concurrent_calls_are_all_counted() {
-    let words = memory(64);
+    let words = zeroed_words(64);
     let store = Store::over(&words);
     run(&store, 1, b"a", 0, 1);
     std::thread::scope(|scope| {
@@ -129,7 +129,7 @@ proptest! {
 
     #[test]
     fn samples_stay_whole_and_survive_the_file(calls in prop::collection::vec((0..60u8, 1..6000usize), 1..400)) {
-        let words = memory(32);
+        let words = zeroed_words(32);
         let store = Store::over(&words);
         for (second, &(statement, length)) in (0..).zip(&calls) {
             run(&store, statement.into(), &vec![statement; length], second * SECOND, length as u64);
@@ -144,7 +144,7 @@ proptest! {
             }
         }
 
-        let larger = memory(1024);
+        let larger = zeroed_words(1024);
         let restored = Store::over(&larger);
         restored.restore(FORMAT.decode::<Vec<Entry>>(&FORMAT.encode(&entries)).unwrap(), DAY);
         prop_assert_eq!(all(&restored, 400 * SECOND), entries);
