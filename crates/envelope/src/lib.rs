@@ -1,4 +1,4 @@
-//! The envelope of stis's files: a mark, a version, a checksum, then the contents in postcard.
+//! Wraps each of stis's files in an envelope: a mark, a version and a checksum, then the contents in postcard.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -1,4 +1,4 @@
-//! Charts, as SVG.
+//! Draws charts as SVG.
 
 use std::ops::Range;
 
@@ -17,7 +17,7 @@ const ORANGE: RGBColor = RGBColor(200, 96, 16);
 pub struct Axis<'a> {
     pub title: &'a str,
     pub label: &'a dyn Fn(&f64) -> String,
-    /// The axis reaches at least these.
+    /// The axis reaches at least these values.
     pub covers: &'a [f64],
 }
 
@@ -25,9 +25,9 @@ pub struct Axis<'a> {
 pub struct Chart<'a> {
     pub line: &'a [Point],
     pub dots: &'a [Point],
-    /// In another colour and shape.
+    /// Triangles differ from dots in colour as well as shape.
     pub triangles: &'a [Point],
-    /// A dashed line to compare with.
+    /// The guide is a dashed line to compare with.
     pub guide: &'a [Point],
 }
 
@@ -45,8 +45,8 @@ impl Chart<'_> {
         let area = SVGBackend::with_string(svg, SIZE).into_drawing_area();
         let mut frame = ChartBuilder::on(&area);
         frame.margin(10).margin_right(22).x_label_area_size(42).y_label_area_size(60);
-        let (mut chart, font) =
-            (frame.build_cartesian_2d(ranges.0, ranges.1)?, ("sans-serif", 16).into_font().color(&INK));
+        let mut chart = frame.build_cartesian_2d(ranges.0, ranges.1)?;
+        let font = ("sans-serif", 16).into_font().color(&INK);
         let mut mesh = chart.configure_mesh();
         mesh.x_desc(x.title)
             .x_label_formatter(x.label)
@@ -63,7 +63,7 @@ impl Chart<'_> {
     }
 }
 
-/// With a little room at each end that is not zero.
+/// Returns the range of an axis, with a little room at each end that is not zero.
 fn span(values: impl Iterator<Item = f64>, covers: &[f64]) -> Range<f64> {
     let values = values.chain(covers.iter().copied()).map(|it| (it, it));
     let (least, most) = values.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or((0.0, 1.0));

@@ -1,41 +1,40 @@
-//! One HTML page that needs no other file and runs no script. Every text is escaped, and none enters a chart.
+//! Renders one HTML page that needs no other file and runs no script. Every text is escaped, and none enters a chart.
 
 mod charts;
 mod page;
 
 pub use page::render;
 
-/// A point of a chart.
 pub type Point = (f64, f64);
 
 #[derive(Default)]
 pub struct Report {
     pub database: String,
-    /// When it was made, and for whom.
+    /// The byline says when the report was made, and for whom.
     pub byline: String,
-    /// Each with its label.
+    /// Each fact follows its label.
     pub facts: Vec<(&'static str, String)>,
-    /// The heaviest first.
+    /// The heaviest statement comes first.
     pub statements: Vec<StatementRow>,
     pub steps: Vec<StepRow>,
     pub plans: Vec<Plans>,
-    /// Megabytes of new indexes, and the share of the time that they save.
+    /// Each point gives megabytes of new indexes, and the share of the time that they save.
     pub gains: Vec<Point>,
-    /// What is left of it.
+    /// This much of the budget is left.
     pub budget_megabytes: f64,
-    /// Seconds before the report, and the drift then.
+    /// Each point gives seconds before the report, and the drift at that time.
     pub drifts: Vec<Point>,
-    /// The newest first.
+    /// The newest action comes first.
     pub actions: Vec<HistoryRow>,
     pub trials: Vec<TrialRow>,
-    /// For each round of training.
+    /// The losses and the rewards have one value for each round of training.
     pub losses: Vec<f64>,
     pub rewards: Vec<f64>,
 }
 
 pub struct StatementRow {
     pub text: String,
-    /// Of the time.
+    /// The statement takes this share of the workload's time.
     pub share: f64,
     pub calls: f64,
     pub milliseconds: f64,
@@ -62,14 +61,15 @@ pub struct HistoryRow {
     pub reason: String,
 }
 
-/// An index's speed-ups.
+/// Compares an index's predicted speed-up with the measured one.
 pub struct TrialRow {
     pub subject: String,
     pub predicted: f64,
     pub measured: f64,
 }
 
-/// With character references for all else, a page reads the same in whatever encoding it is sent and saved.
+/// Writes all but ASCII as character references, so that a page reads the same in whatever encoding it is sent and
+/// saved.
 pub fn in_ascii(page: &str) -> String {
     page.chars().fold(String::new(), |mut ascii, character| {
         match character.is_ascii() {

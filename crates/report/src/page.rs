@@ -1,4 +1,4 @@
-//! The page's sections.
+//! Renders the page, section by section.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
@@ -54,7 +54,7 @@ fn percent(share: &f64) -> String {
     format!("{:.*}%", usize::from(*share > 0.0 && *share < 0.0995), share * 100.0)
 }
 
-/// Three digits or so, without zeros at the end of a fraction.
+/// Formats a number to about three digits, without zeros at the end of a fraction.
 fn number(value: &f64) -> String {
     let decimals = (2.0 - value.abs().max(1e-3).log10().floor()).clamp(0.0, 4.0) as i32;
     ((value * 10_f64.powi(decimals)).round() / 10_f64.powi(decimals) + 0.0).to_string()
@@ -173,8 +173,8 @@ fn time_line(report: &Report) -> Markup {
 fn training(report: &Report) -> Markup {
     let curve = |values: &[f64], title: &str, caption: &str| {
         let points: Vec<Point> = (1..).map(f64::from).zip(values.iter().copied()).collect();
-        let (x, y) =
-            (Axis { title: "Round", label: &number, covers: &[0.0] }, Axis { title, label: &number, covers: &[0.0] });
+        let x = Axis { title: "Round", label: &number, covers: &[0.0] };
+        let y = Axis { title, label: &number, covers: &[0.0] };
         figure(Chart { line: &points, dots: &points, ..Chart::default() }.draw(x, y), caption)
     };
     html! {

@@ -2,7 +2,8 @@ use stis_report::{Report, StatementRow, TrialRow, in_ascii, render};
 
 #[test]
 fn any_text_and_any_number_make_a_page() {
-    let (text, odd) = ("</code><script>车", [f64::NAN, f64::INFINITY, -1.0, 0.0, 0.0, 1e15]);
+    let text = "</code><script>车";
+    let odd = [f64::NAN, f64::INFINITY, -1.0, 0.0, 0.0, 1e15];
     for value in odd {
         let report = Report {
             database: text.into(),
@@ -14,7 +15,7 @@ fn any_text_and_any_number_make_a_page() {
             losses: vec![value],
             ..Report::default()
         };
-        // Its own words must be ASCII, since they are joined with text in any encoding.
+        // The page's own words must be ASCII, since they are joined with text in any encoding.
         assert!(render(&report).replace('车', "").is_ascii());
         let page = in_ascii(&render(&report));
         assert_eq!(page.matches("&lt;/code&gt;&lt;script&gt;&#36710;").count(), 4);
