@@ -1,4 +1,4 @@
-//! A CREATE INDEX text, resolved against the catalog and refused where the server would refuse it.
+//! Resolves a CREATE INDEX text against the catalog, and refuses it where the server would.
 //!
 //! Texts from users, from the advisor and from existing indexes all come this way.
 
@@ -21,28 +21,28 @@ pub struct Definition {
     pub method: Method,
     pub routine: pg_sys::IndexAmRoutine,
     pub unique: bool,
-    /// The keys, then the included columns.
+    /// The keys come first, then the included columns.
     pub columns: Vec<Column>,
     pub predicate: Vec<Node>,
     pub options: Options,
-    /// The same in the advisor's terms.
+    /// Describes the same index in the advisor's terms.
     pub index: Index,
     pub hazards: Vec<Hazard>,
 }
 
 pub struct Column {
-    /// Over range table entry 1.
+    /// The expression's variables refer to range table entry 1.
     pub expression: Node,
     pub operand: Operand,
     pub type_oid: Oid,
     pub collation: Oid,
-    /// `None` for an included column.
+    /// An included column has no operator class.
     pub class: Option<Class>,
     pub class_options: ClassOptions,
     pub descending: bool,
     pub nulls_first: bool,
     pub can_return: bool,
-    /// The most that the index stores for a value; `None` if nothing limits it.
+    /// The index stores at most this many bytes for a value. `None` means that nothing limits the size.
     pub largest_bytes: Option<u32>,
 }
 
@@ -54,7 +54,8 @@ pub struct Options {
 }
 
 impl Definition {
-    /// For use inside a sandbox, whose settings it leaves neutral. With `table`, the name in the text is not looked up.
+    /// Must run inside a sandbox, whose settings it leaves neutral. If `table` is given, the table's name in the text
+    /// is not looked up.
     pub fn resolve(sql: &str, table: Option<Oid>, classes: &Classes, memory: &Memory) -> PgResult<Self> {
         let sql = text::encode(sql);
         let parsed = parser::parse(&sql, pg_sys::RawParseMode::RAW_PARSE_DEFAULT).exactly_one().ok();
@@ -76,30 +77,33 @@ impl Definition {
         let options = options(statement, routine, &columns, method);
 
         sandbox::use_neutral_settings();
-        columns.iter_mut().for_each(|column| column.operand = operand::describe(column.expression.bare(), table));
+        for column in &mut columns {
+            column.operand = operand::describe(column.expression.bare(), table);
+        }
         let keys = columns.iter().filter_map(|column| column.key(classes)).collect_vec();
         let index = Index::new(table.to_u32(), method, &keys)
             .including(columns[keys.len()..].iter().map(|column| &column.operand))
             .restricted_to(predicate.iter().map(|&clause| operand::describe(clause, table)));
         let name = statement.string(|it| it.idxname).map(|name| text::decode(name.to_bytes()));
-        let (unique, hazards) = (statement.unique, Vec::new());
+        let unique = statement.unique;
+        let hazards = Vec::new();
         let resolved = Self { table, name, method, routine, unique, columns, predicate, options, index, hazards };
         Ok(Self { hazards: resolved.find_hazards(classes), ..resolved })
     }
 
-    /// That of an existing index. As for `resolve`, and the sandbox must be neutral and the table owner's: resolving
-    /// folds constants, which runs functions that the owner chose.
+    /// Resolves the definition of an existing index. Must run inside a sandbox that is neutral and the table owner's:
+    /// resolving folds constants, which runs functions that the owner chose.
     pub fn of_index(index: Oid, table: Oid, classes: &Classes, memory: &Memory) -> PgResult<Self> {
         let sql: Option<String> = spi::single("SELECT pg_get_indexdef($1)", &[&index]);
         Self::resolve(&sql.unwrap_or_default(), Some(table), classes, memory)
     }
 
-    /// As for `resolve`.
+    /// Resolves one of the advisor's candidates. Like `resolve`, it must run inside a sandbox.
     pub fn of(index: &Index, table: Oid, classes: &Classes, memory: &Memory) -> PgResult<Self> {
         Self::resolve(&format!("CREATE INDEX ON candidate {}", index.definition()), Some(table), classes, memory)
     }
 
-    /// Whether no row can be too large for it.
+    /// Returns true if no row can be too large for the index.
     pub fn is_bounded(&self) -> bool {
         const HEADER_OR_PADDING: u64 = 8;
         let total: Option<u64> =
@@ -114,7 +118,8 @@ impl Definition {
 
 impl Column {
     fn key(&self, classes: &Classes) -> Option<Key> {
-        let (class, expression) = (self.class.as_ref()?, self.expression.bare());
+        let class = self.class.as_ref()?;
+        let expression = self.expression.bare();
         let fitting = classes.fitting(expression.type_oid());
         let fit = fitting.iter().find(|fit| fit.class.family == class.family).cloned();
         let fit = fit.unwrap_or_else(|| classes::Fit {
@@ -145,8 +150,8 @@ fn access_method(statement: Ptr<pg_sys::IndexStmt>) -> PgResult<(Method, pg_sys:
         let known = Method::ALL.map(Method::name).join(", ");
         return Err(Message::unsupported("its access method cannot be priced").hint(format!("Use one of {known}.")));
     };
-    let (keys, included) =
-        (statement.list(|it| it.indexParams).count(), statement.list(|it| it.indexIncludingParams).count());
+    let keys = statement.list(|it| it.indexParams).count();
+    let included = statement.list(|it| it.indexIncludingParams).count();
     let lacks = [
         (statement.unique && !routine.amcanunique, "unique indexes"),
         (keys > 1 && !routine.amcanmulticol, "multicolumn indexes"),
@@ -160,7 +165,8 @@ fn unsupported_by(method: Method, feature: &str) -> Message {
     Message::unsupported(format!("access method \"{}\" does not support {feature}", method.name()))
 }
 
-/// Simplified as the planner's own copy of an index expression is, or it would match no query.
+/// Simplifies an index expression as the planner does its own copy, or it would match no query. Refuses one that is not
+/// immutable, or that uses a system column or a whole row.
 fn checked(expression: Node) -> PgResult<Node> {
     let simplified = expression.simplified();
     if !simplified.is_immutable() {
@@ -213,7 +219,8 @@ impl Resolver<'_> {
             return Err(Message::unsupported("INCLUDE takes only plain columns"));
         }
         let written = element.at(|it| it.expr).map_or_else(|| self.variable(element), Ok)?;
-        let (type_oid, simplified) = (written.type_oid(), checked(written)?);
+        let type_oid = written.type_oid();
+        let simplified = checked(written)?;
         let is_column = simplified.bare().cast::<pg_sys::Var>().is_some();
         if is_ordered && !self.routine.amcanorder {
             return Err(unsupported_by(self.method, "ASC, DESC or NULLS"));
@@ -222,7 +229,7 @@ impl Resolver<'_> {
         if (collation == Oid::INVALID) != (catalog::type_collation(type_oid) == Oid::INVALID) {
             return Err(Message::new(ERRCODE_INDETERMINATE_COLLATION, "a key's collation does not fit its type"));
         }
-        let class = is_key.then(|| self.class(element, type_oid));
+        let class = if is_key { Some(self.class(element, type_oid)) } else { None };
         let descending = element.ordering == SortByDir::SORTBY_DESC;
         let nulls_first = match element.nulls_ordering {
             SortByNulls::SORTBY_NULLS_DEFAULT => descending,

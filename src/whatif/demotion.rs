@@ -16,7 +16,7 @@ thread_local! {
 }
 
 /// Runs `work`, which catches errors. Also returns the owner of the function that stopped it, if one did.
-pub fn watching<T>(work: impl FnOnce() -> T) -> (T, Option<Oid>) {
+pub fn guarded<T>(work: impl FnOnce() -> T) -> (T, Option<Oid>) {
     LESSER_OWNER.set(None);
     (fmgr::checking_functions(check, work), LESSER_OWNER.take())
 }

@@ -1,11 +1,11 @@
-//! The tables that hold the rows behind one name: the table itself, or its partitions or children.
+//! Finds the tables that hold the rows behind one name: the table itself, or its partitions or children.
 
 use itertools::Itertools;
 use pgrx::pg_sys::{self, Oid};
 
 use crate::pg::catalog;
 
-/// Of a family, only so many are sampled; the others are taken to be like the nearest in size.
+/// At most this many members of a family are sampled. The others are taken to be like the nearest in size.
 const MOST_SAMPLED: usize = 3;
 
 #[derive(Clone, Debug)]
@@ -17,19 +17,19 @@ pub struct Member {
     pub rows: f64,
     /// Without statistics, `rows` is a guess from the columns' types.
     pub analysed: bool,
-    /// Whether any value is stored out of line.
+    /// Is true if any value is stored out of line.
     pub has_toasted_values: bool,
 }
 
 #[derive(Debug)]
 pub struct Family {
     pub members: Vec<Member>,
-    /// Places in `members`, the largest first.
+    /// Holds the positions in `members` of the tables to sample, the largest first.
     pub sampled: Vec<usize>,
 }
 
 impl Family {
-    /// For use inside a sandbox.
+    /// Must run inside a sandbox.
     pub fn of(table: Oid) -> Self {
         let members = catalog::with_descendants(table)
             .into_iter()

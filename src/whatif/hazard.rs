@@ -1,4 +1,4 @@
-//! The harm that an index could do. The worker builds only one that can do none.
+//! Finds the harm that an index could do. The worker builds only an index that can do none.
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,24 +15,24 @@ use crate::pg::expr::OperatorCall;
 use crate::pg::node::Node;
 use crate::pg::{catalog, postgis, version};
 
-/// The role that stands for PUBLIC in a check of rights.
+/// This role stands for PUBLIC in a privilege check.
 const EVERYONE: Oid = Oid::INVALID;
 
-/// The first three name an operator class. The gravest comes first.
+/// The variants are ordered with the gravest first. The first three name an operator class.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hazard {
     LosesRows(Arc<str>),
     ClassRaises(Arc<str>),
     UntestedClass(Arc<str>),
     ExpressionRaises(Arc<str>),
-    /// A function that not every role may execute.
+    /// The index calls a function that not every role may execute.
     Forbidden(String),
     Oversize,
     Duplicates,
 }
 
 impl Hazard {
-    /// Such an index is never advised.
+    /// An index with such a hazard is never advised.
     pub fn changes_results(&self) -> bool {
         matches!(self, Self::LosesRows(_))
     }
@@ -55,7 +55,7 @@ impl fmt::Display for Hazard {
 }
 
 impl Definition {
-    /// Sorted. Needs neutral settings.
+    /// Returns the hazards, the gravest first. The settings must be neutral.
     pub(super) fn find_hazards(&self, classes: &Classes) -> Vec<Hazard> {
         let mut found = self.keys().filter_map(|(key, class)| of_key(key, class, classes)).collect_vec();
         let raising = self.columns.iter().filter(|column| column.operand.may_raise).map(|it| it.operand.sql.clone());
@@ -78,8 +78,9 @@ impl Definition {
 }
 
 fn of_key(key: &Column, class: &Class, classes: &Classes) -> Option<Hazard> {
-    let (name, value) = (class.name.clone(), key.expression);
-    // The other methods go by bytes, which such a collation does not.
+    let name = class.name.clone();
+    let value = key.expression;
+    // Methods other than btree and hash compare bytes, which a nondeterministic collation does not.
     let is_loose = key.collation != Oid::INVALID && !catalog::is_deterministic(key.collation);
     match classes.soundness(class, key.type_oid) {
         _ if is_loose && !matches!(class.method, Method::Btree | Method::Hash) => Some(Hazard::LosesRows(name)),
@@ -94,7 +95,8 @@ fn of_key(key: &Column, class: &Class, classes: &Classes) -> Option<Hazard> {
     }
 }
 
-/// The comparisons of a harmless btree class were tested with it.
+/// Returns true if a predicate's clause cannot raise an error. The comparisons of a harmless btree class count as safe,
+/// because they were tested with the class.
 fn is_safe_test(test: Node, classes: &Classes) -> bool {
     let is_vetted_comparison = |node: Node| {
         OperatorCall::of(node).filter(|call| call.operator != Oid::INVALID).is_some_and(|call| {

@@ -1,4 +1,4 @@
-//! A hypothetical index in the form that the planner wants.
+//! Presents a hypothetical index in the form that the planner wants.
 
 use std::ffi::CString;
 use std::ptr::null_mut;
@@ -16,21 +16,21 @@ use crate::pg::statistics::StatisticsRow;
 use crate::pg::{catalog, classes};
 
 pub struct Hypothetical {
-    /// That of no real relation.
+    /// No real relation has this OID.
     pub oid: Oid,
     pub name: CString,
     pub definition: Definition,
-    /// For each table that would get it.
+    /// Holds an extent for each table that would get the index.
     pub extents: FxHashMap<Oid, Extent>,
     pub entries_per_row: f64,
-    /// For each key.
+    /// Holds one entry for each key.
     pub(super) statistics: Vec<Option<StatisticsRow>>,
 }
 
 #[derive(Clone, Copy)]
 pub struct Extent {
     pub size: Size,
-    /// Of the table's rows.
+    /// The index covers this share of the table's rows.
     pub share: f64,
 }
 
@@ -44,13 +44,14 @@ impl Hypothetical {
         *self.statistics.get(column as usize - 1)?
     }
 
-    /// `None` if it is not on this table.
+    /// Returns `None` if the index is not on this table.
     pub(super) fn for_planner(
         &self,
         table: Oid,
         relation: Ptr<pg_sys::RelOptInfo>,
     ) -> Option<Ptr<pg_sys::IndexOptInfo>> {
-        let (extent, definition) = (self.extents.get(&table)?, &self.definition);
+        let extent = self.extents.get(&table)?;
+        let definition = &self.definition;
         // A partition's columns can stand in another order than its parent's.
         let renumber = |column| match table == definition.table {
             true => column,

@@ -25,15 +25,15 @@ use crate::pg::{self, catalog, text};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
-    /// A user asked: price it as written.
+    /// A user asked about the index, so it is priced as written.
     Question,
-    /// It may become advice: it goes on a parent's children too, and is refused if the data would defeat it.
+    /// The index may become advice. It goes on a parent's children too, and is refused if the data would defeat it.
     Advice,
-    /// As advice, but it is there already, whatever the data has become since.
+    /// The index is placed as advice is, but is never refused: it exists already, whatever the data has become since.
     Incumbent,
 }
 
-/// What one call to stis learns about tables, and the memory that its hypothetical indexes live in.
+/// Caches what one call to stis learns about tables, and owns the memory that its hypothetical indexes live in.
 pub struct WhatIfContext {
     pub classes: Classes,
     pub memory: Memory,
@@ -44,10 +44,10 @@ pub struct WhatIfContext {
     next_oid: u32,
 }
 
-/// An index on one sampled table.
+/// Describes an index on one sampled table.
 pub(super) struct Profile {
     pub keys: Vec<Group>,
-    /// Of the table's rows.
+    /// The index covers this share of the table's rows.
     share: f64,
     rows: f64,
     pub largest_tuple: u32,
@@ -77,7 +77,7 @@ impl WhatIfContext {
         Ok(family)
     }
 
-    /// `proposer` is the role whose idea the index is; `name` serves if the definition has none.
+    /// `proposer` is the role that proposed the index. `name` serves if the definition has none.
     pub fn make(
         &mut self,
         definition: Definition,
@@ -135,16 +135,17 @@ impl WhatIfContext {
         }
     }
 
-    /// As with a real index, the planner gets none from one with a predicate.
+    /// Computes the statistics of an expression key. As with a real index, the planner gets none from a partial one.
     fn statistics_for(
         &mut self,
         definition: &Definition,
         column: &Column,
         source: Option<SampleSource>,
     ) -> PgResult<Option<StatisticsRow>> {
-        let Some(source) = source.filter(|_| !column.operand.is_column() && definition.predicate.is_empty()) else {
+        let Some(source) = source else { return Ok(None) };
+        if column.operand.is_column() || !definition.predicate.is_empty() {
             return Ok(None);
-        };
+            }
         let key = (source.member.oid, column.operand.sql.clone(), column.collation);
         if let Some(&known) = self.statistics.get(&key) {
             return Ok(known);
@@ -188,10 +189,9 @@ impl WhatIfContext {
             let mut tuples = vec![Tuple::default(); covered];
             for (column, cells) in definition.columns.iter().zip(&columns) {
                 let alignment = alignment(column);
-                tuples
-                    .iter_mut()
-                    .zip(&cells.cells)
-                    .for_each(|(tuple, cell)| tuple.push(cell.hash, cell.bytes, alignment));
+                for (tuple, cell) in tuples.iter_mut().zip(&cells.cells) {
+                    tuple.push(cell.hash, cell.bytes, alignment);
+                }
             }
             let occurrence = |row: usize| Occurrence {
                 page: pages.cells[row].hash,
@@ -212,7 +212,8 @@ impl WhatIfContext {
         })
     }
 
-    /// By how often a key is above the one before it. A type that cannot be compared counts as random.
+    /// Measures how ordered the keys are by how often one is above the one before it. A type that cannot be compared
+    /// counts as random.
     fn order(&mut self, definition: &Definition, source: SampleSource) -> f64 {
         if definition.method != Method::Gist || is_presorted(definition) {
             return 0.0;
@@ -225,7 +226,7 @@ impl WhatIfContext {
         self.check(source, format!("SELECT abs(avg(step))::float8 FROM ({steps}) steps (step)")).unwrap_or(0.0)
     }
 
-    /// The one number that `sql` gives, remembered.
+    /// Returns the one number that `sql` gives, and caches it.
     pub(super) fn check(&mut self, source: SampleSource, sql: String) -> PgResult<f64> {
         let run = |sql: &String| source.query(sql, None, |rows| rows.iter().next().map_or(0.0, |row| row.get(0)));
         self.checks.entry(sql).or_insert_with_key(run).clone()
@@ -242,12 +243,13 @@ fn is_presorted(definition: &Definition) -> bool {
 /// An expression that can raise is evaluated only where the index would evaluate it.
 pub(super) fn values_sql(column: &Column, predicate: Option<&str>) -> String {
     let sql = &column.operand.sql;
-    predicate
-        .filter(|_| column.operand.may_raise)
-        .map_or(sql.to_string(), |predicate| format!("CASE WHEN {predicate} THEN {sql} END"))
+    match predicate {
+        Some(predicate) if column.operand.may_raise => format!("CASE WHEN {predicate} THEN {sql} END"),
+        _ => sql.to_string(),
+    }
 }
 
-/// `None` for a value of varying size, which is aligned only when it is long.
+/// Returns `None` for a value of varying size, which is aligned only when it is long.
 fn alignment(column: &Column) -> Option<u32> {
     let layout = Layout::of(column.type_oid);
     match Encoding::of(column) {
@@ -256,7 +258,7 @@ fn alignment(column: &Column) -> Option<u32> {
     }
 }
 
-/// An index tuple, as its values are added.
+/// Accumulates the hash and size of an index tuple as its values are added.
 #[derive(Clone, Copy, Default)]
 struct Tuple {
     hash: u64,
@@ -278,7 +280,8 @@ impl Tuple {
     }
 }
 
-/// From average widths alone, with every row in it and every key distinct. It errs on the large side.
+/// Estimates a profile from average widths alone, with every row indexed and every key distinct. The estimate errs on
+/// the large side.
 fn unsampled(definition: &Definition, member: &Member) -> Profile {
     let width = |column: &Column| {
         let variable = column.expression.cast::<pg_sys::Var>();
@@ -290,7 +293,9 @@ fn unsampled(definition: &Definition, member: &Member) -> Profile {
         (if let Encoding::Fixed(bytes) = Encoding::of(column) { bytes } else { plain() }, alignment(column))
     };
     let mut tuple = Tuple::default();
-    definition.columns.iter().map(width).for_each(|(bytes, alignment)| tuple.push(0, bytes, alignment));
+    for (bytes, alignment) in definition.columns.iter().map(width) {
+        tuple.push(0, bytes, alignment);
+    }
     let bytes = tuple.bytes();
     Profile {
         keys: vec![Group { keys: member.rows, copies: 1.0, bytes: bytes.into() }],
@@ -301,7 +306,7 @@ fn unsampled(definition: &Definition, member: &Member) -> Profile {
     }
 }
 
-/// For `member`, which is taken to be like `sampled` in all but size.
+/// Sizes the index on `member`, which is taken to be like `sampled` in all but size.
 fn extent(definition: &Definition, member: &Member, sampled: &Member, profile: &Profile) -> Extent {
     let scale = if member.oid == sampled.oid { 1.0 } else { f64::from(member.pages) / f64::from(sampled.pages.max(1)) };
     let build = Build {

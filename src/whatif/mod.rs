@@ -1,4 +1,4 @@
-//! Hypothetical indexes: their definitions, sizes and statistics, and planning with them.
+//! Defines hypothetical indexes, estimates their sizes and statistics, and plans statements with them.
 
 mod adjusted_cost;
 mod definition;

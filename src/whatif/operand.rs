@@ -1,4 +1,5 @@
-//! Columns and expressions as index keys: their SQL, and whether they are safe to advise. Needs neutral settings.
+//! Describes columns and expressions as index keys: their SQL, and whether they are safe to advise. The settings must
+//! be neutral.
 
 use advisor::{Key, Operand};
 use itertools::Itertools;
@@ -8,8 +9,8 @@ use crate::pg::classes::Fit;
 use crate::pg::node::Node;
 use crate::pg::{self, catalog, postgis, text, version};
 
-/// Common in index expressions, and defined for every input, which tests/test_classes.py tries. That the server calls a
-/// function leakproof is not enough: `circle_eq` overflows.
+/// These functions are common in index expressions and defined for every input, which tests/test_classes.py tries. That
+/// the server calls a function leakproof is not enough: `circle_eq` overflows.
 const TOTAL_FUNCTIONS: &[u32] = &[
     pg_sys::F_INT4_INT2,
     pg_sys::F_INT8_INT2,
@@ -59,15 +60,15 @@ pub fn describe(expression: Node, table: Oid) -> Operand {
     }
 }
 
-/// Whether this one node has a result for every row.
+/// Returns true if this one node, apart from its children, has a result for every row.
 pub fn is_total(node: Node) -> bool {
     let is_always = |function: Oid| TOTAL_FUNCTIONS.contains(&function.to_u32());
-    // The arrays inside must agree in length.
+    // A nested array raises an error unless the arrays inside it agree in length.
     let is_nested_array = node.cast::<pg_sys::ArrayExpr>().is_some_and(|it| it.multidims);
     !is_nested_array && node.own_functions().into_iter().all(is_always) || postgis::is_total(node)
 }
 
-/// An ascending key that compares under `collation`.
+/// Makes an ascending key that compares under `collation`.
 pub fn key(operand: Operand, expression: Node, fit: &Fit, collation: Oid) -> Key {
     let own = expression.collation();
     let is_other = collation != own && collation != Oid::INVALID && own != Oid::INVALID;
@@ -78,15 +79,15 @@ pub fn key(operand: Operand, expression: Node, fit: &Fit, collation: Oid) -> Key
     }
 }
 
-/// In bytes, by its type or length limit.
+/// Returns the most bytes that the expression's type or length limit allows.
 pub fn largest_size(expression: Node) -> Option<u32> {
     catalog::largest_size(expression.type_oid(), expression.type_modifier())
 }
 
-/// Whether the current role's statement may put this expression into advice.
+/// Returns true if the current role's statement may put this expression into advice.
 ///
-/// An index runs its functions as the table's owner, so they must be that owner's or a superuser's. A constant such
-/// as a place or a moment belongs to one call, and has no business in the catalog.
+/// An index runs its functions as the table's owner, so they must be that owner's or a superuser's. A constant such as
+/// a place or a moment belongs to one call, and has no business in the catalog.
 pub fn is_advisable(expression: Node, table: Oid) -> bool {
     let Some(owner) = catalog::relation(table).map(|row| row.relowner) else { return false };
     let is_trusted = |function| {
@@ -114,14 +115,15 @@ pub fn is_advisable(expression: Node, table: Oid) -> bool {
     expression.descendants().into_iter().all(is_fit) && expression.is_immutable()
 }
 
-/// Of the kinds that name a field, a unit, a length or a configuration.
+/// Returns true for a round number, and for the types of constant that name a field, a unit, a length or a
+/// configuration.
 fn is_structural(constant: Node) -> bool {
     let kinds = [pg_sys::BOOLOID, pg_sys::INT4OID, pg_sys::TEXTOID, pg_sys::TEXTARRAYOID, pg_sys::REGCONFIGOID];
     let units = [pg_sys::VARCHAROID, pg_sys::CHAROID, pg_sys::INTERVALOID];
     kinds.iter().chain(&units).any(|&kind| kind == constant.type_oid()) || is_round_number(constant)
 }
 
-/// Such a number has two significant digits at most, as a limit does that somebody chose.
+/// A round number has at most two significant digits, like a limit that somebody chose.
 pub fn is_round_number(node: Node) -> bool {
     let number = node.cast::<pg_sys::Const>().filter(|it| catalog::NUMBERS.contains(&it.consttype));
     number.and_then(|it| it.text()).is_some_and(|text| text.replace(['-', '.'], "").trim_matches('0').len() <= 2)

@@ -22,9 +22,9 @@ pub type PlannedTable = (Ptr<pg_sys::PlannerInfo>, Ptr<pg_sys::RelOptInfo>);
 pub struct Planning<'a> {
     values: pg_sys::ParamListInfo,
     scenario: Scenario<'a>,
-    /// Each with its number in its query.
+    /// Each table comes with its range table index in its query.
     tables: RefCell<Vec<(PlannedTable, u32)>>,
-    /// Grows with the indexes and the pairs of paths that the planner considers.
+    /// The count grows with the indexes and the pairs of paths that the planner considers.
     pub work: Cell<u64>,
 }
 
@@ -37,14 +37,14 @@ impl<'a> Planning<'a> {
         Self { values, scenario, tables: RefCell::default(), work: Cell::new(0) }
     }
 
-    /// It is in force during `work`, and not after it, however that ends.
+    /// Makes this the active planning during `work`, and not after it, however `work` ends.
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
         pg::with_value(&ACTIVE, (&raw const *self).cast(), work)
     }
 
-    /// This is for the hooks, which keep nothing of it past their call.
+    /// Only the hooks use this, and they must not keep the reference past their call.
     pub fn active() -> Option<&'a Self> {
-        // SAFETY: `during` resets the pointer before what it points to goes.
+        // SAFETY: `during` resets the pointer before the planning that it points to is dropped.
         unsafe { ACTIVE.get().cast::<Self>().as_ref() }
     }
 
@@ -60,7 +60,7 @@ impl<'a> Planning<'a> {
         self.tables.borrow_mut().push(((root, info), info.relid));
         let real = info.list(|it| it.indexlist).of_type::<pg_sys::IndexOptInfo>();
         let kept = real.filter(|index| !self.scenario.hidden.contains(&index.indexoid));
-        // The newest comes first in the planner's own list, and wins a tie.
+        // The newest index comes first in the planner's own list, and wins a tie.
         let added = self.scenario.indexes.iter().rev().filter_map(|index| index.for_planner(table, info));
         info.set_indexes(added.chain(kept));
         self.work.update(|work| work + WORK_PER_TABLE + WORK_PER_INDEX * info.list(|it| it.indexlist).count() as u64);
@@ -81,7 +81,8 @@ impl<'a> Planning<'a> {
         self.work.update(|work| work + 1 + paths as u64 / 3);
     }
 
-    /// Shows the scenario's inspector the tables. From 16 the planner has freed those whose join it has removed.
+    /// Shows the tables to the scenario's inspector. From PostgreSQL 16, the planner has freed those whose join it
+    /// removed, so they are left out.
     pub fn inspect(&self) {
         let Some(inspect) = self.scenario.inspect else { return };
         let remains =

@@ -16,33 +16,33 @@ use crate::pg::sandbox::{self, PgResult};
 use crate::pg::support::Encoder;
 use crate::pg::{self, catalog, spi};
 
-/// As many as ANALYZE reads.
+/// The sample aims at as many rows as ANALYZE reads.
 const ROWS: f64 = 30_000.0;
 const LEAST_PAGES: f64 = 400.0;
 const MOST_PAGES: f64 = 3_000.0;
-/// Large documents are taken apart only up to this many bytes of them.
+/// Large documents are taken apart only until this many bytes of them have been read.
 const MOST_DECODED_BYTES: usize = 16 << 20;
-/// At twelve bytes each.
+/// A cell takes twelve bytes.
 const MOST_CACHED_CELLS: usize = 8 << 20;
 
-/// One stored key.
+/// Describes one stored key.
 #[derive(Clone, Copy)]
 pub struct Cell {
     pub row: u32,
     pub hash: u32,
-    /// Zero for NULL.
+    /// The size of a NULL is zero.
     pub bytes: u32,
 }
 
 #[derive(Default)]
 pub struct SampledKeys {
-    /// One for each row, or any number for GIN.
+    /// A row has one cell, or any number of them for GIN.
     pub cells: Vec<Cell>,
-    /// How many rows of the sample they cover.
+    /// The cells cover this many rows of the sample.
     pub rows: usize,
 }
 
-/// The right to sample one table.
+/// Stands for the right to sample one table.
 #[derive(Clone, Copy)]
 pub struct SampleSource<'a> {
     pub member: &'a Member,
@@ -52,14 +52,16 @@ pub struct SampleSource<'a> {
 
 impl<'a> SampleSource<'a> {
     /// Even planning a query runs functions that the table's owner chose, and the sample runs those of the index. So
-    /// it is read as the owner, as ANALYZE does, if the caller has the owner's rights; as the caller, if the index is
-    /// the caller's own idea and every row is theirs to read; and otherwise not at all.
+    /// the table is read as the owner, as ANALYZE does, if the caller has the owner's rights; as the caller, if the
+    /// caller proposed the index and may read every row; and otherwise not at all.
     pub fn open(member: &'a Member, proposer: Oid, siblings: usize) -> Option<Self> {
         let caller = pg::current_role();
         let role = if catalog::has_rights_of(caller, member.owner) {
             member.owner
+        } else if caller == proposer && catalog::may_read_every_row(member.oid, caller) {
+            caller
         } else {
-            Some(caller).filter(|&caller| caller == proposer && catalog::may_read_every_row(member.oid, caller))?
+            return None;
         };
         let pages = f64::from(member.pages.max(1));
         let wanted = (ROWS * pages / member.rows.max(1.0)).clamp(LEAST_PAGES, MOST_PAGES) / (siblings as f64).sqrt();
@@ -70,12 +72,12 @@ impl<'a> SampleSource<'a> {
         self.percent >= 100.0
     }
 
-    /// What follows FROM. Under one snapshot it gives the same rows in the same order every time.
+    /// Returns the text that follows FROM. Under one snapshot it gives the same rows in the same order every time.
     pub fn sampled(&self) -> String {
         format!("ONLY {} TABLESAMPLE SYSTEM ({}) REPEATABLE (0)", self.member.name, self.percent)
     }
 
-    /// `column` is the one whose values `sql` yields, if `read` takes them apart.
+    /// If `read` takes the values apart, `column` must be the column whose values `sql` yields.
     pub fn query<T>(&self, sql: &str, column: Option<&Column>, read: impl FnOnce(&spi::Rows) -> T) -> PgResult<T> {
         // No lock is held between queries, so the names in `sql` may have come to mean something else.
         let changed = || {
@@ -90,7 +92,7 @@ impl<'a> SampleSource<'a> {
             spi::query(sql, &[], |rows| {
                 let expected = column.map(|column| catalog::base_type(column.expression.bare().type_oid()));
                 let is_expected = expected.is_none_or(|expected| expected == catalog::base_type(rows.type_oid(0)));
-                is_expected.then(|| read(rows)).ok_or_else(changed)
+                if is_expected { Ok(read(rows)) } else { Err(changed()) }
             })
         })
     }
@@ -103,7 +105,7 @@ pub struct Samples {
 }
 
 impl Samples {
-    /// Each row's page number, as its hash.
+    /// Returns a cell for each row, with the row's page number as its hash.
     pub fn pages(&mut self, source: SampleSource) -> PgResult<Rc<SampledKeys>> {
         self.fetch(source, "ctid", None, |rows| {
             // A row's address starts with the two halves of its page number.
@@ -111,12 +113,12 @@ impl Samples {
         })
     }
 
-    /// NULL where the condition does not hold.
+    /// Returns a cell for each row, which is NULL where the condition does not hold.
     pub fn passing(&mut self, source: SampleSource, condition: &str) -> PgResult<Rc<SampledKeys>> {
         self.fetch(source, &format!("CASE WHEN {condition} THEN true END"), None, |rows| each_row(rows, |_| (0, 1)))
     }
 
-    /// `sql` yields the column's values.
+    /// Returns the keys that an index would store for the column, whose values `sql` must yield.
     pub fn stored(&mut self, source: SampleSource, sql: &str, column: &Column) -> PgResult<Rc<SampledKeys>> {
         let plain = |value: Value| (value.hash(), value.stored_size() as u32);
         self.fetch(source, sql, Some(column), |rows| match Encoding::of(column) {
@@ -124,13 +126,14 @@ impl Samples {
             Encoding::Fixed(bytes) => each_row(rows, |_| (0, bytes)),
             Encoding::Compressed(function) => {
                 let mut encoder = Encoder::new(function, column.class_options, column.collation);
-                // SAFETY: the encoding is this column's.
+                // SAFETY: the function is that of this column's class, and `query` checked the values' type.
                 decode(rows, |value| vec![unsafe { encoder.compress(value) }.map_or((0, 0), plain)])
             }
             Encoding::Extracted(function, key_type) => {
-                let (mut encoder, layout) =
-                    (Encoder::new(function, column.class_options, column.collation), Layout::of(key_type));
-                // SAFETY: the encoding is this column's.
+                let mut encoder = Encoder::new(function, column.class_options, column.collation);
+                let layout = Layout::of(key_type);
+                // SAFETY: the function and key type are those of this column's class, and `query` checked the values'
+                // type.
                 decode(rows, |value| unsafe { encoder.extract(value, layout) }.into_iter().map(plain).collect())
             }
         })
@@ -167,7 +170,9 @@ fn each_row(rows: &spi::Rows, describe: impl Fn(Value) -> (u32, u32)) -> Sampled
 }
 
 fn decode(rows: &spi::Rows, mut keys_of: impl FnMut(Value) -> Vec<(u32, u32)>) -> SampledKeys {
-    let (memory, mut decoded, mut result) = (Memory::new(), 0, SampledKeys::default());
+    let memory = Memory::new();
+    let mut decoded = 0;
+    let mut result = SampledKeys::default();
     for (row, values) in (0..).zip(rows.iter()) {
         pg::check_for_interrupts();
         let value = values.value(0);

@@ -30,7 +30,7 @@ const PARSE_MODES: [RawParseMode::Type; 5] = [
 ];
 
 pub struct PlannableStatement {
-    /// The one that ran it, unless `demotion` has called for a lesser one.
+    /// The statement is planned as the role that ran it, unless `demotion` has called for a lesser one.
     role: Cell<Oid>,
     sample: Sample,
     origin: StatementOrigin,
@@ -39,11 +39,11 @@ pub struct PlannableStatement {
 
 #[derive(Clone, Copy, PartialEq)]
 enum StatementOrigin {
-    /// With its settings.
+    /// The statement was captured with its settings.
     Captured,
-    /// Without them, so it takes the caller's.
+    /// The statement comes from pg_stat_statements without settings, so it takes the caller's.
     Statistics,
-    /// The caller's own, planned as EXPLAIN would.
+    /// The statement is the caller's own, and is planned as EXPLAIN would plan it.
     Given,
 }
 
@@ -51,17 +51,18 @@ enum StatementOrigin {
 pub struct Scenario<'a> {
     pub indexes: &'a [&'a Hypothetical],
     pub hidden: &'a [Oid],
-    /// Is shown every table that the planner looked at, while what it knows of them still holds.
+    /// The inspector is shown every table that the planner looked at, while the planner's knowledge of them still
+    /// holds.
     pub(super) inspect: Option<Inspector<'a>>,
-    /// Only `PlannableStatement::execute` sets it.
+    /// Only `PlannableStatement::execute` sets this flag.
     is_to_run: bool,
 }
 
 pub type Inspector<'a> = &'a dyn Fn(&[PlannedTable]);
 
-/// Lives inside the sandbox.
+/// Holds a statement's plans, which live only as long as the sandbox.
 pub struct Planned<'a> {
-    /// More than one where a rule adds statements.
+    /// There is more than one plan where a rule adds statements.
     pub plans: Vec<Ptr<pg_sys::PlannedStmt>>,
 
     /// See `advisor::search::Answer`.
@@ -79,7 +80,7 @@ impl<'a> Scenario<'a> {
         Self { inspect: Some(inspect), ..self }
     }
 
-    /// Those whose indexes it changes.
+    /// Returns the tables whose indexes the scenario changes.
     pub fn tables(&self) -> FxHashSet<Oid> {
         let losing = self.hidden.iter().map(|&index| catalog::table_of_index(index, true));
         self.indexes.iter().flat_map(|index| index.extents.keys().copied()).chain(losing).collect()
@@ -121,7 +122,7 @@ impl PlannableStatement {
             return self.plan_in_any_mode(scenario, &read);
         }
         loop {
-            match demotion::watching(|| self.plan_in_any_mode(scenario, &read)) {
+            match demotion::guarded(|| self.plan_in_any_mode(scenario, &read)) {
                 // Each turn has fewer rights than the last, so this ends.
                 (Err(_), Some(owner)) if demotion::is_lesser(owner, self.role()) => self.role.set(owner),
                 (outcome, _) => return outcome,
@@ -129,10 +130,13 @@ impl PlannableStatement {
         }
     }
 
-    /// Read-only, and not if it calls a volatile function, whose effects a rollback may not undo.
+    /// Executes the statement read-only. Refuses one that calls a volatile function, whose effects a rollback may not
+    /// undo.
     pub fn execute(&self, hidden: &[Oid]) -> PgResult<()> {
         self.plan(Scenario { hidden, is_to_run: true, ..Scenario::default() }, |planned| {
-            planned.plans.iter().for_each(|&plan| executor::execute(plan, planned.text, planned.values));
+            for &plan in &planned.plans {
+                executor::execute(plan, planned.text, planned.values);
+            }
             Ok(())
         })
     }
@@ -200,8 +204,12 @@ impl PlannableStatement {
                 return Err(Message::unsupported("it calls a volatile function"));
             }
             let queries = queries.filter(|query| query.commandType != CmdType::CMD_UTILITY);
-            let plans = queries.map(|query| executor::plan(query, &text, options, values));
-            let plans = plans.inspect(|&plan| version::require_table_rights(plan)).collect();
+            let mut plans = Vec::new();
+            for query in queries {
+                let plan = executor::plan(query, &text, options, values);
+                version::require_table_rights(plan);
+                plans.push(plan);
+            }
             read(&Planned { plans, work: planning.work.get(), text: &text, values })
         })
     }
@@ -216,12 +224,12 @@ impl Planned<'_> {
         }
     }
 
-    /// Real and hypothetical.
+    /// Returns the indexes that the plans use, both real and hypothetical.
     pub fn indexes(&self) -> Vec<Oid> {
         self.plans.iter().flat_map(|plan| plan.nodes()).filter_map(Ptr::index).unique().collect()
     }
 
-    /// All that the plans depend on, with those whose join was removed.
+    /// Returns every table that the plans depend on, including those whose join was removed.
     pub fn tables(&self) -> Vec<Oid> {
         self.plans.iter().filter_map(|plan| plan.at(|it| it.relationOids)).flat_map(Ptr::oids).collect()
     }

@@ -1,4 +1,4 @@
-//! What an index stores for a value, as its operator class's own support functions tell.
+//! Works out what an index stores for a value, from its operator class's own support functions.
 
 use advisor::Method;
 use pgrx::pg_sys::{self, Oid};
@@ -9,11 +9,11 @@ use crate::pg::classes::Class;
 use crate::pg::datum::Layout;
 use crate::pg::postgis;
 
-/// The size of the hash, bounding box or the like that is all the index holds, however large the value.
+/// Returns the size of the hash, bounding box or the like, where that is all the index holds however large the value.
 pub fn summary_size(class: &Class, type_oid: Oid) -> Option<u32> {
     /// A jsonb key or value that is longer than 125 bytes is stored as a hash.
     const JSONB_ENTRY: u32 = 132;
-    /// Four dimensions, each with two bounds.
+    /// A box has up to four dimensions, each with two bounds.
     const POSTGIS_BOX: u32 = 36;
     let stored = class.stored_type;
     match class.method {
@@ -22,21 +22,21 @@ pub fn summary_size(class: &Class, type_oid: Oid) -> Option<u32> {
         Method::Gin if stored == pg_sys::ANYELEMENTOID => {
             catalog::largest_size(catalog::element_type(catalog::base_type(type_oid)), -1)
         }
-        // It spreads a long value over several levels.
+        // A radix tree spreads a long value over several levels.
         Method::SpGist if class.input_type == pg_sys::TEXTOID => Some(0),
         Method::Gist if postgis::is_box(stored) => Some(POSTGIS_BOX),
         _ => fixed_size(class),
     }
 }
 
-/// How the values of a column turn into what is stored.
+/// Says how the values of a column turn into what is stored.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Encoding {
     Plain,
     Fixed(u32),
-    /// By a GiST class's `compress`.
+    /// A GiST class's `compress` function makes the key.
     Compressed(Oid),
-    /// By a GIN class's `extractValue`, into any number of keys of a type.
+    /// A GIN class's `extractValue` function makes any number of keys, whose type is the second OID.
     Extracted(Oid, Oid),
 }
 
@@ -53,10 +53,8 @@ impl Encoding {
                 Self::Extracted(function, key_type)
             }),
             Method::Gist => fixed_size(class).map(Self::Fixed).or_else(|| {
-                class
-                    .function(pg_sys::GIST_COMPRESS_PROC)
-                    .filter(|_| class.stored_type != Oid::INVALID)
-                    .map(Self::Compressed)
+                let compress = class.function(pg_sys::GIST_COMPRESS_PROC)?;
+                if class.stored_type == Oid::INVALID { None } else { Some(Self::Compressed(compress)) }
             }),
             Method::SpGist => fixed_size(class).map(Self::Fixed),
             _ => None,

@@ -15,13 +15,13 @@ use crate::pg::sandbox::PgResult;
 
 /// A table up to this size (128 MB) is read in full where one odd row could fail the build.
 const MOST_CHECKED_PAGES: u32 = 16_384;
-/// In a larger table with values stored out of line, a column whose sample stays under this is not the one with them.
+/// In a larger table with out-of-line values, a column whose sample stays under this size is taken to have none.
 const HARMLESS_BYTES: u32 = 256;
 /// A hash index walks a key's rows for each new one, so its build takes the square of their number.
 const MOST_HASHED_COPIES: f64 = 10_000.0;
 /// SP-GiST copies the rest of a text at each level, which takes the square of its length.
 const LONGEST_RADIX_KEY: f64 = 65_536.0;
-/// The share of all values that one BRIN range may span.
+/// One BRIN range may span at most this share of all values.
 const WIDEST_RANGE: f64 = 0.15;
 
 impl WhatIfContext {
@@ -67,8 +67,11 @@ impl WhatIfContext {
         }
         let is_radix_tree =
             definition.keys().any(|(_, it)| (it.method, it.input_type) == (Method::SpGist, pg_sys::TEXTOID));
-        if let Some(source) = source.filter(|_| is_radix_tree && member.has_toasted_values) {
-            let rows = readable.map_or(source.sampled(), |_| format!("ONLY {}", member.name));
+        if let Some(source) = source
+            && is_radix_tree
+            && member.has_toasted_values
+        {
+            let rows = if readable.is_some() { format!("ONLY {}", member.name) } else { source.sampled() };
             let key = values_sql(&columns[0], predicate.as_deref());
             if self.check(source, format!("SELECT max(octet_length({key}))::float8 FROM {rows}"))? > LONGEST_RADIX_KEY {
                 return refuse("some values are too large for it");
@@ -77,7 +80,8 @@ impl WhatIfContext {
         if let (Method::Brin, Some(source)) = (definition.method, source) {
             // The planner goes by correlation, which stays high when every range holds one stray row.
             let key = &definition.columns[0].operand.sql;
-            // As many neighbours among the sampled pages as a range has stand for one, less the span that is their due.
+            // A run of neighbouring sampled pages stands for one range. The span due to its share of the rows is
+            // subtracted.
             let sql = format!(
                 "SELECT avg(excess)::float8 FROM (
                      SELECT max(place) - min(place) - count(*) / sum(count(*)) OVER () AS excess FROM (
