@@ -1,4 +1,4 @@
-//! From the planner's clauses to conditions that an index could serve.
+//! Turns the planner's clauses into conditions that an index could serve.
 
 use advisor::{Condition, Method, Test};
 use itertools::Itertools;
@@ -11,10 +11,10 @@ use crate::pg::node::{Node, Ptr};
 use crate::pg::{catalog, version};
 use crate::whatif::operand;
 
-/// Above this, rows near each other in value are worth a check for being near each other on disk.
+/// From this correlation up, it is worth checking whether rows that are near in value are near on disk.
 const STORAGE_CORRELATION: f64 = 0.9;
 
-/// The conditions among clauses that all hold. Two bounds on one operand are one condition.
+/// Returns the conditions among clauses that all hold. Two bounds on one operand are one condition.
 pub fn all_of(relation: &Relation, clauses: impl Iterator<Item = Node>) -> Vec<Condition> {
     let mut found: Vec<(Condition, Vec<Node>)> = Vec::new();
     for (clause, condition) in clauses.flat_map(|clause| of(relation, clause).into_iter().map(move |it| (clause, it))) {
@@ -33,7 +33,7 @@ pub fn all_of(relation: &Relation, clauses: impl Iterator<Item = Node>) -> Vec<C
         .collect()
 }
 
-/// The arms of an OR, each as the clauses that hold in it.
+/// Returns the arms of an OR, each as the clauses that hold in it.
 pub fn arms(clause: Node) -> Vec<Vec<Node>> {
     const MOST_ARMS: usize = 32;
     let parts = |node: Node, kind| {
@@ -63,7 +63,7 @@ pub fn equi_joins(relation: &Relation) -> Vec<Condition> {
     classes.filter(|class| !class.ec_has_const && !class.ec_has_volatile).filter(joining).filter_map(join).collect()
 }
 
-/// ORDER BY a distance.
+/// Returns the conditions for an ORDER BY on a distance.
 pub fn nearest(relation: &Relation) -> Vec<Condition> {
     let first = relation.root.list(|it| it.query_pathkeys).of_type::<pg_sys::PathKey>().next();
     let class = first.filter(|&key| !version::is_descending(key)).and_then(|key| key.at(|it| it.pk_eclass));
@@ -83,7 +83,7 @@ fn of(relation: &Relation, clause: Node) -> Vec<Condition> {
     }
     let tested = if let Some(test) = clause.cast::<pg_sys::NullTest>() {
         let kind = if test.nulltesttype == NullTestType::IS_NULL { Test::Equal } else { Test::Range };
-        test.at(|it| it.arg).filter(|_| !test.argisrow).map(|argument| (argument.node(), kind))
+        if test.argisrow { None } else { test.at(|it| it.arg).map(|argument| (argument.node(), kind)) }
     } else if let Some(rows) = clause.cast::<pg_sys::RowCompareExpr>() {
         rows.list(|it| it.largs).next().map(|first| (first, Test::Range))
     } else {
@@ -114,7 +114,7 @@ fn by_btree(
     build(relation, expression, Ways { test, fits }, collation, false)
 }
 
-/// One condition for each argument that is this table's, where the others are not.
+/// Returns one condition for each argument that uses this table's columns while the other arguments do not.
 fn by_call(
     relation: &Relation,
     call: &OperatorCall,

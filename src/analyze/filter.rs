@@ -1,4 +1,4 @@
-//! Conditions that may stand in an index's predicate. They are only NULL tests, booleans, the constants of
+//! Finds the conditions that may stand in an index's predicate. They are only NULL tests, booleans, the constants of
 //! low-cardinality columns and fixed thresholds, so that no private value ends up in the catalog.
 
 use advisor::Filter;
@@ -35,7 +35,7 @@ pub fn all_of(relation: &Relation, restrictions: &[Node]) -> Vec<Filter> {
     restrictions.iter().filter_map(filter).collect()
 }
 
-/// The column of `flag`, `NOT flag` or `flag IS ...`.
+/// Returns the column of `flag`, `NOT flag` or `flag IS ...`.
 pub fn tested_boolean(clause: Node) -> Option<Node> {
     let negated = clause.cast::<pg_sys::BoolExpr>().filter(|it| it.boolop == BoolExprType::NOT_EXPR);
     let inner = negated.and_then(|it| it.list(|it| it.args).next());
@@ -43,7 +43,7 @@ pub fn tested_boolean(clause: Node) -> Option<Node> {
     inner.unwrap_or(clause).cast::<pg_sys::Var>().map(Ptr::node)
 }
 
-/// The tested expression, and whether the clause leaves it one value.
+/// Returns the tested expression, and whether the clause pins it to one value.
 fn classify(relation: &Relation, clause: Node, restrictions: &[Node]) -> Option<(Node, bool)> {
     if let Some(test) = clause.cast::<pg_sys::NullTest>() {
         return Some((test.at(|it| it.arg)?.node().bare(), test.nulltesttype == NullTestType::IS_NULL));
@@ -64,7 +64,7 @@ fn classify(relation: &Relation, clause: Node, restrictions: &[Node]) -> Option<
     let same_column = |other: Node| {
         other.cast::<pg_sys::Var>().zip(column.cast::<pg_sys::Var>()).is_some_and(|(a, b)| a.varattno == b.varattno)
     };
-    // With a second bound it is a window, not a threshold.
+    // With a second bound, the comparison is part of a window and not a threshold.
     let alone =
         restrictions.iter().filter_map(|&it| comparison(it)).filter(|it| same_column(it.1)).exactly_one().is_ok();
     let bounds = unequal || ![0, BTEqualStrategyNumber].contains(&strategy);
@@ -72,13 +72,13 @@ fn classify(relation: &Relation, clause: Node, restrictions: &[Node]) -> Option<
         .then_some((column, false))
 }
 
-/// A column against a constant.
+/// Takes apart a comparison of a column with a constant, into the call, the column and the constant.
 fn comparison(clause: Node) -> Option<(OperatorCall, Node, Node)> {
     let call = OperatorCall::of(clause).filter(|call| call.operator != pg_sys::Oid::INVALID)?;
     let [left, right] = call.arguments[..] else { return None };
     let pair = |column: Node, constant: Node| {
         Some((column.bare().cast::<pg_sys::Var>()?.node(), constant.bare().cast::<pg_sys::Const>()?.node()))
     };
-    let (column, constant) = pair(left, right).or_else(|| pair(right, left).filter(|_| !call.over_array))?;
+    let (column, constant) = pair(left, right).or_else(|| if call.over_array { None } else { pair(right, left) })?;
     Some((call, column, constant))
 }

@@ -1,4 +1,4 @@
-//! Which of a table's columns stand in which clause of the statement.
+//! Finds which of a table's columns stand in which clause of the statement.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! A statement's shape, read from what the planner made of it. By then views, subqueries and row policies have been
+//! Reads a statement's shape from what the planner made of it. By then views, subqueries and row policies have been
 //! flattened into each table's own conditions, equalities have been carried across joins, and constants are folded.
 
 mod condition;
@@ -22,14 +22,14 @@ use crate::pg::{catalog, sandbox, text, version};
 use crate::whatif::{PlannableStatement, PlannedTable, Scenario, operand};
 use relation::Relation;
 
-/// A statement under the indexes that exist.
+/// Describes a statement under the indexes that exist.
 pub struct Shape {
     pub price: Price,
-    /// Those in its plan.
+    /// Lists the indexes that the plan uses.
     pub indexes: Vec<Oid>,
     pub tables: Vec<Oid>,
     pub scans: Vec<Scan>,
-    /// Rows are the planner's estimates.
+    /// The row counts are the planner's estimates.
     pub writes: Vec<Write>,
 }
 
@@ -81,7 +81,8 @@ fn scan(relation: &Relation) -> Scan {
     }
 }
 
-/// As much of the wanted order as this table can give. A join reads all its rows anyway, unless there is a LIMIT.
+/// Returns as much of the wanted order as this table can give. A join gets none unless there is a LIMIT, because it
+/// reads all its rows anyway.
 fn order(relation: &Relation) -> Vec<Key> {
     let alone = relation.root.at(|it| it.all_baserels).is_some_and(|all| all.members().count() == 1);
     let key = |path_key: Ptr<pg_sys::PathKey>| {
@@ -93,17 +94,24 @@ fn order(relation: &Relation) -> Vec<Key> {
         let key = operand::key(relation.operand(expression)?, expression, fit, class.ec_collation);
         Some(Key { descending: version::is_descending(path_key), nulls_first: path_key.pk_nulls_first, ..key })
     };
-    let wanted =
-        relation.root.list(|it| it.query_pathkeys).of_type().filter(|_| alone || relation.root.tuple_fraction > 0.0);
-    wanted.map_while(key).collect()
+    if alone || relation.root.tuple_fraction > 0.0 {
+        relation.root.list(|it| it.query_pathkeys).of_type().map_while(key).collect()
+    } else {
+        Vec::new()
+    }
 }
 
-/// Only columns of bounded size, so that covering a query can never make a write fail.
+/// Returns the columns that the scan reads, but only if all are of bounded size, so that covering a query can never
+/// make a write fail.
 fn columns(relation: &Relation) -> Option<Vec<Operand>> {
     let output = relation.info.at(|it| it.reltarget)?.list(|it| it.exprs);
     let variables = output.chain(relation.restrictions()).flat_map(|node| node.variables());
     let own = variables.filter(|variable| variable.varno as u32 == relation.info.relid).unique_by(|it| it.varattno);
-    own.map(|it| relation.operand(it.node()).filter(|_| operand::largest_size(it.node()).is_some())).collect()
+    let bounded_operand = |variable: Ptr<pg_sys::Var>| {
+        let operand = relation.operand(variable.node())?;
+        operand::largest_size(variable.node()).is_some().then_some(operand)
+    };
+    own.map(bounded_operand).collect()
 }
 
 fn writes(plan: Ptr<pg_sys::PlannedStmt>) -> Vec<Write> {
@@ -119,7 +127,7 @@ fn writes(plan: Ptr<pg_sys::PlannedStmt>) -> Vec<Write> {
             CmdType::CMD_UPDATE => vec![Change::Update(updated)],
             CmdType::CMD_DELETE => vec![Change::Delete],
             _ if updated.is_empty() => vec![Change::Insert],
-            // MERGE or ON CONFLICT: how the rows split is not known.
+            // For MERGE or ON CONFLICT, it is not known how the rows split.
             _ => vec![Change::Insert, Change::Update(updated)],
         };
         let rows = modify.at(|it| it.plan.lefttree).map_or(1.0, |input| input.plan_rows) / changes.len() as f64;

@@ -1,5 +1,5 @@
-//! Which operator classes serve a clause. The catalog and the functions' own planner support are asked; nothing here
-//! knows an operator or a function of PostGIS by name.
+//! Finds the operator classes that serve a clause. It asks the catalog and the functions' own planner support, so
+//! nothing here knows an operator or a function of PostGIS by name.
 
 use advisor::{Condition, Method, Test};
 use itertools::Itertools;
@@ -16,7 +16,7 @@ pub struct Ways {
     pub fits: Vec<Fit>,
 }
 
-/// The btree strategy of an operator on a type; zero if the type's usual btree does not serve it.
+/// Returns the btree strategy of an operator on a type, or zero if the type's default btree class does not serve it.
 pub fn btree_strategy(relation: &Relation, operator: Oid, type_oid: Oid) -> u32 {
     let fits = relation.classes.fitting(type_oid);
     let usual = fits.iter().find(|fit| fit.is_default && fit.class.method == Method::Btree);
@@ -32,7 +32,8 @@ pub fn searching(relation: &Relation, call: &OperatorCall, position: usize) -> O
     }) {
         return None;
     }
-    let (mut fits, mut test) = (Vec::<Fit>::new(), Test::Search);
+    let mut fits = Vec::<Fit>::new();
+    let mut test = Test::Search;
     for fit in &relation.classes.advisable(type_oid) {
         let method = fit.class.method;
         // The classes of GIN differ enough in size and speed to price them all.
@@ -73,7 +74,7 @@ fn supported_strategy(relation: &Relation, call: &OperatorCall, position: usize,
     sandbox::attempt(ask).ok().flatten().filter(|&strategy| strategy != 0)
 }
 
-/// What is missing cannot be looked up in the catalog, so these two are known by name.
+/// An extension that is missing cannot be looked up in the catalog, so pg_trgm and btree_gist are known by name.
 pub fn wanted_extensions(relation: &Relation, restrictions: &[Node], conditions: &[Condition]) -> Vec<&'static str> {
     const PATTERN_MATCHES: [u32; 4] =
         [pg_sys::F_TEXTLIKE, pg_sys::F_TEXTICLIKE, pg_sys::F_TEXTREGEXEQ, pg_sys::F_TEXTICREGEXEQ];
