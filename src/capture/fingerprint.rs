@@ -1,4 +1,4 @@
-//! A hash of a query tree that ignores constants, parameters and the length of lists of them.
+//! Hashes a query tree, ignoring constants, parameters and the length of lists of them.
 //!
 //! Each node hashes to a value of its own, so a cast of a constant, or an array of them, can hash as a constant does.
 
@@ -17,21 +17,22 @@ const CONSTANT: u64 = 1;
 const DEEPEST: u32 = 100;
 
 struct Walk<'a> {
-    /// Of the siblings seen so far.
+    /// The hash covers the siblings seen so far.
     hash: u64,
     depth: u32,
     touches_table: bool,
     on_parameter: &'a mut dyn FnMut(Ptr<pg_sys::Param>),
 }
 
-/// `None` if the query touches no table that could be indexed.
+/// Returns `None` if the query touches no table that could be indexed.
 pub fn of(query: Ptr<pg_sys::Query>, on_parameter: &mut dyn FnMut(Ptr<pg_sys::Param>)) -> Option<u64> {
     let mut walk = Walk { hash: 0, depth: 0, touches_table: false, on_parameter };
     let hash = walk.query(query);
     walk.touches_table.then_some(hash)
 }
 
-/// Of a COPY FROM that is about to run. This raises only where the COPY itself would, over the table's schema.
+/// Fingerprints a COPY FROM that is about to run. It raises an error only where the COPY itself would, over the table's
+/// schema.
 pub fn of_load(table: Ptr<pg_sys::RangeVar>) -> Option<u64> {
     let oid = catalog::find_relation(table);
     let is_traffic = catalog::is_indexable(oid, catalog::relation(oid)?.relkind) && !catalog::is_temporary(oid);

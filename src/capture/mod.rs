@@ -1,5 +1,5 @@
-//! Capture. The planner hook tags each plan with its statement's fingerprint; the executor hook counts and times
-//! whatever carries a tag, so a cached plan counts too.
+//! Captures the traffic. The planner hook tags each plan with its statement's fingerprint. The executor hook counts and
+//! times whatever carries a tag, so a cached plan counts too.
 //!
 //! The hooks are in the path of every statement. They hold nothing with a destructor and keep no state that an error
 //! would have to undo, so errors pass through them untouched.
@@ -26,7 +26,7 @@ pub use shared::{reserve_shared_memory, store};
 pub use tag::Tag;
 
 thread_local! {
-    /// All the time that this backend has counted. What it grows by during a statement belongs to nested ones.
+    /// Sums all the time that this backend has counted. Its growth during a statement belongs to nested statements.
     static COUNTED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
     static PAUSED: Cell<bool> = const { Cell::new(false) };
 }
@@ -46,13 +46,15 @@ impl Drop for Pause {
     }
 }
 
-/// The statements of this database that the current role may see, the heaviest first.
+/// Returns the statements of this database that the current role may see, the heaviest first.
 pub fn visible_entries(store: Store) -> Vec<Entry> {
     let database = pg::current_database().to_u32();
     let visible = |it: Identity| it.database == database && pg::catalog::may_see_statements_of(it.role.into());
     let mut entries = store.entries(pg::statement_start(), settings::half_life(), visible);
     if !pg::catalog::may_see_all_statements() {
-        entries.iter_mut().for_each(|entry| entry.samples.retain(|sample| !sample.in_trigger));
+        for entry in &mut entries {
+            entry.samples.retain(|sample| !sample.in_trigger);
+        }
         entries.retain(|entry| !entry.samples.is_empty());
     }
     entries.sort_by(|a, b| b.recent.milliseconds.total_cmp(&a.recent.milliseconds));
@@ -75,7 +77,7 @@ pub fn time_execution(query: Ptr<pg_sys::QueryDesc>, execute: impl FnOnce()) {
 
 /// COPY FROM has no plan, but its rows enter every index as those of an INSERT do.
 pub fn time_load(fingerprint: Option<u64>, call: UtilityCall, execute: impl FnOnce()) {
-    /// This is what the planner makes of inserting a row.
+    /// The planner charges this much for inserting a row.
     const INSERT_COST: f64 = 0.01;
     let Some((fingerprint, completion)) = fingerprint.zip(call.completion) else { return execute() };
     let execution =
@@ -86,7 +88,8 @@ pub fn time_load(fingerprint: Option<u64>, call: UtilityCall, execute: impl FnOn
 }
 
 fn own_time(execute: impl FnOnce()) -> Duration {
-    let (counted_before, start) = (COUNTED.get(), Instant::now());
+    let counted_before = COUNTED.get();
+    let start = Instant::now();
     execute();
     let elapsed = start.elapsed();
     elapsed.saturating_sub(COUNTED.replace(counted_before + elapsed).saturating_sub(counted_before))

@@ -1,5 +1,5 @@
-//! Takes down one execution, so that it can be planned again. It runs inside the user's statement, so it only copies:
-//! it calls no function of a type or a user, and reads no table.
+//! Records one execution, so that it can be planned again. This code runs inside the user's statement, so it only
+//! copies: it calls no function of a type or a user, and reads no table.
 
 use pgrx::pg_sys::{self, Oid};
 use traffic::{Parameter, Sample, Variable};
@@ -8,17 +8,17 @@ use super::{tag, textless};
 use crate::pg::node::Ptr;
 use crate::pg::{self, catalog, memory, parameters, sandbox, text, version};
 
-/// Of a longer text, only enough to recognise it by.
+/// A text that is too long to keep is cut to this many bytes, enough to recognise it by.
 const EXCERPT: usize = 1000;
-/// For all the values of a sample together, and again for its settings.
+/// The limit applies to all the values of a sample together, and again to its settings.
 const MOST_VALUE_BYTES: usize = 256 << 10;
 
 /// A sample is copied once and then encoded, in vectors that double as they grow.
 const COPIES: usize = 4;
-/// For the list of settings, the catalog's rows and the like.
+/// This allowance covers the list of settings, the catalog's rows and the like.
 const SUNDRY_BYTES: usize = 256 << 10;
 
-/// `None` if memory is short.
+/// Returns `None` if memory is short.
 pub fn take(
     fingerprint: u64,
     plan: Ptr<pg_sys::PlannedStmt>,
@@ -28,13 +28,13 @@ pub fn take(
     let own =
         usize::try_from(plan.stmt_location).ok().and_then(|start| source.get(start..)).filter(|it| !it.is_empty());
     let own = own.map(|rest| rest.get(..plan.stmt_len as usize).filter(|it| !it.is_empty()).unwrap_or(rest));
-    let (text_bytes, count) =
-        (own.map_or(Sample::LONGEST_TEXT, <[u8]>::len), values.map_or(0, |list| list.numParams as usize));
+    let text_bytes = own.map_or(Sample::LONGEST_TEXT, <[u8]>::len);
+    let count = values.map_or(0, |list| list.numParams as usize);
     let bytes = text_bytes.min(Sample::LONGEST_TEXT) + 2 * MOST_VALUE_BYTES + count * size_of::<Parameter>();
     if !memory::has_room(COPIES * bytes + SUNDRY_BYTES) {
         return None;
     }
-    let recalled = own.is_none().then(|| textless::recall(fingerprint));
+    let recalled = if own.is_none() { Some(textless::recall(fingerprint)) } else { None };
     let statement = own.or(recalled.as_deref()).unwrap_or_default();
     let cut = statement.len() > Sample::LONGEST_TEXT;
 
@@ -70,5 +70,9 @@ pub fn take(
 }
 
 fn take_room(room: &mut usize, bytes: usize) -> bool {
-    room.checked_sub(bytes).map(|left| *room = left).is_some()
+    let fits = bytes <= *room;
+    if fits {
+        *room -= bytes;
+    }
+    fits
 }

@@ -11,13 +11,13 @@ use crate::pg::report::Message;
 use crate::pg::shared::{self, Segment};
 use crate::{pg, settings};
 
-/// In the data directory, which only the server's user can read.
+/// The path is relative to the data directory, which only the server's user can read.
 const FILE: &str = "pg_stat/stis.stat";
 const UNFINISHED_FILE: &str = "pg_stat/stis.stat.tmp";
 const UNREADABLE_FILE: &str = "pg_stat/stis.stat.unreadable";
 
 thread_local! {
-    /// Set in the postmaster, anew after each crash, and inherited by its children.
+    /// The postmaster sets the store, anew after each crash, and its children inherit it.
     static STORE: Cell<Option<Store<'static>>> = const { Cell::new(None) };
 }
 
@@ -25,7 +25,7 @@ pub fn reserve_shared_memory() {
     shared::reserve(Segment { name: c"stis traffic", words: Store::words_for(settings::max_statements()), on_start });
 }
 
-/// `None` without preloading.
+/// Returns `None` if stis was not preloaded.
 pub fn store() -> Option<Store<'static>> {
     STORE.get()
 }
@@ -56,7 +56,7 @@ fn load(store: Store) -> Result<(), Box<dyn std::error::Error>> {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(()),
         bytes => store.restore(traffic::FORMAT.decode(&bytes?)?, settings::half_life()),
     }
-    // Otherwise a base backup would carry it to another server.
+    // The file is removed, or a base backup would carry it to another server.
     Ok(fs::remove_file(FILE)?)
 }
 

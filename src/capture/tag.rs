@@ -1,8 +1,8 @@
-//! What the planner hook tells the executor hook.
+//! A tag carries what the planner hook tells the executor hook.
 //!
-//! It travels in the plan's `invalItems`, which are copied with a cached plan and not sent to parallel workers. The
-//! server only compares an item's cache number with real ones, which are never negative. `queryId` is left alone: it
-//! belongs to pg_stat_statements.
+//! The tag travels in the plan's `invalItems`, which are copied with a cached plan and not sent to parallel workers.
+//! The server only compares an item's cache number with real ones, which are never negative. `queryId` is left alone:
+//! it belongs to pg_stat_statements.
 
 use pgrx::pg_sys::{self, PlanInvalItem};
 
@@ -24,7 +24,8 @@ impl Tag {
         if !query.canSetTag || shared::store().is_none() {
             return None;
         }
-        let (mut items, mut source) = (InvalItems::default(), None);
+        let mut items = InvalItems::default();
+        let mut source = None;
         let has_text = query.stmt_location >= 0 && !text.is_empty();
         let mut on_parameter = |parameter: Ptr<pg_sys::Param>| {
             if has_text && parameter.location >= 0 {
@@ -53,7 +54,7 @@ pub fn fingerprint(plan: Ptr<pg_sys::PlannedStmt>) -> Option<u64> {
     Some(((item.cacheId - i32::MIN) as u64) << 32 | u64::from(item.hashValue))
 }
 
-/// Where the text names a function's variable, as offsets into the whole source, and the parameter for each.
+/// Returns each offset in the whole source at which the text names a function's variable, with its parameter number.
 pub fn variables(plan: Ptr<pg_sys::PlannedStmt>) -> impl Iterator<Item = (i32, i32)> {
     let variables = items(plan).filter(|item| (LAST_FINGERPRINT + 1..0).contains(&item.cacheId));
     variables.map(|item| (item.hashValue as i32, -item.cacheId))
@@ -63,7 +64,7 @@ fn items(plan: Ptr<pg_sys::PlannedStmt>) -> impl DoubleEndedIterator<Item = Ptr<
     plan.list(|it| it.invalItems).of_type()
 }
 
-/// The `n` of a text that starts with `$n`.
+/// Returns the `n` of a text that starts with `$n`.
 fn written_number(text: &[u8]) -> Option<i32> {
     let mut digits = text.strip_prefix(b"$")?.iter().take_while(|byte| byte.is_ascii_digit());
     digits.try_fold(0_i32, |number, digit| number.checked_mul(10)?.checked_add((digit - b'0').into()))

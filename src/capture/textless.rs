@@ -1,4 +1,4 @@
-//! Text for queries that the server keeps only as trees: `BEGIN ATOMIC` bodies and materialized views. Such a
+//! Supplies text for queries that the server keeps only as trees: `BEGIN ATOMIC` bodies and materialized views. Such a
 //! tree does not depend on the search path, so its text is written, and later read, under neutral settings.
 
 use std::cell::RefCell;
@@ -48,7 +48,8 @@ pub fn recall(fingerprint: u64) -> Vec<u8> {
 /// The rewriter leaves a write in a form that no SQL has. This finds the statement that it was made from, among the
 /// functions that depend on its target.
 fn as_written(rewritten: Ptr<pg_sys::Query>) -> Option<Ptr<pg_sys::Query>> {
-    let (wanted, hash) = (first_target(rewritten)?, |query| fingerprint::of(query, &mut |_| ()));
+    let wanted = first_target(rewritten)?;
+    let hash = |query| fingerprint::of(query, &mut |_| ());
     let sql = "SELECT p.prosqlbody::text FROM pg_proc p WHERE p.prosqlbody IS NOT NULL AND p.oid IN (
                    SELECT objid FROM pg_depend
                    WHERE (classid, refclassid, refobjid) = ('pg_proc'::regclass, 'pg_class'::regclass, $1))";
@@ -58,7 +59,8 @@ fn as_written(rewritten: Ptr<pg_sys::Query>) -> Option<Ptr<pg_sys::Query>> {
     alike.into_iter().find(|&it| executor::rewrite_stored(it).any(|it| hash(it) == hash(rewritten)))
 }
 
-/// The kind of its first write, and the table or view that this names. The rewriter leaves that in the first entry.
+/// Returns the command of the query's first write, and the table or view that the write names. The rewriter leaves that
+/// target in the first range table entry.
 fn first_target(query: Ptr<pg_sys::Query>) -> Option<(CmdType::Type, Oid)> {
     let inner = query
         .list(|it| it.cteList)
