@@ -9,7 +9,7 @@ use crate::settings;
 
 const LEAST_DEFAULT: u64 = 64 << 20;
 
-/// Returns `stis.budget`. Without that it goes by the sizes that the last vacuum saw, which takes no locks.
+/// Returns `stis.budget`. The default goes by the table sizes that the last vacuum saw, which takes no locks.
 pub fn whole() -> PgResult<u64> {
     if let Some(bytes) = settings::budget_bytes() {
         return Ok(bytes);
@@ -21,8 +21,8 @@ pub fn whole() -> PgResult<u64> {
     Ok((tables.unwrap_or(0) as u64 / 2).max(LEAST_DEFAULT))
 }
 
-/// Counts the worker's indexes, those that were kept, and those of manual advice. One that someone has locked gets its
-/// size from the last vacuum.
+/// Adds up the worker's indexes, those that were kept, and those of manual advice. An index that someone has locked
+/// gets its size from the last vacuum.
 pub fn used() -> PgResult<u64> {
     let sql = "SELECT x.oid, x.relpages FROM pg_class x JOIN pg_index i ON i.indexrelid = x.oid
                WHERE starts_with(x.relname, $1) AND x.relkind = 'i' AND x.relpersistence <> 't' AND i.indisvalid

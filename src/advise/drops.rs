@@ -1,4 +1,4 @@
-//! Indexes that are invalid, unsound, covered by another, or long unused.
+//! Advises dropping indexes that are invalid, unsound, covered by another, or long unused.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ pub struct Drop<'a> {
     pub reason: String,
 }
 
-/// `prices` are the statements' with `built` in place.
+/// `prices` holds each statement's price with `built` in place.
 pub fn advise<'a>(
     inventory: &'a Inventory,
     workload: &Workload,
@@ -38,7 +38,8 @@ pub fn advise<'a>(
         .enumerate()
         .flat_map(|(number, it)| it.indexes.iter().map(move |&oid| (oid, number)))
         .into_group_map();
-    let (unused, built) = (long_unused()?, built.iter().collect_vec());
+    let unused = long_unused()?;
+    let built = built.iter().collect_vec();
     let mut drops: Vec<Drop> = Vec::new();
     for (&table, indexes) in inventory.by_table.iter().sorted_by_key(|(table, _)| table.to_u32()) {
         let mut gone: Vec<Oid> = Vec::new();
@@ -51,7 +52,7 @@ pub fn advise<'a>(
                     .iter()
                     .any(|new| is_same(new) && catalog::with_descendants(new.definition.table).contains(&table))
         };
-        // Of two alike, the older stays.
+        // Of two alike indexes, the older stays.
         for real in indexes.iter().rev().filter(|real| real.droppable && !is_adopted(real)) {
             let hidden = [&gone[..], &[real.oid]].concat();
             let others =
@@ -68,7 +69,7 @@ pub fn advise<'a>(
             } else if let Some(reason) = real.index.as_ref().and_then(|index| covered(index, others)) {
                 if users.get(&real.oid).into_iter().flatten().any(is_missed) { None } else { Some(reason) }
             } else {
-                // One that an earlier drop relies on is about to be used.
+                // An index that an earlier drop relies on is about to be used.
                 let is_relied_on = |index: &Index| {
                     drops.iter().any(|drop| drop.index.index.as_ref().is_some_and(|it| index.covers(it)))
                 };
@@ -84,7 +85,8 @@ pub fn advise<'a>(
     Ok(drops)
 }
 
-/// Only by an index that exists: a script may go on after a failed build, and must not then drop the old index.
+/// Returns the reason to drop `index` if another covers it. Only an existing index counts: a script may go on after a
+/// failed build, and must not then drop the old index.
 fn covered<'a>(index: &Index, mut others: impl Iterator<Item = &'a RealIndex>) -> Option<String> {
     others.find_map(|other| match other.index.as_ref().filter(|wider| wider.covers(index))? {
         same if same == index => Some(format!("It duplicates {}.", other.name)),
@@ -92,8 +94,8 @@ fn covered<'a>(index: &Index, mut others: impl Iterator<Item = &'a RealIndex>) -
     })
 }
 
-/// Never scanned, where both the counters and the index are old enough to tell. One that leads with a foreign key
-/// stays: it is needed on the day that a referenced row is deleted.
+/// Finds the indexes that were never scanned, where both the counters and the index are old enough to tell. An index
+/// that leads with a foreign key stays: it is needed on the day that a referenced row is deleted.
 fn long_unused() -> PgResult<FxHashMap<Oid, String>> {
     let sql = "
         SELECT s.indexrelid, pg_relation_filepath(s.indexrelid), justify_hours($1)::text,

@@ -1,4 +1,4 @@
-//! The indexes that are there already.
+//! Lists the indexes that exist already.
 
 use advisor::search::Existing;
 use advisor::{Index, NAME_PREFIX};
@@ -16,20 +16,21 @@ pub struct RealIndex {
     pub oid: Oid,
     pub name: String,
     pub table_name: String,
-    /// `None` for a kind that stis cannot describe.
+    /// Is `None` for a kind of index that stis cannot describe.
     pub index: Option<Index>,
     pub hazards: Vec<Hazard>,
     pub bytes: u64,
     pub valid: bool,
     pub advised: bool,
-    /// Part of a partitioned index.
+    /// Is true if the index is part of a partitioned index.
     pub attached: bool,
-    /// Whether it is the caller's, and no constraint, replica identity, CLUSTER or running build relies on it.
+    /// Is true if the caller owns the index, and no constraint, replica identity, CLUSTER or running build relies on
+    /// it.
     pub droppable: bool,
 }
 
 impl RealIndex {
-    /// Why it must go, if earlier advice named it and it can change a result.
+    /// Returns why the index must go, if earlier advice named it and it can change a result.
     pub fn fault(&self) -> Option<&Hazard> {
         self.hazards.iter().find(|hazard| self.advised && hazard.changes_results())
     }
@@ -41,7 +42,7 @@ pub struct Inventory {
     pub by_table: FxHashMap<Oid, Vec<RealIndex>>,
 }
 
-/// Of an index with its rows `i` in pg_index and `x` in pg_class.
+/// This SQL condition tests an index whose rows are `i` in pg_index and `x` in pg_class.
 pub const IS_RELIED_ON: &str = "
     (i.indisunique AND i.indisready OR i.indisexclusion OR i.indisreplident OR i.indisclustered OR x.relispartition
      OR EXISTS (SELECT FROM pg_depend d WHERE d.refclassid = 'pg_class'::regclass AND d.refobjid = i.indexrelid)
@@ -73,8 +74,8 @@ impl CandidateFilter for Inventory {
 }
 
 impl Inventory {
-    /// Of a workload's tables, or with `everywhere` of all. Also returns the indexes that it hides, each with its table,
-    /// and those that serve it.
+    /// Lists the indexes of a workload's tables, or with `everywhere` of all tables. Also returns the indexes that the
+    /// workload hides, each with its table, and those that serve the workload.
     pub fn under(
         workload: &mut Workload,
         context: &mut WhatIfContext,
@@ -83,7 +84,8 @@ impl Inventory {
         workload.charge_writes_to_relatives(context);
         let tables = workload.tables();
         let mut inventory = Self::take(context, &tables, everywhere)?;
-        let (hidden, existing) = (inventory.set_aside(&workload.hidden), inventory.serving(context, &tables));
+        let hidden = inventory.set_aside(&workload.hidden);
+        let existing = inventory.serving(context, &tables);
         Ok((inventory, hidden, existing))
     }
 
@@ -124,7 +126,7 @@ impl Inventory {
         taken.sorted_by_key(|(_, real)| real.oid.to_u32()).collect()
     }
 
-    /// For each of `tables`, the valid indexes that all its members have.
+    /// Returns, for each of `tables`, the valid indexes that all its members have.
     fn serving(&self, context: &mut WhatIfContext, tables: &[Oid]) -> Vec<Existing> {
         let mut existing = Vec::new();
         for (&table, family) in tables.iter().filter_map(|table| Some((table, context.family(*table).ok()?))) {
@@ -141,7 +143,7 @@ impl Inventory {
         existing
     }
 
-    /// Whether a member has this very index, free to become part of its parent's.
+    /// Returns true if a member has this very index, free to become part of its parent's.
     fn has_attachable(&self, member: Oid, index: &Index) -> bool {
         let is_same = |real: &RealIndex| real.index.as_ref().is_some_and(|it| it.same_but_for_table(index));
         self.valid_on(member).any(|real| !real.attached && real.droppable && is_same(real))

@@ -1,4 +1,4 @@
-//! From a workload to steps that a DBA can run.
+//! Turns a workload into steps that a DBA can run.
 
 pub mod budget;
 mod drops;
@@ -39,16 +39,16 @@ pub struct AdviceRequest {
     pub deadline: Option<Instant>,
 }
 
-/// The advice, with what lies behind it.
+/// Holds the advice, with what lies behind it.
 pub struct AdviceReport {
     pub workload: Workload,
     pub advice: Advice,
-    /// For each of its choices.
+    /// Holds the hypothetical index behind each of the advice's choices.
     pub built: Vec<Hypothetical>,
     pub steps: Vec<Step>,
     /// See `search::search_with_gains`.
     pub gains: Vec<(u64, f64)>,
-    /// Of the budget, before the advice.
+    /// This much of the budget was free before the advice.
     pub free_bytes: u64,
 }
 
@@ -103,7 +103,7 @@ fn report_skipped(workload: &Workload, skipped: &[(usize, Message)]) {
     }
 }
 
-/// Those of the indexes that earlier advice named.
+/// Reports the hazards of the indexes that earlier advice named.
 fn report_hazards(inventory: &Inventory) {
     let advised = inventory.by_table.values().flatten().filter(|it| it.advised && it.valid && !it.hazards.is_empty());
     for index in advised.sorted_by_key(|it| &it.name) {
@@ -135,14 +135,14 @@ fn explain_outcome(workload: &Workload, advice: &Advice, budget: u64, spent: u64
     }
 }
 
-/// For statements that the advice leaves slow.
+/// Suggests extensions for the statements that the advice leaves slow.
 fn suggest_extensions(workload: &Workload, advice: &Advice) {
     const SLOW_COST: f64 = 200.0;
     let slow = (0..workload.statements.len()).filter(|&it| advice.prices[it].adjusted_cost >= SLOW_COST);
-    let wishes = slow.flat_map(|it| {
+    let wanted = slow.flat_map(|it| {
         workload.statements[it].scans.iter().flat_map(|scan| &scan.wanted_extensions).map(move |name| (name, it))
     });
-    for (name, statement) in wishes.unique_by(|wish| wish.0) {
+    for (name, statement) in wanted.unique_by(|&(name, _)| name) {
         if spi::single::<bool>("SELECT true FROM pg_extension WHERE extname = $1", &[name]).is_none() {
             Message::plain(format!("the extension {name} would allow a better index"))
                 .detail(pg::text::excerpt(&workload.source_of(statement).text))

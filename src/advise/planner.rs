@@ -12,12 +12,12 @@ use crate::pg::report::Message;
 use crate::pg::{catalog, sandbox};
 use crate::whatif::{Definition, Hypothetical, Purpose, Scenario, WhatIfContext};
 
-/// Which candidates may be built, and where.
+/// Decides which candidates may be built, and where.
 pub trait CandidateFilter {
-    /// `None` turns it down.
+    /// Returns `None` to turn the candidate down.
     fn purpose(&self, definition: &Definition) -> Option<Purpose>;
 
-    /// Leaves in `index` the tables that would get it, and returns what it takes of the budget.
+    /// Leaves in `index` the tables that would get it, and returns the bytes that it takes of the budget.
     fn fit(&self, index: &mut Hypothetical) -> Option<u64>;
 }
 
@@ -27,9 +27,9 @@ pub struct WhatIfPlanner<'a> {
     filter: &'a dyn CandidateFilter,
     deadline: Option<Instant>,
     candidates: Vec<Hypothetical>,
-    /// For each of those, as the search gave it.
+    /// Holds each of `candidates` as the search gave it.
     indexes: Vec<Index>,
-    /// Places in the workload's sources, with the reason.
+    /// Each failure is a position in the workload's sources, with the reason.
     failures: Vec<(usize, Message)>,
 }
 
@@ -43,7 +43,7 @@ impl<'a> WhatIfPlanner<'a> {
         Self { context, workload, filter, deadline, candidates: Vec::new(), indexes: Vec::new(), failures: Vec::new() }
     }
 
-    /// The index behind each of the advice's choices, and the statements that stopped planning on the way.
+    /// Returns the index behind each of the advice's choices, and the statements that failed to plan on the way.
     pub fn finish(self, advice: &Advice) -> (Vec<Hypothetical>, Vec<(usize, Message)>) {
         let mut candidates = self.candidates.into_iter().map(Some).collect_vec();
         (advice.choices.iter().filter_map(|choice| candidates[choice.id].take()).collect(), self.failures)
@@ -64,9 +64,10 @@ impl<'a> WhatIfPlanner<'a> {
         outcome.map_err(|cause| self.failures.push((self.workload.origins[statement].source, cause))).ok()
     }
 
-    /// Through its SQL, so that what is priced is what would be printed.
+    /// Makes the candidate from its SQL, so that what is priced is what would be printed.
     fn make(&mut self, index: &Index, role: Oid) -> Option<(Hypothetical, Measurement)> {
-        let (table, context) = (Oid::from(index.table), &mut *self.context);
+        let table = Oid::from(index.table);
+        let context = &mut *self.context;
         if catalog::relation(table).is_some_and(|row| catalog::is_own_schema(row.relnamespace)) {
             return None;
         }
@@ -76,7 +77,8 @@ impl<'a> WhatIfPlanner<'a> {
         };
         let (definition, purpose) = sandbox::neutral(role, resolve).ok()??;
         let mut made = context.make(definition, role, "candidate", purpose).ok()?;
-        let (bytes, table_bytes) = (self.filter.fit(&mut made)?, context.family(table).ok()?.bytes());
+        let bytes = self.filter.fit(&mut made)?;
+        let table_bytes = context.family(table).ok()?.bytes();
         let measurement = Measurement { bytes, table_bytes, entries_per_row: made.entries_per_row };
         Some((made, measurement))
     }

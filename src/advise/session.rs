@@ -1,4 +1,4 @@
-//! A workload and the indexes that it has, ready for questions to the planner.
+//! Holds a workload and its existing indexes, ready for questions to the planner.
 
 use std::time::Instant;
 
@@ -22,13 +22,13 @@ pub struct AdvisorSession<P> {
     pub filter: P,
     pub existing: Vec<Existing>,
     pub incumbents: Vec<Index>,
-    /// What the indexes that are not at stake have left.
+    /// The indexes that are not at stake have left this much of the budget.
     pub budget_bytes: u64,
     pub deadline: Option<Instant>,
 }
 
 impl AdvisorSession<Inventory> {
-    /// For manual advice. Also returns the whole budget.
+    /// Opens a session for manual advice. Also returns the whole budget.
     pub fn of(request: AdviceRequest) -> PgResult<(Self, u64)> {
         let AdviceRequest { sources, is_own_traffic, budget_bytes, deadline } = request;
         let mut context = WhatIfContext::new()?;

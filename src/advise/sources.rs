@@ -1,4 +1,4 @@
-//! Where statements come from: capture, pg_stat_statements, or the caller.
+//! Collects statements from capture, from pg_stat_statements, or from the caller.
 
 use std::sync::LazyLock;
 
@@ -17,17 +17,17 @@ pub struct Source {
     pub text: String,
     pub calls: f64,
     pub observed: Option<Observed>,
-    /// The same under an earlier plan, for when the indexes behind the present one are hidden.
+    /// Holds what was observed under an earlier plan, for when the indexes behind the present plan are hidden.
     pub unaided: Option<Observed>,
-    /// One for each set of values, with the number of samples that had it.
+    /// There is one variant for each set of values, with the number of samples that had it.
     pub variants: Vec<(PlannableStatement, usize)>,
 }
 
-/// Means over the calls that finished.
+/// The figures are means over the calls that finished.
 #[derive(Clone, Copy)]
 pub struct Observed {
     pub milliseconds: f64,
-    /// Of the plans that ran, where it is known.
+    /// The cost is that of the plans that ran, where it is known.
     pub cost: Option<f64>,
     pub rows_written: f64,
 }
@@ -62,7 +62,8 @@ pub fn given(texts: impl Iterator<Item = (String, f64)>) -> Vec<Source> {
     texts.flat_map(|(text, calls)| split(&text).into_iter().map(move |text| source(text, calls))).collect()
 }
 
-/// By the server's parser. A text that does not parse stays whole, to fail with its reason when it is used.
+/// Splits a script with the server's parser. A text that does not parse stays whole, to fail with its reason when it is
+/// used.
 pub fn split(script: &str) -> Vec<String> {
     let script = script.trim_start_matches('\u{feff}');
     // Without a quote, nothing that looks like a parameter can be inside a string.
@@ -72,7 +73,7 @@ pub fn split(script: &str) -> Vec<String> {
     parts(script).or_else(|_| parts(&with_casts(script))).unwrap_or_else(|_| vec![script.trim_ascii().into()])
 }
 
-/// Each statement's text, and whether it has a plan.
+/// Returns each statement's text, and whether the statement has a plan.
 fn statements_in(script: &str) -> impl Iterator<Item = (String, bool)> + use<> {
     let script = text::encode(script);
     parser::parse(&script, pg_sys::RawParseMode::RAW_PARSE_DEFAULT).map(move |raw| {
@@ -95,7 +96,7 @@ fn with_casts(sql: &str) -> String {
     FIELD.replace_all(&TYPED.replace_all(sql, "$2::$1"), "pg_catalog.extract($1,").into()
 }
 
-/// It also turns `60 * 60` into `$1 * $2`, for which no operator can be chosen.
+/// pg_stat_statements also turns `60 * 60` into `$1 * $2`, for which no operator can be chosen.
 fn with_typed_arithmetic(sql: &str) -> String {
     static UNTYPED: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"(\$\d+)(\s*[-+*/%]\s*\$\d+(?:[^\d:]|$))").expect("a valid pattern"));
@@ -103,7 +104,8 @@ fn with_typed_arithmetic(sql: &str) -> String {
 }
 
 pub fn captured(entry: Entry) -> Source {
-    let (recent, role) = (entry.recent, Oid::from(entry.identity.role));
+    let recent = entry.recent;
+    let role = Oid::from(entry.identity.role);
     let text = entry.samples.first().map(|sample| text::decode(sample.text.trim_ascii())).unwrap_or_default();
     let mut distinct: Vec<(traffic::Sample, usize)> = Vec::new();
     for sample in entry.samples {

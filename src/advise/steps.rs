@@ -1,4 +1,4 @@
-//! Advice as SQL statements, each with its reason. Needs neutral settings.
+//! Writes advice as SQL statements, each with its reason. The settings must be neutral.
 
 use advisor::NAME_PREFIX;
 use advisor::search::Choice;
@@ -31,7 +31,7 @@ pub struct Step {
     pub reason: String,
 }
 
-/// Invalid indexes go first, or a parent's new index could adopt one. The rest go last.
+/// Invalid indexes are dropped first, or a parent's new index could adopt one. The other drops go last.
 pub fn in_order(workload: &Workload, choices: &[Choice], built: &[Hypothetical], drops: Vec<Drop>) -> Vec<Step> {
     let (invalid, superseded): (Vec<_>, Vec<_>) = drops.into_iter().partition(|drop| !drop.index.valid);
     let mut names = Names::default();
@@ -64,9 +64,11 @@ fn drop(Drop { index, reason }: Drop) -> Step {
 
 fn create(workload: &Workload, choice: &Choice, built: &Hypothetical, names: &mut Names) -> Vec<Step> {
     let helped = choice.helps.iter().map(|help| workload.origins[help.statement].source).unique().collect_vec();
-    let (reason, definition) = (reason(choice, helped.len(), &built.definition), choice.index.definition());
+    let reason = reason(choice, helped.len(), &built.definition);
+    let definition = choice.index.definition();
     let mut step = |table: Oid, concurrently: &str, bytes: u64, reason: String| {
-        let (table_name, name) = (catalog::relation_name(table)?, names.choose(table, choice, &definition)?);
+        let table_name = catalog::relation_name(table)?;
+        let name = names.choose(table, choice, &definition)?;
         Some(Step {
             action: StepAction::Create,
             ddl: format!("CREATE INDEX {concurrently}{name} ON {table_name} {definition};"),
@@ -82,7 +84,7 @@ fn create(workload: &Workload, choice: &Choice, built: &Hypothetical, names: &mu
     if catalog::is_partitioned(built.definition.table) {
         let reason = "Builds nothing: it adopts the partitions' indexes, under a brief lock, so that new partitions get one too.";
         steps.extend(step(built.definition.table, "", 0, reason.into()));
-        // That covers the parents in between; a second index on one of them would have nothing left to adopt.
+        // That step covers the parents in between; a second index on one of them would have nothing left to adopt.
         names
             .created
             .extend(catalog::with_descendants(built.definition.table).into_iter().map(|it| (it, definition.clone())));
@@ -115,7 +117,7 @@ fn reason(choice: &Choice, statements: usize, definition: &Definition) -> String
     reason
 }
 
-/// To two significant digits.
+/// Rounds to two significant digits.
 pub fn rounded(milliseconds: f64) -> String {
     let milliseconds = milliseconds.max(0.001);
     let unit = 10_f64.powf(milliseconds.log10().floor() - 1.0);
@@ -129,7 +131,7 @@ struct Names {
 }
 
 impl Names {
-    /// Quoted. `None` if the table is gone, or gets this index from an earlier step.
+    /// Returns a quoted name, or `None` if the table is gone or gets this index from an earlier step.
     fn choose(&mut self, table: Oid, choice: &Choice, definition: &str) -> Option<String> {
         let row = catalog::relation(table)?;
         if !self.created.insert((table, definition.into())) {
@@ -141,14 +143,14 @@ impl Names {
     }
 }
 
-/// Not quoted. `None` if a relation has that name.
+/// Returns an unquoted name, or `None` if a relation has that name.
 pub fn index_name(table: &pg_sys::FormData_pg_class, index: &advisor::Index, label: &str) -> Option<String> {
     let first = format!("{NAME_PREFIX}{}", catalog::name_of(&table.relname));
     let keys = index.keys.iter().flat_map(|key| key.operand.columns.iter()).unique();
     let second = keys.map(|column| column.replace('"', "")).join("_");
-    // As the server shares out the room, which in SQL_ASCII would cut through characters.
-    let ([first, second], room) =
-        ([first, second].map(|it| text::encode(&it)), pg_sys::NAMEDATALEN as usize - 3 - label.len());
+    // This shares out the room as the server does, whose own code would cut through characters in SQL_ASCII.
+    let [first, second] = [first, second].map(|it| text::encode(&it));
+    let room = pg_sys::NAMEDATALEN as usize - 3 - label.len();
     let start = text::clip(first.as_bytes(), room.div_ceil(2).max(room.saturating_sub(second.count_bytes())));
     let parts = [start, text::clip(second.as_bytes(), room - start.len())].map(text::decode);
     let name = format!("{}_{}_{label}", parts[0], parts[1]);

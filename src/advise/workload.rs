@@ -1,4 +1,4 @@
-//! Statements, planned as things stand and described for the advisor.
+//! Plans statements as things stand, and describes them for the advisor.
 
 use std::time::Instant;
 
@@ -18,24 +18,24 @@ use crate::whatif::{PlannableStatement, WhatIfContext};
 
 pub struct Workload {
     pub sources: Vec<Source>,
-    /// A source has one of these for each set of values that is unlike its others.
+    /// A source has one statement for each set of values that is unlike its others.
     pub statements: Vec<workload::Statement>,
-    /// For each of `statements`.
+    /// Holds the origin of each of `statements`.
     pub origins: Vec<Origin>,
-    /// Places in `sources`, with the reason.
+    /// Each entry is a position in `sources`, with the reason why it was skipped.
     pub skipped: Vec<(usize, Message)>,
-    /// Existing indexes that it is planned without.
+    /// The workload is planned without these existing indexes.
     pub hidden: Vec<Oid>,
-    /// What the database's model says of the statements.
+    /// Holds what the database's model says of the statements.
     pub bound_model: Option<BoundModel>,
 }
 
 pub struct Origin {
     pub source: usize,
     variant: usize,
-    /// The real indexes in its plan.
+    /// Lists the real indexes in the statement's plan.
     pub indexes: Vec<Oid>,
-    /// A change to the indexes of any other leaves its plan as it is, which spares `stis_what_if()` a planner call.
+    /// Only these tables' indexes can change the statement's plan, which spares `stis_what_if()` a planner call.
     pub tables: Vec<Oid>,
 }
 
@@ -63,7 +63,8 @@ impl Workload {
         self.bound_model = model.map(|model| BoundModel::new(model, &mut self.statements, left_out));
     }
 
-    /// The price of a plan that uses these new indexes, as the model has it where it knows better than the planner.
+    /// Returns the price of a plan that uses these new indexes, corrected where the model knows better than the
+    /// planner.
     pub fn corrected<'a>(&self, statement: usize, uses: impl Iterator<Item = &'a Index>, price: Price) -> Price {
         self.bound_model.as_ref().map_or(price, |bound_model| bound_model.corrected(statement, uses, price))
     }
@@ -76,7 +77,7 @@ impl Workload {
         &self.source_of(statement).variants[self.origins[statement].variant].0
     }
 
-    /// Those that are read, as the statements name them.
+    /// Returns the tables that are read, as the statements name them.
     pub fn tables(&self) -> Vec<Oid> {
         self.statements.iter().flat_map(|it| &it.scans).map(|scan| scan.table).sorted().dedup().map(Oid::from).collect()
     }
@@ -110,7 +111,7 @@ impl Workload {
     }
 }
 
-/// Also acts on a pending cancel.
+/// Returns true once the deadline has passed, and also acts on a pending cancel.
 pub fn is_past(deadline: Option<Instant>) -> bool {
     pg::check_for_interrupts();
     deadline.is_some_and(|deadline| Instant::now() >= deadline)
@@ -161,7 +162,9 @@ fn describe(
         // The rows of a write inside WITH are not counted, so there the estimate stays.
         let estimated: f64 = statement.writes.iter().map(|write| write.rows).sum();
         if let Some(observed) = source.observed.filter(|it| it.rows_written > 0.0 && estimated > 0.0) {
-            statement.writes.iter_mut().for_each(|write| write.rows *= observed.rows_written / estimated);
+            for write in &mut statement.writes {
+                write.rows *= observed.rows_written / estimated;
+            }
         }
     }
     Ok(distinct)
