@@ -1,4 +1,5 @@
-//! Only the benchmarks' build has this: a setting that leaves out one part of a model, and figures of the last search.
+//! Adds a setting that leaves out one part of a model, and a function that returns figures of the last search. Only the
+//! benchmarks' build has this module.
 
 use std::cell::Cell;
 

@@ -1,4 +1,4 @@
-//! Says which part of stis hears of what the server does. No other module has a hook.
+//! Dispatches the server's hooks to the parts of stis that need them. No other module has a hook.
 
 use std::ffi::CStr;
 
@@ -19,7 +19,7 @@ pub fn install() {
     pg::hooks::install::<Dispatch>();
 }
 
-/// This is for the hooks that run without a guard of their own.
+/// Supplies pgrx's guard to the hooks that run without one of their own.
 fn guarded<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: those hooks hold nothing with a destructor.
     unsafe { pgrx::pgrx_extern_c_guard(work) }
@@ -42,9 +42,9 @@ impl Hooks for Dispatch {
     fn relation_info(root: Ptr<PlannerInfo>, table: Oid, info: Ptr<RelOptInfo>) {
         if let Some(planning) = Planning::behind(root) {
             guarded(|| planning.add_indexes(root, table, info));
-            probes::watch(info, "");
+            probes::track(info, "");
         } else {
-            probes::watch(info, NAME_PREFIX);
+            probes::track(info, NAME_PREFIX);
         }
     }
 

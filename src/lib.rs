@@ -1,4 +1,4 @@
-//! This is the extension, the only code that sees PostgreSQL. docs/architecture.md explains how the parts fit.
+//! The extension's crate is the only code that sees PostgreSQL. docs/architecture.md explains how the parts fit.
 
 // A module may use only those in the groups above its own. tests/test_architecture.py checks that.
 mod pg;

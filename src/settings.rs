@@ -1,4 +1,4 @@
-//! The `stis.*` settings.
+//! Defines and reads the `stis.*` settings.
 
 use std::ffi::CStr;
 use std::hash::BuildHasher;
@@ -161,7 +161,7 @@ pub fn exclusion() -> Exclusion {
     text::decode(EXCLUDE.get().unwrap_or_default().as_bytes()).parse().expect("the setting was checked")
 }
 
-/// Changes with any setting that bears on what the worker does.
+/// Returns a hash that changes with any setting that bears on what the worker does.
 pub fn worker_signature() -> u64 {
     rustc_hash::FxBuildHasher.hash_one((mode(), naptime(), WINDOW.get(), EXCLUDE.get(), budget_bytes()))
 }
@@ -174,7 +174,7 @@ pub fn half_life() -> Duration {
     Duration::from_secs(HALF_LIFE_SECONDS.get() as u64)
 }
 
-/// How long the worker keeps an index that has no use, and stays away from one that it reverted.
+/// Returns how long the worker keeps an unused index, and how long it refrains from rebuilding one that it reverted.
 pub fn expiry() -> Duration {
     half_life() * 3
 }

@@ -1,4 +1,5 @@
-//! Catalog look-ups. All may raise, so they belong inside a sandbox unless the object is known to exist.
+//! Looks things up in the catalog. Any look-up may raise, so it belongs inside a sandbox unless the object is known to
+//! exist.
 
 use std::ptr::null_mut;
 
@@ -18,7 +19,7 @@ pub const NUMBERS: [Oid; 6] =
 macro_rules! look_ups {
     ($($name:ident = $function:ident($($argument:ident: $kind:ty),*) -> $result:ty;)*) => {
         $(pub fn $name($($argument: $kind),*) -> $result {
-            // SAFETY: a catalog look-up by plain values.
+            // SAFETY: the look-up takes only plain values.
             unsafe { pg_sys::$function($($argument),*) }
         })*
     };
@@ -55,7 +56,7 @@ pub fn is_built_in(object: Oid) -> bool {
     object.to_u32() < pg_sys::FirstNormalObjectId
 }
 
-/// A copy of the fixed part of a cached catalog row.
+/// Returns a copy of the fixed part of a cached catalog row.
 fn cached_row<T: Copy>(cache: SysCacheIdentifier::Type, key: Oid) -> Option<T> {
     // SAFETY: the callers below pair each cache with its row type, and the row is copied before its release.
     unsafe {
@@ -84,7 +85,7 @@ pub fn function_owner(function: Oid) -> Option<Oid> {
 }
 
 pub fn extension(name: &std::ffi::CStr) -> Option<Oid> {
-    // SAFETY: only reads the string.
+    // SAFETY: the call only reads the string.
     Some(unsafe { pg_sys::get_extension_oid(name.as_ptr(), true) }).filter(|&oid| oid != Oid::INVALID)
 }
 
@@ -94,56 +95,57 @@ pub fn is_own_schema(schema: Oid) -> bool {
 }
 
 pub fn function_name(function: Oid) -> String {
-    // SAFETY: returns null or a new string.
+    // SAFETY: the call returns null or a new string.
     unsafe { text::read(pg_sys::get_func_name(function)) }.unwrap_or_default()
 }
 
-/// As in a column's declaration.
+/// Returns the name as a column's declaration has it.
 pub fn type_name(type_oid: Oid, modifier: i32) -> String {
-    // SAFETY: returns a new string.
+    // SAFETY: the call returns a new string.
     unsafe { text::read(pg_sys::format_type_with_typemod(type_oid, modifier)) }.unwrap_or_default()
 }
 
-/// Not quoted.
+/// The name is not quoted.
 pub fn schema_name(schema: Oid) -> String {
-    // SAFETY: returns null or a new string.
+    // SAFETY: the call returns null or a new string.
     unsafe { text::read(pg_sys::get_namespace_name(schema)) }.unwrap_or_default()
 }
 
-/// Quoted.
+/// The name is quoted.
 pub fn role_name(role: Oid) -> String {
-    // SAFETY: returns null or a new string.
+    // SAFETY: the call returns null or a new string.
     quote_identifier(&unsafe { text::read(pg_sys::GetUserNameFromId(role, true)) }.unwrap_or_default())
 }
 
 /// Takes no lock, and checks no rights on the schema.
 pub fn relation_named(schema: &std::ffi::CStr, name: &std::ffi::CStr) -> Option<Oid> {
-    // SAFETY: only reads the strings.
+    // SAFETY: the calls only read the strings.
     let oid = unsafe { pg_sys::get_relname_relid(name.as_ptr(), pg_sys::get_namespace_oid(schema.as_ptr(), true)) };
     (oid != Oid::INVALID).then_some(oid)
 }
 
-/// Returns the invalid OID if there is none. It takes no lock, and raises only where the statement with this name would.
+/// Returns the invalid OID if there is no such relation. The look-up takes no lock, and raises only where the statement
+/// with this name would.
 pub fn find_relation(name: Ptr<pg_sys::RangeVar>) -> Oid {
     let (lock, flags) = (pg_sys::NoLock as _, pg_sys::RVROption::RVR_MISSING_OK);
-    // SAFETY: this is a catalog look-up.
+    // SAFETY: the look-up only reads the node.
     unsafe { pg_sys::RangeVarGetRelidExtended(name.raw(), lock, flags, None, null_mut()) }
 }
 
-/// Finds and locks it, or raises.
+/// Finds and locks the relation, or raises.
 pub fn lock_named(name: Ptr<pg_sys::RangeVar>) -> Oid {
-    // SAFETY: this is a catalog look-up.
+    // SAFETY: the look-up only reads the node.
     unsafe { pg_sys::RangeVarGetRelidExtended(name.raw(), pg_sys::AccessShareLock as _, 0, None, null_mut()) }
 }
 
 pub fn is_name_taken(schema: Oid, name: &str) -> bool {
-    // SAFETY: this only reads the string.
+    // SAFETY: the call only reads the string.
     Oid::INVALID != unsafe { pg_sys::get_relname_relid(text::encode(name).as_ptr(), schema) }
 }
 
-/// It goes by the newest catalog, whatever the transaction's snapshot.
+/// Reads the newest catalog, whatever the transaction's snapshot.
 pub fn comment(relation: Oid) -> Option<String> {
-    // SAFETY: this returns null or a new string.
+    // SAFETY: the call returns null or a new string.
     unsafe { text::read(pg_sys::GetComment(relation, pg_sys::RelationRelationId, 0)) }
 }
 
@@ -152,14 +154,14 @@ pub fn set_comment(relation: Oid, comment: &str) {
     unsafe { pg_sys::CreateComments(relation, pg_sys::RelationRelationId, 0, text::encode(comment).as_ptr()) }
 }
 
-/// This does what NO DEPENDS ON EXTENSION does, for every extension.
+/// Does what NO DEPENDS ON EXTENSION does, for every extension.
 pub fn detach_from_extensions(relation: Oid) {
     let (catalog, kind) = (pg_sys::ExtensionRelationId, pg_sys::DependencyType::DEPENDENCY_AUTO_EXTENSION);
-    // SAFETY: this only deletes rows of pg_depend.
+    // SAFETY: the call only deletes rows of pg_depend.
     unsafe { pg_sys::deleteDependencyRecordsForClass(pg_sys::RelationRelationId, relation, catalog, kind as _) };
 }
 
-/// Hands `read` the operator's name. This is unguarded, for the path of every statement.
+/// Hands `read` the operator's name. The look-up is unguarded, for the path of every statement.
 pub fn with_operator_name<T>(operator: Oid, read: impl FnOnce(&pg_sys::NameData) -> T) -> Option<T> {
     // SAFETY: the cache holds rows of that type, and this one is read before its release.
     unsafe {
@@ -171,7 +173,7 @@ pub fn with_operator_name<T>(operator: Oid, read: impl FnOnce(&pg_sys::NameData)
     }
 }
 
-/// The table must be locked. This is unguarded, and looks nothing up in a session without temporary tables.
+/// The table must be locked. The calls are unguarded, and look nothing up in a session without temporary tables.
 pub fn is_temporary_in_this_session(table: Oid) -> bool {
     let (mut schema, mut toast_schema) = (Oid::INVALID, Oid::INVALID);
     // SAFETY: the first call reads two variables, and the second is a catalog look-up.
@@ -181,9 +183,9 @@ pub fn is_temporary_in_this_session(table: Oid) -> bool {
     }
 }
 
-/// Of the current role. None is held on a table that is gone.
+/// Returns whether the current role has the privilege. No privilege is held on a table that is gone.
 pub fn has_privilege(table: Oid, privilege: u32) -> bool {
-    // SAFETY: a catalog look-up.
+    // SAFETY: the look-up takes only plain values.
     unsafe {
         pg_sys::pg_class_aclcheck_ext(table, super::current_role(), privilege as _, &mut false)
             == pg_sys::AclResult::ACLCHECK_OK
@@ -195,7 +197,7 @@ pub fn role_of(name: Ptr<pg_sys::RoleSpec>) -> Oid {
     if name.roletype == pg_sys::RoleSpecType::ROLESPEC_PUBLIC {
         return Oid::INVALID;
     }
-    // SAFETY: a catalog look-up.
+    // SAFETY: the look-up only reads the node.
     unsafe { pg_sys::get_rolespec_oid(name.raw(), false) }
 }
 
@@ -208,7 +210,7 @@ pub fn name_of(name: &pg_sys::NameData) -> String {
     unsafe { text::read(name.data.as_ptr()) }.unwrap_or_default()
 }
 
-/// Quoted, with its schema.
+/// Returns the name quoted, with its schema.
 pub fn qualified(schema: Oid, name: &str) -> String {
     format!("{}.{}", quote_identifier(&schema_name(schema)), quote_identifier(name))
 }
@@ -217,29 +219,29 @@ pub fn relation_name(oid: Oid) -> Option<String> {
     relation(oid).map(|row| qualified(row.relnamespace, &name_of(&row.relname)))
 }
 
-/// Not quoted.
+/// The name is not quoted.
 pub fn column_name(table: Oid, column: i16) -> Option<String> {
-    // SAFETY: returns null or a new string.
+    // SAFETY: the call returns null or a new string.
     unsafe { text::read(pg_sys::get_attname(table, column, true)) }
 }
 
 pub fn column_number(table: Oid, name: &str) -> Option<i16> {
-    // SAFETY: only reads the string.
+    // SAFETY: the call only reads the string.
     Some(unsafe { pg_sys::get_attnum(table, text::encode(name).as_ptr()) }).filter(|&number| number != 0)
 }
 
-/// Those that have not been dropped.
+/// Leaves out dropped columns.
 pub fn column_names(table: Oid) -> Vec<String> {
     let numbers = 1..=relation(table).map_or(0, |row| row.relnatts);
     numbers.filter(|&it| column_type(table, it).is_some()).filter_map(|it| column_name(table, it)).collect()
 }
 
-/// With its modifier. `None` if it has been dropped.
+/// Returns the type with its modifier, or `None` if the column has been dropped.
 pub fn column_type(table: Oid, column: i16) -> Option<(Oid, i32)> {
     column_row(table, column, |row| (row.atttypid, row.atttypmod))
 }
 
-/// Whether it is computed when it is read, as from 18 it can be.
+/// Returns whether the column is computed when it is read, as from 18 it can be.
 pub fn is_virtual(table: Oid, column: i16) -> bool {
     column_row(table, column, |row| row.attgenerated as u8) == Some(b'v')
 }
@@ -255,7 +257,7 @@ fn column_row<T>(table: Oid, column: i16, read: fn(&pg_sys::FormData_pg_attribut
     }
 }
 
-/// The types of its arguments and of its result.
+/// Returns the types of the function's arguments, and last that of its result.
 pub fn signature(function: Oid) -> Vec<Oid> {
     let (mut arguments, mut count) = (null_mut(), 0);
     // SAFETY: the server fills in an array of `count` types.
@@ -269,9 +271,9 @@ pub fn is_immutable(function: Oid) -> bool {
     volatility(function) as u8 == pg_sys::PROVOLATILE_IMMUTABLE
 }
 
-/// Quoted, and with its schema unless that is on the search path.
+/// The name is quoted, and has its schema unless that is on the search path.
 pub fn collation_name(collation: Oid) -> String {
-    // SAFETY: returns a new string.
+    // SAFETY: the call returns a new string.
     unsafe { text::read(pg_sys::generate_collation_name(collation)) }.unwrap_or_default()
 }
 
@@ -279,7 +281,7 @@ pub fn is_partitioned(table: Oid) -> bool {
     relation(table).is_some_and(|row| row.relkind as u8 == pg_sys::RELKIND_PARTITIONED_TABLE)
 }
 
-/// Whether it has no domain and no row type inside, so that no user can change how its values are read.
+/// Returns whether the type has no domain and no row type inside, so that no user can change how its values are read.
 pub fn is_simple_type(type_oid: Oid) -> bool {
     type_row(type_oid).is_some_and(|row| match row.typtype as u8 {
         _ if row.typelem != Oid::INVALID => is_simple_type(row.typelem),
@@ -289,11 +291,11 @@ pub fn is_simple_type(type_oid: Oid) -> bool {
     })
 }
 
-/// In bytes, by the type or its length limit.
+/// Returns the most bytes that a value can take, by the type or its length limit.
 pub fn largest_size(type_oid: Oid, modifier: i32) -> Option<u32> {
-    /// Its length, its type, its flags and padding.
+    /// A range stores its length, its type, its flags and padding.
     const RANGE_OVERHEAD: u32 = 24;
-    /// Its length, its family, its mask and an IPv6 address.
+    /// An address stores its length, its family, its mask and an IPv6 address.
     const ADDRESS: u32 = 22;
     let domain = type_row(type_oid).filter(|row| row.typtype as u8 == pg_sys::TYPTYPE_DOMAIN);
     let (base, modifier) = (base_type(type_oid), domain.map_or(modifier, |row| row.typtypmod));
@@ -314,15 +316,15 @@ pub fn is_temporary(table: Oid) -> bool {
     relation(table).is_some_and(|row| row.relpersistence as u8 == pg_sys::RELPERSISTENCE_TEMP)
 }
 
-/// Whether it is a user's table that holds rows, or whose partitions do.
+/// Returns whether the relation is a user's table that holds rows, or whose partitions do.
 pub fn is_indexable(oid: Oid, kind: std::ffi::c_char) -> bool {
     !is_built_in(oid)
         && matches!(kind as u8, pg_sys::RELKIND_RELATION | pg_sys::RELKIND_MATVIEW | pg_sys::RELKIND_PARTITIONED_TABLE)
 }
 
-/// The table and all below it, parents before their children.
+/// Returns the table and all below it, parents before their children.
 pub fn with_descendants(table: Oid) -> Vec<Oid> {
-    // SAFETY: returns a list of OIDs.
+    // SAFETY: the call returns a list of OIDs.
     unsafe { Ptr::new(ffi::find_all_inheritors(table, pg_sys::NoLock as _, null_mut())) }
         .into_iter()
         .flat_map(Ptr::oids)
@@ -330,21 +332,21 @@ pub fn with_descendants(table: Oid) -> Vec<Oid> {
 }
 
 pub fn may_read_every_row(table: Oid, role: Oid) -> bool {
-    // SAFETY: a catalog look-up.
+    // SAFETY: the look-up takes only plain values.
     let may_select =
         unsafe { pg_sys::pg_class_aclcheck(table, role, pg_sys::ACL_SELECT as _) } == pg_sys::AclResult::ACLCHECK_OK;
     may_select && !hides_rows(table, role)
 }
 
-/// Of these columns, in every row.
+/// Returns whether the role may read these columns in every row.
 pub fn may_read_every_value(table: Oid, columns: &[i16], role: Oid) -> bool {
-    // SAFETY: a catalog look-up.
+    // SAFETY: the look-up takes only plain values.
     let may_select = |&it: &i16| unsafe { pg_sys::pg_attribute_aclcheck(table, it, role, pg_sys::ACL_SELECT as _) } == pg_sys::AclResult::ACLCHECK_OK;
     may_read_every_row(table, role) || !hides_rows(table, role) && columns.iter().all(may_select)
 }
 
 pub fn hides_rows(table: Oid, role: Oid) -> bool {
-    // SAFETY: a catalog look-up.
+    // SAFETY: the look-up takes only plain values.
     unsafe { pg_sys::check_enable_rls(table, role, true) == pg_sys::CheckEnableRlsResult::RLS_ENABLED as i32 }
 }
 
@@ -357,15 +359,15 @@ pub fn may_see_all_statements() -> bool {
     has_rights_of(super::current_role(), Oid::from(pg_sys::ROLE_PG_READ_ALL_STATS))
 }
 
-/// Until the sandbox ends.
+/// The lock lasts until the sandbox ends.
 pub fn lock(table: Oid) {
-    // SAFETY: takes the lock or raises.
+    // SAFETY: the call takes the lock or raises.
     unsafe { pg_sys::LockRelationOid(table, pg_sys::AccessShareLock as _) };
 }
 
-/// The caller has locked everyone out of it.
+/// The caller must have locked everyone out of the table.
 pub fn change_owner(table: Oid, owner: Oid) {
-    // SAFETY: as ALTER TABLE ... OWNER TO does.
+    // SAFETY: ALTER TABLE ... OWNER TO makes the same call.
     unsafe {
         pg_sys::ATExecChangeOwner(table, owner, false, pg_sys::AccessExclusiveLock as _);
         pg_sys::CommandCounterIncrement();
@@ -376,7 +378,7 @@ pub fn size_pretty(bytes: u64) -> String {
     spi::single("SELECT pg_catalog.pg_size_pretty($1)", &[&(bytes as i64)]).unwrap_or_default()
 }
 
-/// Its length on disk. Locks it until the sandbox ends.
+/// Returns the table's length on disk, and locks the table until the sandbox ends.
 pub fn pages(table: Oid) -> u32 {
     with_open(table, |relation| {
         // SAFETY: the relation is open.
@@ -384,13 +386,15 @@ pub fn pages(table: Oid) -> u32 {
     })
 }
 
-/// `None` if it is gone, or finding out would mean waiting. Keeps no lock.
+/// Returns `None` if the relation is gone, or finding out would mean waiting. No lock is kept.
 pub fn pages_if_free(relation: Oid) -> Option<u32> {
     let lock = pg_sys::AccessShareLock as _;
-    // SAFETY: takes the lock without waiting.
-    unsafe { pg_sys::ConditionalLockRelationOid(relation, lock) }.then_some(())?;
+    // SAFETY: the call takes the lock without waiting.
+    if !unsafe { pg_sys::ConditionalLockRelationOid(relation, lock) } {
+        return None;
+    }
     let pages = sandbox::attempt(|| Ok(pages(relation))).ok();
-    // SAFETY: taken above.
+    // SAFETY: the lock was taken above.
     unsafe { pg_sys::UnlockRelationOid(relation, lock) };
     pages
 }
@@ -403,7 +407,7 @@ pub fn indexes(table: Oid) -> Vec<Oid> {
     })
 }
 
-/// As the planner counts them. Locks the table until the sandbox ends.
+/// Returns the planner's estimate, and locks the table until the sandbox ends.
 pub fn estimated_rows(table: Oid) -> f64 {
     let (mut pages, mut rows, mut all_visible) = (0, 0.0, 0.0);
     // SAFETY: the relation is open.
@@ -414,22 +418,22 @@ pub fn estimated_rows(table: Oid) -> f64 {
 }
 
 pub fn with_open<T>(table: Oid, read: impl FnOnce(pg_sys::Relation) -> T) -> T {
-    // SAFETY: raises unless it exists. If `read` raises, the sandbox closes it.
+    // SAFETY: the call raises unless the relation exists. If `read` raises, the sandbox closes the relation.
     let relation = unsafe { pg_sys::relation_open(table, pg_sys::AccessShareLock as _) };
     let result = read(relation);
-    // SAFETY: opened above.
+    // SAFETY: the relation was opened above.
     unsafe { pg_sys::relation_close(relation, pg_sys::NoLock as _) };
     result
 }
 
-/// One of the extension's tables.
+/// Identifies one of the extension's tables.
 #[derive(Clone, Copy)]
 pub struct OwnTable {
     pub owner: Oid,
     oid: Oid,
 }
 
-/// Needs neutral settings.
+/// The settings must be neutral.
 pub fn own_table(name: &str) -> Option<OwnTable> {
     let sql = "SELECT t.relowner, t.oid FROM pg_class t
                JOIN pg_depend d ON (d.classid, d.objid, d.deptype) = (t.tableoid, t.oid, 'e')
@@ -437,7 +441,7 @@ pub fn own_table(name: &str) -> Option<OwnTable> {
     spi::map(sql, &[&name], |row| OwnTable { owner: row.get(0), oid: row.get(1) }).pop()
 }
 
-/// Runs SQL on one of them for a caller who has no rights on it.
+/// Runs SQL on one of the extension's tables for a caller who has no rights on it.
 pub fn with_own_table<T>(name: &str, work: impl FnOnce() -> T) -> PgResult<T> {
     let table = sandbox::neutral(super::current_role(), || Ok(own_table(name)))?.ok_or_else(dropped)?;
     Ok(sandbox::as_owner(table.owner, || {
@@ -451,7 +455,8 @@ fn dropped() -> Message {
 }
 
 impl OwnTable {
-    /// Before naming it in SQL as a superuser: once the extension is dropped, anyone's table could have that name.
+    /// A superuser must call this before naming the table in SQL: once the extension is dropped, anyone's table could
+    /// have that name.
     pub fn hold(self) {
         lock(self.oid);
         if relation(self.oid).is_none() {

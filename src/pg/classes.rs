@@ -1,4 +1,4 @@
-//! The catalog's operator classes for the six built-in access methods.
+//! Loads the catalog's operator classes for the six built-in access methods.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -17,23 +17,23 @@ pub struct Class {
     pub method: Method,
     pub family: Oid,
     pub input_type: Oid,
-    /// Invalid where the index stores the input itself.
+    /// The OID is invalid where the index stores the input itself.
     pub stored_type: Oid,
-    /// With its schema, unless it is built in.
+    /// The name has its schema, unless the class is built in.
     pub name: Arc<str>,
-    /// On the types that it was tested with. See `Classes::soundness`.
+    /// The rating holds for the types that the class was tested with. `Classes::soundness` rates it for a given type.
     soundness: Soundness,
 }
 
 impl Class {
-    /// A support function, by its number in the access method.
+    /// Returns a support function, by its number in the access method.
     pub fn function(&self, number: u32) -> Option<Oid> {
         let function = catalog::family_function(self.family, self.input_type, self.input_type, number as i16);
         (function != Oid::INVALID).then_some(function)
     }
 }
 
-/// A class that accepts some type.
+/// Describes a class that accepts some type.
 #[derive(Clone)]
 pub struct Fit {
     pub class: Class,
@@ -58,7 +58,7 @@ pub fn method_oid(method: Method) -> Oid {
 }
 
 impl Classes {
-    /// Needs neutral settings.
+    /// The settings must be neutral.
     pub fn load() -> Self {
         let sql = "SELECT c.oid, opcmethod, opcfamily, opcintype, opckeytype,
                           concat(nullif(opcnamespace::regnamespace || '.', 'pg_catalog.'), quote_ident(opcname)),
@@ -107,7 +107,7 @@ impl Classes {
         class.soundness.max(of_type)
     }
 
-    /// One class of each family that accepts the type, the defaults first.
+    /// Returns one class of each family that accepts the type, the defaults first.
     pub fn fitting(&self, type_oid: Oid) -> Rc<[Fit]> {
         let find = || {
             let defaults = Method::ALL.map(|method| catalog::default_class(type_oid, method_oid(method)));
@@ -124,7 +124,7 @@ impl Classes {
         self.by_type.borrow_mut().entry(type_oid).or_insert_with(find).clone()
     }
 
-    /// Those of `fitting` that may be advised, the soundest first.
+    /// Returns those classes of `fitting` that may be advised, the soundest first.
     pub fn advisable(&self, type_oid: Oid) -> Vec<Fit> {
         let mut fits = self.fitting(type_oid).to_vec();
         fits.retain(|fit| fit.soundness != Soundness::LosesRows);

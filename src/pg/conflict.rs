@@ -16,18 +16,18 @@ use super::{process, version};
 static SANDBOXES: AtomicU32 = AtomicU32::new(0);
 static IS_HELD_BACK: AtomicBool = AtomicBool::new(false);
 
-// These run in a signal handler, and so must not be wrapped in a guard.
+// These functions run in a signal handler, and so must not be wrapped in a guard.
 unsafe extern "C-unwind" {
     fn procsignal_sigusr1_handler(signal: c_int);
     fn SetLatch(latch: *mut pg_sys::Latch);
 }
 
-/// The signal is held back while this lives.
-pub struct Shield(());
+/// The signal is held back while this guard lives.
+pub struct ConflictGuard(());
 
-impl Shield {
-    /// `None` on a primary.
-    pub fn raise() -> Option<Self> {
+impl ConflictGuard {
+    /// Returns `None` on a primary.
+    pub fn acquire() -> Option<Self> {
         static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
         if !super::is_standby() {
             return None;
@@ -37,17 +37,17 @@ impl Shield {
             unsafe { version::handle_signal(Signal::SIGUSR1 as _, on_signal) };
         }
         SANDBOXES.fetch_add(1, SeqCst);
-        let shield = Self(());
+        let guard = Self(());
         // A conflict that came just before would be acted on inside.
         super::check_for_interrupts();
-        Some(shield)
+        Some(guard)
     }
 }
 
-impl Drop for Shield {
+impl Drop for ConflictGuard {
     fn drop(&mut self) {
         if SANDBOXES.fetch_sub(1, SeqCst) == 1 && IS_HELD_BACK.swap(false, SeqCst) {
-            // SAFETY: withdraws the cancel below, if the sandbox has not taken it.
+            // SAFETY: the write only withdraws the cancel of `on_signal`, if the sandbox has not taken it.
             unsafe { (&raw mut pg_sys::QueryCancelPending).write_volatile(0) };
             process::signal(process::own_pid(), Signal::SIGUSR1);
         }

@@ -1,4 +1,4 @@
-//! Values as the server holds them.
+//! Works with values as the server holds them.
 
 use std::hash::BuildHasher;
 
@@ -6,10 +6,10 @@ use pgrx::pg_sys::{self, Datum, Oid};
 
 use super::ffi;
 
-/// How a type is stored.
+/// Describes how a type is stored.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
-    /// -1 for a value that starts with its length.
+    /// The length is -1 for a value that starts with its own length.
     pub length: i16,
     pub by_value: bool,
     pub alignment: u8,
@@ -18,7 +18,7 @@ pub struct Layout {
 impl Layout {
     pub fn of(type_oid: Oid) -> Self {
         let (mut length, mut by_value, mut alignment) = (0, false, 0);
-        // SAFETY: a catalog look-up.
+        // SAFETY: the look-up only fills in the three variables.
         unsafe { pg_sys::get_typlenbyvalalign(type_oid, &mut length, &mut by_value, &mut alignment) };
         Self { length, by_value, alignment: alignment as u8 }
     }
@@ -33,7 +33,7 @@ impl Layout {
     }
 }
 
-/// A live value that is not null.
+/// Holds a live value that is not null.
 #[derive(Clone, Copy)]
 pub struct Value {
     pub datum: Datum,
@@ -47,13 +47,13 @@ impl Value {
         Self { datum, layout }
     }
 
-    /// Its bytes where it is: for a value stored out of line, those of the pointer.
+    /// Returns the value's bytes where it is. For a value stored out of line, they are those of the pointer.
     pub fn bytes(&self) -> &[u8] {
         if self.layout.by_value {
             // SAFETY: a datum is a plain word.
             return unsafe { std::slice::from_raw_parts((&raw const self.datum).cast(), size_of::<Datum>()) };
         }
-        // SAFETY: the promise made to `new`.
+        // SAFETY: the caller of `new` promised a live datum of this layout.
         unsafe {
             let size = match self.layout.length {
                 -1 => pg_sys::VARSIZE_ANY!(self.datum.cast_mut_ptr::<pg_sys::varlena>()).get() as usize,
@@ -64,24 +64,27 @@ impl Value {
     }
 
     pub fn hash(&self) -> u32 {
-        let word = self.layout.by_value.then(|| rustc_hash::FxBuildHasher.hash_one(self.datum.value()));
-        let hash = word.unwrap_or_else(|| rustc_hash::FxBuildHasher.hash_one(self.bytes()));
+        let hash = if self.layout.by_value {
+            rustc_hash::FxBuildHasher.hash_one(self.datum.value())
+        } else {
+            rustc_hash::FxBuildHasher.hash_one(self.bytes())
+        };
         (hash ^ hash >> 32) as u32
     }
 
     fn is_external(&self) -> bool {
-        // SAFETY: the promise made to `new`.
+        // SAFETY: the caller of `new` promised a live datum of this layout.
         self.layout.length == -1 && unsafe { pg_sys::VARATT_IS_1B_E!(self.datum.cast_mut_ptr::<pg_sys::varlena>()) }
     }
 
-    /// The bytes that it takes inside a tuple.
+    /// Returns the number of bytes that the value takes inside a tuple.
     pub fn stored_size(&self) -> usize {
         const LONGEST_SHORT: usize = 127;
         match self.layout.length {
-            // SAFETY: the promise made to `new`.
+            // SAFETY: the caller of `new` promised a live datum of this layout.
             -1 if self.is_external() => 4 + unsafe { pg_sys::toast_datum_size(self.datum) },
             -1 => {
-                // SAFETY: the promise made to `new`.
+                // SAFETY: the caller of `new` promised a live datum of this layout.
                 let short = 1 + unsafe {
                     pg_sys::VARSIZE_ANY_EXHDR!(self.datum.cast_mut_ptr::<pg_sys::varlena>()).get() as usize
                 };
@@ -92,13 +95,13 @@ impl Value {
         }
     }
 
-    /// Its size once fetched and decompressed.
+    /// Returns the value's size once it is fetched and decompressed.
     pub fn full_size(&self) -> usize {
-        // SAFETY: the promise made to `new`.
+        // SAFETY: the caller of `new` promised a live datum of this layout.
         if self.layout.length == -1 { unsafe { pg_sys::toast_raw_datum_size(self.datum) } } else { self.stored_size() }
     }
 
-    /// Bytes that stand by themselves, uncompressed and with a full header.
+    /// Returns self-contained bytes, uncompressed and with a full header.
     pub fn flattened(&self) -> Vec<u8> {
         if self.layout.length != -1 {
             return self.bytes().to_vec();
@@ -107,7 +110,7 @@ impl Value {
         unsafe { Self::new(pg_sys::pg_detoast_datum(self.datum.cast_mut_ptr()).into(), self.layout) }.bytes().to_vec()
     }
 
-    /// Bytes that stand by themselves; `None` if getting them would mean reading a table.
+    /// Returns self-contained bytes, or `None` if getting them would mean reading a table.
     pub fn detached(&self) -> Option<Vec<u8>> {
         if !self.is_external() {
             return Some(self.bytes().to_vec());
@@ -121,10 +124,10 @@ impl Value {
     }
 }
 
-/// Values from `Value::flattened`, in memory of their own that is aligned for any type.
+/// Keeps values from `Value::flattened` in memory of their own that is aligned for any type.
 pub struct Held {
     words: Vec<u64>,
-    /// `None` is NULL.
+    /// Each value starts at this word. `None` stands for NULL.
     starts: Vec<Option<usize>>,
     by_value: bool,
 }
@@ -155,7 +158,7 @@ impl Held {
 /// `values` have this type and layout.
 pub unsafe fn make_array(values: &[Datum], element: Oid, layout: Layout) -> Datum {
     let (values, count) = (values.as_ptr().cast_mut(), values.len() as i32);
-    // SAFETY: the caller's; the server only reads them.
+    // SAFETY: the caller vouches for the values, and the server only reads them.
     unsafe {
         pg_sys::construct_array(values, count, element, layout.length.into(), layout.by_value, layout.alignment as _)
     }

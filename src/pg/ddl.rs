@@ -11,23 +11,23 @@ use super::support::ClassOptions;
 use super::{catalog, classes, ffi, text};
 
 impl Ptr<IndexStmt> {
-    /// Returns it with its expressions analysed.
+    /// Returns the statement with its expressions analysed.
     pub fn transformed(self, table: Oid, text: &CStr) -> Self {
         catalog::lock(table);
-        // SAFETY: the table is locked, as this expects.
+        // SAFETY: the table is locked, as `transformIndexStmt` expects.
         unsafe { Ptr::new(ffi::transformIndexStmt(table, self.raw(), text.as_ptr())) }.unwrap_or(self)
     }
 
-    /// It raises for an unknown name.
+    /// Raises for an unknown access method.
     pub fn access_method(self) -> (Oid, IndexAmRoutine) {
-        // SAFETY: these are catalog look-ups, and the second returns a new structure.
+        // SAFETY: both calls are catalog look-ups, and the second returns a new structure.
         unsafe {
             let oid = pg_sys::get_index_am_oid(self.accessMethod, false);
             (oid, *pg_sys::GetIndexAmRoutineByAmId(oid, false))
         }
     }
 
-    /// It raises for an unknown option or a bad value.
+    /// Raises for an unknown option or a bad value.
     pub fn validate_options(self, routine: &IndexAmRoutine) {
         // SAFETY: the function is the access method's own.
         unsafe { pg_sys::index_reloptions(routine.amoptions, option_array(self.options), true) };
@@ -54,23 +54,23 @@ impl Ptr<IndexStmt> {
 }
 
 impl Ptr<IndexElem> {
-    /// Returns the collation that it names, and raises for an unknown one.
+    /// Returns the collation that the key names, and raises for an unknown one.
     pub fn collation(self) -> Option<Oid> {
-        // SAFETY: this is a catalog look-up.
+        // SAFETY: the look-up only reads the parser's list of names.
         self.at(|it| it.collation).map(|name| unsafe { pg_sys::get_collation_oid(name.raw(), false) })
     }
 
-    /// It raises if no class fits.
+    /// Raises if no operator class fits.
     pub fn operator_class(self, type_oid: Oid, method: Method) -> Oid {
         let name = text::encode(method.name());
-        // SAFETY: this is a catalog look-up.
+        // SAFETY: the look-up only reads the parser's list of names and the method's name.
         unsafe { pg_sys::ResolveOpClass(self.opclass, type_oid, name.as_ptr(), classes::method_oid(method)) }
     }
 
     /// `declare` is the class's support function for its options.
     pub fn class_options(self, declare: Oid) -> ClassOptions {
         let mut declared = pg_sys::local_relopts::default();
-        // SAFETY: these are the steps that the server takes when it opens an index.
+        // SAFETY: the server takes the same steps when it opens an index.
         ClassOptions(unsafe {
             pg_sys::init_local_reloptions(&mut declared, 0);
             pg_sys::OidFunctionCall1Coll(declare, Oid::INVALID, (&raw mut declared).into());
@@ -81,12 +81,12 @@ impl Ptr<IndexElem> {
 
 impl Ptr<pg_sys::DefElem> {
     pub fn text(self) -> String {
-        // SAFETY: this returns a string, or raises.
+        // SAFETY: the call returns a string, or raises.
         unsafe { text::read(pg_sys::defGetString(self.raw())) }.unwrap_or_default()
     }
 
     pub fn is_on(self) -> bool {
-        // SAFETY: this only reads the node, or raises.
+        // SAFETY: the call only reads the node, or raises.
         unsafe { pg_sys::defGetBoolean(self.raw()) }
     }
 }
@@ -105,7 +105,7 @@ impl Ptr<AlterTableStmt> {
 }
 
 impl Ptr<pg_sys::ColumnDef> {
-    /// Returns its type, the type's modifier and its collation, or raises.
+    /// Returns the column's type, type modifier and collation, or raises.
     pub fn resolve(self) -> (Oid, i32, Oid) {
         let (mut type_oid, mut modifier) = (Oid::INVALID, -1);
         // SAFETY: both calls only read the definition.
@@ -122,18 +122,18 @@ impl Ptr<pg_sys::CommentStmt> {
             return None;
         }
         let name = self.at(|it| it.object).and_then(Node::cast::<pg_sys::List>)?;
-        // SAFETY: the name of an index is a list of strings. This raises where the statement would.
+        // SAFETY: the name of an index is a list of strings. The call raises where the statement would.
         unsafe { Ptr::new(pg_sys::makeRangeVarFromNameList(name.raw())) }
     }
 }
 
 /// Locks the table's partitions and children, in the order in which the server does.
 pub fn lock_descendants(table: Oid, mode: u32) {
-    // SAFETY: this takes the locks or raises.
+    // SAFETY: the call takes the locks or raises.
     unsafe { ffi::find_all_inheritors(table, mode as _, null_mut()) };
 }
 
 fn option_array(options: *mut pg_sys::List) -> pg_sys::Datum {
-    // SAFETY: this is a list of options from the parser.
+    // SAFETY: the callers pass a list of options from the parser.
     unsafe { pg_sys::transformRelOptions(pg_sys::Datum::null(), options, null(), null_mut(), false, false) }
 }

@@ -1,4 +1,5 @@
-//! Evaluates expressions over one table's columns, on rows from anywhere. For use inside a sandbox, which frees it.
+//! Evaluates expressions over one table's columns, on rows from anywhere. An evaluator belongs inside a sandbox, whose
+//! rollback frees it.
 
 use std::ptr::null_mut;
 
@@ -20,9 +21,9 @@ pub struct Program {
 }
 
 impl Program {
-    /// Checks the right to execute its functions.
+    /// Checks the right to execute the expression's functions.
     pub fn of(expression: Node) -> Self {
-        // SAFETY: the steps of `ExecPrepareExpr`, on an analysed expression.
+        // SAFETY: `ExecPrepareExpr` takes the same steps, and the expression has been analysed.
         let state = unsafe {
             Ptr::new(pg_sys::ExecInitExpr(pg_sys::expression_planner(expression.copy().raw().cast()), null_mut()))
         };
@@ -31,7 +32,7 @@ impl Program {
 }
 
 impl Evaluator {
-    /// On a row of NULLs.
+    /// Starts with a row of NULLs.
     pub fn new(table: Oid) -> Self {
         // SAFETY: the slot gets its own copy of the descriptor, and the context is given the slot.
         catalog::with_open(table, |relation| unsafe {
@@ -48,7 +49,7 @@ impl Evaluator {
     /// # Safety
     /// The table has this column, and `value` is of its type and lives until the column is set again.
     pub unsafe fn set(&mut self, column: i16, value: Option<Datum>) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller vouches for the column and the value.
         unsafe {
             self.slot.tts_values.add(column as usize - 1).write(value.unwrap_or(Datum::null()));
             self.slot.tts_isnull.add(column as usize - 1).write(value.is_none());
@@ -65,12 +66,12 @@ impl Evaluator {
         }
     }
 
-    /// Of a boolean program.
+    /// The program must return a boolean. NULL counts as false.
     pub fn holds(&self, program: Program) -> bool {
         self.run(program).is_some_and(|value| value.datum.value() != 0)
     }
 
-    /// Of one that gives a float8.
+    /// The program must return a float8.
     pub fn number(&self, program: Program) -> Option<f64> {
         self.run(program).map(|value| f64::from_bits(value.datum.value() as u64))
     }

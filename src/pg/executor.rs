@@ -1,4 +1,4 @@
-//! The server's own steps from a text to a query, and from a plan to its rows or its description.
+//! Takes the server's own steps from a text to a query, and from a plan to its rows or its description.
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
@@ -31,7 +31,8 @@ pub fn with_executor(
     values: pg_sys::ParamListInfo,
     run: impl FnOnce(Ptr<pg_sys::QueryDesc>),
 ) {
-    // SAFETY: the steps of a portal, under the caller's snapshot. After an error the rollback frees all.
+    // SAFETY: a portal takes the same steps. The snapshot is the caller's, and after an error the rollback frees
+    // everything.
     unsafe {
         let (snapshot, receiver) = (pg_sys::GetActiveSnapshot(), pg_sys::None_Receiver);
         let query =
@@ -44,10 +45,10 @@ pub fn with_executor(
     }
 }
 
-/// Of one statement without parameters. Its tables stay locked.
+/// Analyses one statement without parameters. Its tables stay locked.
 pub fn analyze(sql: &str) -> Ptr<pg_sys::Query> {
     let sql = super::text::encode(sql);
-    // SAFETY: the parser's steps. The tree does not point into the text.
+    // SAFETY: the server takes the same steps with a statement. The tree does not point into the text.
     unsafe {
         let mut raw = super::node::Items::from_raw(pg_sys::pg_parse_query(sql.as_ptr())).of_type::<pg_sys::RawStmt>();
         let query = raw.next().and_then(|raw| {
@@ -63,7 +64,7 @@ pub fn rewrite(query: Ptr<pg_sys::Query>) -> impl Iterator<Item = Ptr<pg_sys::Qu
     unsafe { super::node::Items::from_raw(pg_sys::QueryRewrite(query.raw())) }.of_type()
 }
 
-/// This is `rewrite` for a query from the catalog, which stays as it is. Its tables stay locked.
+/// Rewrites a copy of a query from the catalog, which stays as it is. Its tables stay locked.
 pub fn rewrite_stored(stored: Ptr<pg_sys::Query>) -> impl Iterator<Item = Ptr<pg_sys::Query>> {
     let query = stored.copy();
     // SAFETY: the server takes this step with a function's body.

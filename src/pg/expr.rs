@@ -1,4 +1,4 @@
-//! Questions about analysed expressions.
+//! Inspects, builds and rewrites analysed expressions.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -10,7 +10,7 @@ use super::types::ToSql;
 use super::{catalog, text};
 
 impl Node {
-    /// From the text of a `pg_node_tree`, which only the server writes.
+    /// Reads the text of a `pg_node_tree`, which only the server writes.
     pub fn from_catalog(tree: super::datum::Value) -> Self {
         // SAFETY: the value is a text, and the result a new tree.
         let node = unsafe { Ptr::new(pg_sys::stringToNode(pg_sys::text_to_cstring(tree.datum.cast_mut_ptr())).cast()) };
@@ -28,51 +28,51 @@ impl Node {
     }
 
     pub fn target_entry(self, place: i16) -> Ptr<pg_sys::TargetEntry> {
-        // SAFETY: this returns a new node.
+        // SAFETY: the call returns a new node.
         unsafe { Ptr::new(pg_sys::makeTargetEntry(self.raw().cast(), place, null_mut(), false)) }.expect("a node")
     }
 
     /// Returns the clauses that all hold, in the form that the server gives an index's predicate.
     pub fn conjuncts(self) -> Items {
-        // SAFETY: these are the steps that the server takes with a stored predicate.
+        // SAFETY: the server takes the same steps with a stored predicate.
         unsafe { Items::from_raw(pg_sys::make_ands_implicit(pg_sys::canonicalize_qual(self.raw().cast(), false))) }
     }
 
     pub fn type_oid(self) -> Oid {
-        // SAFETY: only reads the node.
+        // SAFETY: the call only reads the node.
         unsafe { pg_sys::exprType(self.raw()) }
     }
 
     pub fn type_modifier(self) -> i32 {
-        // SAFETY: only reads the node.
+        // SAFETY: the call only reads the node.
         unsafe { pg_sys::exprTypmod(self.raw()) }
     }
 
     pub fn collation(self) -> Oid {
-        // SAFETY: only reads the node.
+        // SAFETY: the call only reads the node.
         unsafe { pg_sys::exprCollation(self.raw()) }
     }
 
     pub fn is_immutable(self) -> bool {
-        // SAFETY: only reads the node.
+        // SAFETY: the call only reads the node.
         !unsafe { pg_sys::contain_mutable_functions(self.raw()) }
     }
 
     pub fn is_volatile(self) -> bool {
-        // SAFETY: only reads the node.
+        // SAFETY: the call only reads the node.
         unsafe { pg_sys::contain_volatile_functions(self.raw()) }
     }
 
-    /// Without the casts that change no bytes, and without COLLATE.
+    /// Strips COLLATE and the casts that change no bytes.
     pub fn bare(self) -> Self {
         let relabelled = self.cast::<pg_sys::RelabelType>().and_then(|it| it.at(|it| it.arg));
         let collated = self.cast::<pg_sys::CollateExpr>().and_then(|it| it.at(|it| it.arg));
         relabelled.or(collated).map_or(self, |inner| inner.node().bare())
     }
 
-    /// With its constant parts worked out, as the planner sees it. This runs functions.
+    /// Folds the constant parts, as the planner does. Folding runs functions.
     pub fn simplified(self) -> Self {
-        // SAFETY: returns a new tree, which the second call completes in place.
+        // SAFETY: the first call returns a new tree, which the second completes in place.
         unsafe {
             let simplified = pg_sys::eval_const_expressions(null_mut(), self.raw());
             pg_sys::fix_opfuncids(simplified);
@@ -80,17 +80,17 @@ impl Node {
         }
     }
 
-    /// As `simplified`, with the stable functions of constants worked out too.
+    /// Folds what `simplified` does, and the stable functions of constants too.
     pub fn as_of_now(self) -> Self {
         let glob =
             Ptr::allocate(pg_sys::PlannerGlobal { type_: pg_sys::NodeTag::T_PlannerGlobal, ..Default::default() })
                 .raw();
         let mut root = pg_sys::PlannerInfo { type_: pg_sys::NodeTag::T_PlannerInfo, glob, ..Default::default() };
-        // SAFETY: of the planner's state it reads only the parameters, of which there are none.
+        // SAFETY: the call reads only the parameters from the planner's state, and there are none.
         unsafe { Ptr::new(pg_sys::estimate_expression_value(&mut root, self.raw())) }.unwrap_or(self)
     }
 
-    /// Of a number.
+    /// The expression must be of a numeric type.
     pub fn to_float(self) -> Self {
         let (context, form) = (pg_sys::CoercionContext::COERCION_EXPLICIT, pg_sys::CoercionForm::COERCE_IMPLICIT_CAST);
         // SAFETY: the parser's state is optional here.
@@ -109,7 +109,7 @@ impl Node {
         cast.expect("every number casts to float8")
     }
 
-    /// A call of `jsonb_build_object`.
+    /// Builds a call of `jsonb_build_object`.
     pub fn json_object(members: &[(String, Self)]) -> Self {
         let (collation, form) = (pg_sys::DEFAULT_COLLATION_OID, pg_sys::CoercionForm::COERCE_EXPLICIT_CALL);
         // SAFETY: each key is a text, and the function takes any arguments.
@@ -129,12 +129,12 @@ impl Node {
     }
 
     pub fn equals(self, other: Self) -> bool {
-        // SAFETY: only reads the nodes.
+        // SAFETY: the call only reads the nodes.
         unsafe { pg_sys::equal(self.raw().cast(), other.raw().cast()) }
     }
 
-    /// Itself and every node below it, outside subqueries, parents first. It does not recurse, because an error would be
-    /// caught and raised again at every level.
+    /// Returns this node and every node below it, outside subqueries, parents first. The walk does not recurse, because
+    /// an error would be caught and raised again at every level.
     pub fn descendants(self) -> Vec<Node> {
         unsafe extern "C-unwind" fn collect(node: *mut pg_sys::Node, found: *mut c_void) -> bool {
             // SAFETY: `found` is the vector below, and the walker passes null or a node.
@@ -145,7 +145,7 @@ impl Node {
         while let Some(node) = pending.pop() {
             found.push(node);
             let (earlier, children) = (pending.len(), (&raw mut pending).cast());
-            // SAFETY: as `collect` expects.
+            // SAFETY: the context is the vector of nodes that `collect` expects.
             unsafe {
                 pg_sys::ffi::pg_guard_ffi_boundary(|| {
                     super::version::expression_tree_walker(node.raw(), collect, children)
@@ -161,7 +161,7 @@ impl Node {
         self.descendants().into_iter().filter_map(Node::cast)
     }
 
-    /// The functions that this one node calls, those behind operators and casts included.
+    /// Returns the functions that this one node calls, those behind operators and casts included.
     pub fn own_functions(self) -> Vec<Oid> {
         unsafe extern "C-unwind" fn collect(function: Oid, found: *mut c_void) -> bool {
             // SAFETY: `found` is the vector below.
@@ -169,7 +169,7 @@ impl Node {
             false
         }
         let mut found = Vec::new();
-        // SAFETY: as `collect` expects.
+        // SAFETY: the context is the vector of OIDs that `collect` expects.
         unsafe { pg_sys::check_functions_in_node(self.raw(), Some(collect), (&raw mut found).cast()) };
         found
     }
@@ -178,7 +178,7 @@ impl Node {
         self.descendants().into_iter().flat_map(Node::own_functions)
     }
 
-    /// A copy over the range table entry `entry`, with its columns renumbered.
+    /// Returns a copy over the range table entry `entry`, with its columns renumbered.
     pub fn moved_to(self, entry: u32, column: impl Fn(i16) -> i16) -> Self {
         let copy = self.copy();
         for variable in copy.variables() {
@@ -191,7 +191,7 @@ impl Node {
         copy
     }
 
-    /// SQL for an expression over the columns of one table.
+    /// Returns SQL for an expression over the columns of one table.
     pub fn deparse(self, table: Oid) -> String {
         let own = self.moved_to(1, |column| column);
         // SAFETY: the context describes entry 1, the only one that `own` refers to.
@@ -201,7 +201,7 @@ impl Node {
         }
     }
 
-    /// What the planner charges for one evaluation.
+    /// Returns what the planner charges for one evaluation.
     pub fn cost_per_row(self) -> f64 {
         let mut cost = pg_sys::QualCost::default();
         // SAFETY: the planner's state is optional here.
@@ -210,15 +210,15 @@ impl Node {
     }
 }
 
-/// An operator or a function, applied.
+/// Describes an operator or a function with the arguments that it is applied to.
 pub struct OperatorCall {
     pub node: Node,
-    /// Invalid for a function.
+    /// The OID is invalid for a call of a function.
     pub operator: Oid,
     pub function: Oid,
     pub collation: Oid,
     pub arguments: Vec<Node>,
-    /// `= ANY (array)`, which is what IN becomes.
+    /// Marks `= ANY (array)`, which is what IN becomes.
     pub over_array: bool,
 }
 
@@ -241,7 +241,7 @@ impl OperatorCall {
         if self.over_array { 1 } else { self.arguments.len() }
     }
 
-    /// The operator, with that argument on its left.
+    /// Returns the operator that has the argument at `position` on its left.
     pub fn operator_from(&self, position: usize) -> Option<Oid> {
         let is_binary = self.operator != Oid::INVALID && self.arguments.len() == 2;
         is_binary.then(|| if position == 0 { self.operator } else { catalog::commutator(self.operator) })

@@ -1,4 +1,4 @@
-//! Server functions that pgrx does not bind, or binds only behind its error guard.
+//! Declares the server functions that pgrx does not bind, or binds only behind its error guard.
 
 #![allow(non_snake_case)]
 
@@ -20,7 +20,7 @@ unsafe extern "C-unwind" {
     pub fn datumGetSize(value: Datum, by_value: bool, length: c_int) -> Size;
 }
 
-/// These are for the path of every statement, where the guard would cost time. A caller holds nothing with a
+/// These functions serve the path of every statement, where the guard would cost time. A caller holds nothing with a
 /// destructor, so an error may jump over it.
 pub(super) mod unguarded {
     use std::ffi::{c_char, c_int, c_void};

@@ -1,5 +1,6 @@
 //! Runs SQL that stis wrote on a postgres_fdw table's server, with that wrapper's connection, user mapping and
-//! transaction. It has no call for that, so it is handed a plan such as it makes for an aggregate that it pushes down.
+//! transaction. The wrapper has no call for that, so it is handed a plan such as it makes for an aggregate that it
+//! pushes down.
 
 use std::ptr::null_mut;
 use std::time::Duration;
@@ -22,20 +23,22 @@ pub struct Remote {
 pub struct RemoteRow(Ptr<pg_sys::TupleTableSlot>);
 
 impl Remote {
-    /// Of a foreign table. `None` if it has another wrapper, or its columns have other names there.
+    /// Returns `None` if the foreign table has another wrapper, or its columns have other names on the remote server.
     pub fn of(table: Oid) -> Option<Self> {
         let is_renamed = |column| {
-            // SAFETY: a catalog look-up.
+            // SAFETY: the look-up takes only plain values.
             let options = unsafe { pg_sys::GetForeignColumnOptions(table, column) };
             option(options, "column_name").is_some_and(|name| Some(name) != catalog::column_name(table, column))
         };
-        Self::through(table).filter(|_| !(1..=catalog::relation(table).map_or(0, |row| row.relnatts)).any(is_renamed))
+        let remote = Self::through(table)?;
+        let column_count = catalog::relation(table).map_or(0, |row| row.relnatts);
+        if (1..=column_count).any(is_renamed) { None } else { Some(remote) }
     }
 
-    /// As `of`, where only its server matters.
+    /// Does what `of` does but ignores the columns, for callers that need only the table's server.
     pub fn through(table: Oid) -> Option<Self> {
         catalog::lock(table);
-        // SAFETY: catalog look-ups, which raise rather than return null.
+        // SAFETY: these catalog look-ups raise rather than return null.
         unsafe {
             let foreign = *pg_sys::GetForeignTable(table);
             let handler =
@@ -50,21 +53,22 @@ impl Remote {
         self.table
     }
 
-    /// There; quoted, with its schema.
+    /// Returns the table's name on the remote server, quoted and with its schema.
     pub fn name(self) -> String {
         let row = catalog::relation(self.table).expect("it is locked");
-        // SAFETY: a look-up of a schema that holds a locked table.
+        // SAFETY: the schema exists, since it holds a locked table.
         let schema = unsafe { text::read(pg_sys::get_namespace_name(row.relnamespace)) }.unwrap_or_default();
         let parts = [("schema_name", schema), ("table_name", catalog::name_of(&row.relname))];
         parts.map(|(key, own)| text::quote_identifier(&option(self.options, key).unwrap_or(own))).join(".")
     }
 
-    /// `types` are those of its columns. No rights on the table are checked.
+    /// `types` are those of the result's columns. No rights on the table are checked.
     pub fn query<T>(self, sql: &str, types: &[Oid], mut read: impl FnMut(RemoteRow) -> T) -> Vec<T> {
-        let (sql, mut rows) = (text::encode(sql), Vec::new());
+        let sql = text::encode(sql);
+        let mut rows = Vec::new();
         let numbered = || (1_i16..).zip(types.iter().copied());
-        // SAFETY: a complete plan, with the private list that postgres_fdw.c's FdwScanPrivateIndex lays out. After an
-        // error the abort frees it.
+        // SAFETY: the plan is complete, with the private list that postgres_fdw.c's FdwScanPrivateIndex lays out. After
+        // an error the abort frees it.
         unsafe {
             let target = |(number, type_oid)| {
                 let column = pg_sys::makeVar(pg_sys::INDEX_VAR, number, type_oid, -1, Oid::INVALID, 0);
@@ -130,12 +134,12 @@ impl RemoteRow {
 }
 
 fn option(options: *mut pg_sys::List, name: &str) -> Option<String> {
-    // SAFETY: a list of options from the catalog, whose values are strings.
+    // SAFETY: the list of options comes from the catalog, and its values are strings.
     unsafe {
-        let is_it = |option: &Ptr<pg_sys::DefElem>| {
+        let has_name = |option: &Ptr<pg_sys::DefElem>| {
             option.string(|it| it.defname).is_some_and(|it| it.to_bytes() == name.as_bytes())
         };
-        text::read(pg_sys::defGetString(Items::from_raw(options).of_type().find(is_it)?.raw()))
+        text::read(pg_sys::defGetString(Items::from_raw(options).of_type().find(has_name)?.raw()))
     }
 }
 
@@ -155,8 +159,8 @@ pub fn connecting_within<T>(limit: Duration, work: impl FnOnce() -> T) -> T {
 
 /// postgres_fdw passes SERIALIZABLE on to the other server, and a standby refuses that.
 pub fn at_most_repeatable_read<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: only this thread writes it. Both levels keep the snapshot that the transaction has, and its predicate
-    // locks do not depend on this.
+    // SAFETY: only this thread writes the level. Both levels keep the snapshot that the transaction has, and its
+    // predicate locks do not depend on the variable.
     let _restore = unsafe {
         let level =
             (&raw mut pg_sys::XactIsoLevel).replace(pg_sys::XactIsoLevel.min(pg_sys::XACT_REPEATABLE_READ as i32));

@@ -32,24 +32,25 @@ pub(crate) use export;
 
 pub struct Call {
     info: Ptr<pg_sys::FunctionCallInfoBaseData>,
-    /// This is the OID of the last function with this symbol whose types were found right. They can never change.
+    /// Holds the OID of the last function with this symbol that passed the type check. A function's types can never
+    /// change.
     checked: &'static AtomicU32,
 }
 
-/// A function that returns a set takes this after its arguments.
+/// A function that returns a set takes a `ResultSet` after its arguments.
 pub struct ResultSet(Ptr<pg_sys::ReturnSetInfo>);
 
-/// This is implemented for the Rust functions that the server can call.
+/// The Rust functions that the server can call implement this trait.
 pub trait SqlFunction<Parameters> {
     fn invoke(self, call: &Call) -> Datum;
 }
 
 pub trait Argument {
-    /// This is `None` for one that the SQL declaration does not have.
+    /// `None` marks a parameter that the SQL declaration does not have.
     const TYPES: Option<&'static [Oid]>;
 
     /// # Safety
-    /// If it has `TYPES`, the call's argument at `position` has one of them.
+    /// If `TYPES` is not `None`, the call's argument at `position` has one of them.
     unsafe fn take(call: &Call, position: usize) -> Self;
 }
 
@@ -85,7 +86,7 @@ macro_rules! sql_function {
                 call.check_types(&[$($name::TYPES),*], R::TYPES);
                 // SAFETY: the types have just been checked.
                 let result = self($(unsafe { $name::take(call, $position) }),*);
-                call.finish(result.unwrap_or_else(|fault| fault.raise()).to_sql())
+                call.finish(result.unwrap_or_else(|error| error.raise()).to_sql())
             }
         }
     };
@@ -101,28 +102,28 @@ sql_function!(A 0, B 1, C 2, D 3, E 4, G 5);
 
 impl Call {
     /// # Safety
-    /// `info` is that of the running call.
+    /// `info` belongs to the running call.
     pub unsafe fn new(info: pg_sys::FunctionCallInfo, checked: &'static AtomicU32) -> Self {
-        // SAFETY: the caller vouches for it.
+        // SAFETY: the caller vouches that `info` belongs to the running call.
         Self { info: unsafe { Ptr::new(info) }.expect("a call"), checked }
     }
 
-    /// Runs a trigger for each row.
+    /// Runs a row-level trigger.
     pub fn trigger(&self, body: fn(Ptr<pg_sys::TriggerData>) -> PgResult<pg_sys::HeapTuple>) -> Datum {
         let trigger = self.info.at(|it| it.context).and_then(Ptr::cast).expect("it is called as a trigger");
-        body(trigger).unwrap_or_else(|fault| fault.raise()).into()
+        body(trigger).unwrap_or_else(|error| error.raise()).into()
     }
 
     /// Runs an event trigger on its statement.
     pub fn event_trigger(&self, body: fn(Node) -> PgResult<()>) -> Datum {
         let trigger = self.info.at(|it| it.context).and_then(Ptr::cast::<pg_sys::EventTriggerData>);
         if let Some(statement) = trigger.and_then(|it| it.at(|it| it.parsetree)) {
-            body(statement).unwrap_or_else(|fault| fault.raise());
+            body(statement).unwrap_or_else(|error| error.raise());
         }
         Datum::null()
     }
 
-    /// Runs a function of one text, which returns a set with columns of its own choosing.
+    /// Runs a function that takes one text, and returns a set with columns of its own choosing.
     pub fn records(&self, body: fn(&str, Ptr<pg_sys::ReturnSetInfo>) -> PgResult<()>) -> Datum {
         (|name: Option<String>| body(&name.unwrap_or_default(), self.result_info())).invoke(self)
     }

@@ -1,4 +1,4 @@
-//! Defines what pgrx has no safe call for among settings.
+//! Handles settings where pgrx has no safe call.
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::str::FromStr;
@@ -12,7 +12,7 @@ pub trait Checked: FromStr<Err = String> {
     const HINT: &'static CStr;
 }
 
-/// Only a superuser can set it.
+/// Defines a text setting that only a superuser can set.
 pub fn define_text<T: Checked>(name: &'static CStr, description: &'static CStr, setting: &'static TextSetting) {
     let (context, flags) = (GucContext::Suset, GucFlags::default());
     // SAFETY: the check is guarded.
@@ -37,7 +37,7 @@ pub fn reserve_prefix(prefix: &CStr) {
 }
 
 pub fn exists(name: &CStr) -> bool {
-    // SAFETY: this only reads the name.
+    // SAFETY: the call only reads the name.
     !unsafe { pg_sys::GetConfigOption(name.as_ptr(), true, false) }.is_null()
 }
 

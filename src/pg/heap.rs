@@ -1,5 +1,5 @@
-//! Reads a table's rows by their places, under the active snapshot. It checks no rights. For use inside a sandbox, whose
-//! rollback releases what an error leaves.
+//! Reads a table's rows by their places, under the active snapshot, and checks no rights. The reads belong inside a
+//! sandbox, whose rollback releases what an error leaves.
 
 use std::ptr::null_mut;
 
@@ -11,13 +11,13 @@ use super::catalog;
 use super::evaluator::Evaluator;
 use super::node::Ptr;
 
-/// A page and an item in it.
+/// Names a row by its page and its item number, as a `ctid` does.
 pub type Place = (u32, u16);
 
 pub struct Heap {
     relation: pg_sys::Relation,
     slot: Ptr<pg_sys::TupleTableSlot>,
-    /// Each by its number in the parent and here.
+    /// Pairs each column's number in the parent with its number in this table.
     columns: Vec<(i16, i16)>,
 }
 
@@ -44,9 +44,9 @@ impl Heap {
         })
     }
 
-    /// Of every row, through a ring of buffers.
+    /// Visits the place of every row, reading through a ring of buffers.
     pub fn places(&self, mut visit: impl FnMut(Place)) {
-        // SAFETY: a scan of the open relation, into its slot.
+        // SAFETY: the relation is open, and the scan fills the relation's own slot.
         unsafe {
             let scan = pg_sys::table_beginscan(self.relation, pg_sys::GetActiveSnapshot(), 0, null_mut());
             while pg_sys::table_scan_getnextslot(scan, ForwardScanDirection, self.slot.raw()) {
@@ -59,7 +59,7 @@ impl Heap {
     /// Calls `visit` with each of the page's rows in `evaluator`, which is for the parent.
     pub fn page(&self, page: u32, evaluator: &mut Evaluator, mut visit: impl FnMut(&Evaluator)) {
         let (mut first, mut last) = (pointer((page, 1)), pointer((page, u16::MAX)));
-        // SAFETY: as above.
+        // SAFETY: the relation is open, and the scan fills the relation's own slot.
         unsafe {
             let scan =
                 pg_sys::table_beginscan_tidrange(self.relation, pg_sys::GetActiveSnapshot(), &mut first, &mut last);
@@ -72,9 +72,9 @@ impl Heap {
         evaluator.forget();
     }
 
-    /// Whether a row is there. The page must exist.
+    /// Returns whether a visible row is at `place`. The page must exist.
     pub fn has(&self, place: Place) -> bool {
-        // SAFETY: a fetch from the open relation, into its slot.
+        // SAFETY: the relation is open, and the fetch fills the relation's own slot.
         unsafe {
             pg_sys::table_tuple_fetch_row_version(
                 self.relation,
@@ -85,7 +85,7 @@ impl Heap {
         }
     }
 
-    /// As `page`, for one row.
+    /// Does for one row what `page` does for a page.
     pub fn row(&self, place: Place, evaluator: &mut Evaluator, visit: impl FnOnce(&Evaluator)) {
         if self.has(place) {
             self.load(evaluator);

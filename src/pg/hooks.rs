@@ -13,15 +13,15 @@ use super::statistics::StatisticsRow;
 use super::text::QueryText;
 use super::{memory, version};
 
-/// The first four are in the path of every statement, and run without pgrx's guard, which would cost time. An error
-/// jumps over them, so they hold nothing with a destructor, and guard whatever may panic.
+/// The first four methods are in the path of every statement, and run without pgrx's guard, which would cost time. An
+/// error jumps over them, so they hold nothing with a destructor, and guard whatever may panic.
 pub trait Hooks {
     fn plan(call: PlannerCall, plan: impl FnOnce() -> Ptr<PlannedStmt>) -> Ptr<PlannedStmt>;
 
-    /// The planner has opened a table that holds rows itself.
+    /// Runs when the planner has opened a table that holds rows itself.
     fn relation_info(root: Ptr<PlannerInfo>, table: Oid, info: Ptr<RelOptInfo>);
 
-    /// This and `utility` are called only where the library is preloaded.
+    /// `execute` and `utility` are called only where the library is preloaded.
     fn execute(query: Ptr<pg_sys::QueryDesc>, run: impl FnOnce());
 
     fn utility(call: UtilityCall, run: impl FnOnce());
@@ -31,12 +31,13 @@ pub trait Hooks {
 
     fn index_name(index: Oid) -> Option<&'static CStr>;
 
-    /// These come after every subquery's paths, and before the planner renumbers its tables.
+    /// Runs at the outermost query's final paths, which come after every subquery's, and before the planner renumbers
+    /// its tables.
     fn final_paths(root: Ptr<PlannerInfo>);
 
     fn join_paths(root: Ptr<PlannerInfo>, sides: [Ptr<RelOptInfo>; 2]);
 
-    /// This is called only where the library is preloaded.
+    /// Runs only where the library is preloaded.
     fn catalog_change(change: CatalogChange);
 
     fn transaction(event: TransactionEvent);
@@ -60,7 +61,7 @@ pub struct UtilityCall {
 }
 
 pub struct IndexStatistics {
-    /// It must outlive the planning.
+    /// The row must outlive the planning.
     pub row: Option<StatisticsRow>,
     /// Without this right, the planner shows the sampled values to leakproof operators only.
     pub may_read: bool,
@@ -139,7 +140,7 @@ unsafe extern "C-unwind" fn plan<H: Hooks>(
     values: pg_sys::ParamListInfo,
 ) -> *mut PlannedStmt {
     let planner = previous(|it| it.planner).unwrap_or(unguarded::standard_planner);
-    // SAFETY: these are the server's own arguments. The planner takes a query and returns a plan, neither of them null.
+    // SAFETY: the server passes valid arguments. The planner takes a query and returns a plan, neither of them null.
     unsafe {
         let call = PlannerCall { query: Ptr::new(query).unwrap_unchecked(), text: QueryText::new(text), values };
         H::plan(call, || Ptr::new(planner(query, text, options, values)).unwrap_unchecked()).raw()
@@ -152,7 +153,7 @@ unsafe extern "C-unwind" fn relation_info<H: Hooks>(
     is_parent: bool,
     info: *mut RelOptInfo,
 ) {
-    // SAFETY: these are the server's own arguments.
+    // SAFETY: the server passes valid arguments, which are handed on unchanged.
     unsafe {
         if let Some(previous) = previous(|it| it.relation) {
             previous(root, table, is_parent, info);
@@ -170,7 +171,7 @@ unsafe extern "C-unwind" fn index_statistics<H: Hooks>(
     data: *mut pg_sys::VariableStatData,
 ) -> bool {
     unsafe extern "C-unwind" fn keep(_: pg_sys::HeapTuple) {}
-    // SAFETY: these are the server's own arguments. The row outlives the planning, so there is nothing to free.
+    // SAFETY: the server passes valid arguments. The row outlives the planning, so there is nothing to free.
     unsafe {
         let Some(found) = guard(|| H::index_statistics(Ptr::new(root)?, index, column)) else {
             return previous(|it| it.statistics).is_some_and(|previous| previous(root, index, column, data));
@@ -183,7 +184,7 @@ unsafe extern "C-unwind" fn index_statistics<H: Hooks>(
 }
 
 unsafe extern "C-unwind" fn index_name<H: Hooks>(index: Oid) -> *const c_char {
-    // SAFETY: this is the server's own argument.
+    // SAFETY: the previous hook gets the server's argument unchanged.
     unsafe {
         match guard(|| H::index_name(index)) {
             Some(name) => name.as_ptr(),
@@ -199,7 +200,7 @@ unsafe extern "C-unwind" fn upper_paths<H: Hooks>(
     output: *mut RelOptInfo,
     extra: *mut c_void,
 ) {
-    // SAFETY: these are the server's own arguments.
+    // SAFETY: the server passes valid arguments, which are handed on unchanged.
     unsafe {
         if let Some(previous) = previous(|it| it.upper_paths) {
             previous(root, stage, input, output, extra);
@@ -220,7 +221,7 @@ unsafe extern "C-unwind" fn join_paths<H: Hooks>(
     kind: pg_sys::JoinType::Type,
     extra: *mut pg_sys::JoinPathExtraData,
 ) {
-    // SAFETY: these are the server's own arguments.
+    // SAFETY: the server passes valid arguments, which are handed on unchanged.
     unsafe {
         if let Some(previous) = previous(|it| it.join_paths) {
             previous(root, join, outer, inner, kind, extra);
@@ -262,7 +263,7 @@ unsafe extern "C-unwind" fn utility<H: Hooks>(
     completion: *mut pg_sys::QueryCompletion,
 ) {
     let process = previous(|it| it.utility).unwrap_or(unguarded::standard_ProcessUtility);
-    // SAFETY: these are the server's own arguments.
+    // SAFETY: the server passes valid arguments, which are handed on unchanged.
     unsafe {
         let run = || process(plan, text, read_only, context, values, environment, receiver, completion);
         let Some((plan, statement)) = Ptr::new(plan).zip(Ptr::new((*plan).utilityStmt)) else { return run() };
@@ -277,9 +278,9 @@ unsafe extern "C-unwind" fn object_access<H: Hooks>(
     part: c_int,
     details: *mut c_void,
 ) {
-    /// This is pg_db_role_setting, which pgrx does not bind.
+    /// pgrx does not bind the OID of pg_db_role_setting.
     const SETTINGS: Oid = Oid::from_u32(2964);
-    // SAFETY: these are the server's own arguments, and the details of an alteration have that type.
+    // SAFETY: the server passes valid arguments, and the details of an alteration are an `ObjectAccessPostAlter`.
     unsafe {
         if let Some(previous) = previous(|it| it.object_access) {
             previous(access, catalog, object, part, details);

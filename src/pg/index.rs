@@ -1,5 +1,5 @@
-//! The steps of DROP INDEX CONCURRENTLY one by one, so that a standby can be waited for between them. Each needs a
-//! transaction of its own, under locks that keep out DDL.
+//! Takes the steps of DROP INDEX CONCURRENTLY one by one, so that a standby can be waited for between them. Each needs
+//! a transaction of its own, under locks that keep out DDL.
 
 use pgrx::pg_sys::{self, Oid};
 
@@ -9,31 +9,31 @@ use super::{sandbox, spi};
 /// are thrown away.
 const MESSAGES_THAT_WAKE: usize = 3_500;
 
-/// Has the planner pass it over, while writes still keep it up.
+/// Makes the planner ignore the index, while writes still maintain it.
 pub fn invalidate(table: Oid, index: Oid, has_standbys: bool) {
-    // SAFETY: as the server's own first step.
+    // SAFETY: the server's own concurrent drop starts with the same calls.
     unsafe {
         pg_sys::index_set_state_flags(index, pg_sys::IndexStateFlagsAction::INDEX_DROP_CLEAR_VALID);
         pg_sys::CacheInvalidateRelcacheByRelid(table);
     }
     // A standby's transaction that holds its locks already reads no message by itself, and would go on with a prepared
-    // plan once the index is no longer kept up. These messages do nothing, since an index is no catalog.
+    // plan once the index is no longer maintained. These messages do nothing, since an index is no catalog.
     if has_standbys {
-        // SAFETY: only queues a message.
+        // SAFETY: the call only queues a message.
         (0..MESSAGES_THAT_WAKE).for_each(|_| unsafe { pg_sys::CacheInvalidateCatalog(index) });
     }
 }
 
-/// From then on no statement writes to it or locks it. It must be invalid, and no transaction may still scan it.
+/// From then on no statement writes to the index or locks it. It must be invalid, and no transaction may still scan it.
 pub fn set_dead(table: Oid, index: Oid) {
-    // SAFETY: as the server's own second step.
+    // SAFETY: the server's own concurrent drop makes this call as its second step.
     unsafe { pg_sys::index_concurrently_set_dead(table, index) }
 }
 
-/// In the caller's transaction, which then locks everyone out of its table.
+/// Drops the index in the caller's transaction, which then locks everyone out of the table.
 pub fn drop_now(index: Oid) {
     let address = pg_sys::ObjectAddress { classId: pg_sys::RelationRelationId, objectId: index, objectSubId: 0 };
-    // SAFETY: as DROP INDEX does, in its order of locks.
+    // SAFETY: DROP INDEX takes the same steps, and its locks in the same order.
     unsafe {
         pg_sys::LockRelationOid(super::catalog::table_of_index(index, false), pg_sys::AccessExclusiveLock as _);
         pg_sys::performDeletion(&address, pg_sys::DropBehavior::DROP_RESTRICT, pg_sys::PERFORM_DELETION_INTERNAL as _);
@@ -41,7 +41,8 @@ pub fn drop_now(index: Oid) {
     }
 }
 
-/// Returns what follows the table's name in its DDL, by the newest catalog, unless it enforces a constraint.
+/// Returns what follows the table's name in the index's DDL, by the newest catalog, unless the index enforces a
+/// constraint.
 pub fn plain_definition(index: Oid) -> Option<String> {
     let sql = "SELECT substring(pg_get_indexdef(indexrelid) FROM ' USING [a-z]+ \\(.*') FROM pg_index
                WHERE indexrelid = $1 AND NOT indisunique AND NOT indisexclusion";
@@ -52,8 +53,9 @@ pub fn plain_definition(index: Oid) -> Option<String> {
     sandbox::neutral(super::current_role(), read).ok()?
 }
 
-/// Of an index with its row `i` in pg_index: whether some transaction here has it locked, or has a snapshot from before
-/// its last change, as a running dump may. Only those count that began before `$1`.
+/// This SQL condition takes an index's row `i` in pg_index. It holds if some transaction here has the index locked, or
+/// has a snapshot from before its last change, as a running dump may. Snapshots count only in transactions that began
+/// before `$1`.
 pub const IS_EXPECTED: &str = "
     (EXISTS (SELECT FROM pg_locks l JOIN pg_database d ON d.oid = l.database
              WHERE l.relation = i.indexrelid AND d.datname = current_database() AND l.pid IS DISTINCT FROM pg_backend_pid())

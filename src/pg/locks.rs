@@ -1,9 +1,9 @@
-//! Who waits for whom, and locks that outlast a transaction.
+//! Finds out who waits for whom, and takes locks, some of which outlast a transaction.
 
 use pgrx::pg_sys::{self, LOCKMODE, LOCKTAG, LockAcquireResult, LockTagType, Oid};
 
-/// The processes that wait for a lock on a table, another object or a whole transaction. Waits for rows, which are
-/// common, are passed over, since asking who blocks them stalls the lock manager. So is routine autovacuum: it
+/// Returns the processes that wait for a lock on a table, another object or a whole transaction. Waits for rows, which
+/// are common, are passed over, since asking who blocks them stalls the lock manager. So is routine autovacuum: it
 /// queues to summarise a BRIN index every minute, and no longer build could ever end.
 pub fn waiters() -> Vec<i32> {
     let kinds = [LockTagType::LOCKTAG_RELATION, LockTagType::LOCKTAG_VIRTUALTRANSACTION, LockTagType::LOCKTAG_OBJECT];
@@ -17,11 +17,11 @@ pub fn waiters() -> Vec<i32> {
             flags & (pg_sys::PROC_IS_AUTOVACUUM | pg_sys::PROC_VACUUM_FOR_WRAPAROUND) == pg_sys::PROC_IS_AUTOVACUUM;
         (waits && !is_routine).then(|| (&raw const (*process).pid).read_volatile())
     };
-    // SAFETY: set once, when the server starts.
+    // SAFETY: the count is set once, when the server starts.
     (0..unsafe { (*pg_sys::ProcGlobal).allProcCount } as usize).filter_map(waiting).collect()
 }
 
-/// Whether `holder` has a lock that `waiter` wants, or is ahead of it in the queue. For use inside a transaction.
+/// Returns whether `holder` has a lock that `waiter` wants, or is ahead of it in the queue. A transaction must be open.
 pub fn blocks(holder: i32, waiter: i32) -> bool {
     let (mut pids, mut count) = (std::ptr::null_mut(), 0);
     // SAFETY: the function takes a pid and returns an array of them. The launcher has no catalog to ask for its layout.
@@ -42,36 +42,37 @@ pub fn blocks(holder: i32, waiter: i32) -> bool {
     }
 }
 
-/// Whether someone is dropping, renaming, moving or copying it. They wait for its connections to end, and not on a lock.
+/// Returns whether someone is dropping, renaming, moving or copying the database. They wait for its connections to end,
+/// and not on a lock.
 pub fn is_database_claimed(database: Oid) -> bool {
     let tag = tag(LockTagType::LOCKTAG_OBJECT, [Oid::INVALID, pg_sys::DatabaseRelationId, database]);
-    // The lock that a new connection takes.
+    // A new connection takes the same lock.
     SessionLock::try_take(tag, pg_sys::RowExclusiveLock).is_none()
 }
 
 /// Until the transaction ends, no one else may make something of this name.
 pub fn claim_name(name: &str) {
     let hash = std::hash::BuildHasher::hash_one(&rustc_hash::FxBuildHasher, name) as u32;
-    // SAFETY: takes the lock or raises, and then reads what others have committed.
+    // SAFETY: the call takes the lock or raises, and then reads what others have committed.
     unsafe { pg_sys::LockDatabaseObject(Oid::INVALID, hash.into(), 0, pg_sys::ExclusiveLock as _) };
 }
 
-/// Until the transaction ends.
+/// Holds an ACCESS EXCLUSIVE lock until the transaction ends.
 pub fn keep_everyone_out_of(table: Oid) {
-    // SAFETY: takes the lock or raises.
+    // SAFETY: the call takes the lock or raises.
     unsafe { pg_sys::LockRelationOid(table, pg_sys::AccessExclusiveLock as _) };
 }
 
 /// Takes the lock that COMMENT does, until the transaction ends.
 pub fn keep_out_changes_to(relation: Oid) {
-    // SAFETY: this takes the lock or raises.
+    // SAFETY: the call takes the lock or raises.
     unsafe { pg_sys::LockRelationOid(relation, pg_sys::ShareUpdateExclusiveLock as _) };
 }
 
-/// A lock that goes by a table's OID, and that no statement takes. Many can hold it, each until its transaction ends.
-/// It is refused while anyone is in `await_holders`.
+/// Tries for a lock that goes by a table's OID, and that no statement takes. Many can hold it, each until its
+/// transaction ends. The lock is refused while anyone is in `await_holders`.
 pub fn try_hold(table: Oid) -> bool {
-    // SAFETY: takes the lock without waiting.
+    // SAFETY: the call takes the lock without waiting.
     unsafe {
         pg_sys::LockAcquire(&held_tag(table), pg_sys::RowExclusiveLock as _, false, true)
             != LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
@@ -79,38 +80,36 @@ pub fn try_hold(table: Oid) -> bool {
 }
 
 pub fn await_holders(table: Oid) {
-    // SAFETY: takes the lock or raises, and gives it back.
+    // SAFETY: the first call takes the lock or raises, and the second gives it back.
     unsafe {
         pg_sys::LockAcquire(&held_tag(table), pg_sys::ShareLock as _, false, false);
         pg_sys::LockRelease(&held_tag(table), pg_sys::ShareLock as _, false);
     }
 }
 
-/// For a few steps that no other process may take at the same time. After an error the abort releases the lock.
+/// Runs a few steps that no other process may take at the same time. After an error the abort releases the lock.
 pub fn taking_turns_at<T>(relation: Oid, work: impl FnOnce() -> T) -> T {
     // No row has item number zero.
-    let (tag, mode) = (
-        tag(LockTagType::LOCKTAG_TUPLE, [super::current_database(), relation, Oid::INVALID]),
-        pg_sys::ExclusiveLock as _,
-    );
-    // SAFETY: takes the lock or raises.
+    let tag = tag(LockTagType::LOCKTAG_TUPLE, [super::current_database(), relation, Oid::INVALID]);
+    let mode = pg_sys::ExclusiveLock as _;
+    // SAFETY: the call takes the lock or raises.
     unsafe { pg_sys::LockAcquire(&tag, mode, false, false) };
     let result = work();
-    // SAFETY: taken above.
+    // SAFETY: the lock was taken above.
     unsafe { pg_sys::LockRelease(&tag, mode, false) };
     result
 }
 
-/// As `keep_everyone_out_of`, but it never waits.
+/// Takes the lock of `keep_everyone_out_of`, but never waits.
 pub fn try_to_keep_everyone_out_of(table: Oid) -> bool {
-    // SAFETY: takes the lock without waiting.
+    // SAFETY: the call takes the lock without waiting.
     unsafe { pg_sys::ConditionalLockRelationOid(table, pg_sys::AccessExclusiveLock as _) }
 }
 
-/// Until the transactions that have the table open now have ended.
+/// Waits until the transactions that have the table open now have ended.
 pub fn await_users_of(table: Oid) {
     let tag = tag(LockTagType::LOCKTAG_RELATION, [super::current_database(), table, Oid::INVALID]);
-    // SAFETY: waits or raises, and takes no lock on the table.
+    // SAFETY: the call waits or raises, and takes no lock on the table.
     unsafe { pg_sys::WaitForLockers(tag, pg_sys::AccessExclusiveLock as _, false) }
 }
 
@@ -118,11 +117,11 @@ fn held_tag(table: Oid) -> LOCKTAG {
     tag(LockTagType::LOCKTAG_OBJECT, [super::current_database(), pg_sys::RelationRelationId, table])
 }
 
-/// Held until it is dropped, or a transaction aborts.
+/// The lock is held until this value is dropped, or a transaction aborts.
 pub struct SessionLock(LOCKTAG, LOCKMODE);
 
 impl SessionLock {
-    /// Keeps out DDL and vacuum, and neither readers nor writers. Never waits.
+    /// Keeps out DDL and vacuum, but neither readers nor writers. The call never waits.
     pub fn against_changes(relation: Oid) -> Option<Self> {
         let tag = tag(LockTagType::LOCKTAG_RELATION, [super::current_database(), relation, Oid::INVALID]);
         Self::try_take(tag, pg_sys::ShareUpdateExclusiveLock)
@@ -138,7 +137,7 @@ impl SessionLock {
 impl Drop for SessionLock {
     fn drop(&mut self) {
         if !std::thread::panicking() && super::version::holds_lock(&self.0, self.1) {
-            // SAFETY: it is held.
+            // SAFETY: this process holds the lock.
             unsafe { pg_sys::LockRelease(&self.0, self.1, true) };
         }
     }

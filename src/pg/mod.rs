@@ -1,4 +1,4 @@
-//! Wrappers over server internals.
+//! Wraps the server's internals, so that the other modules read as plain Rust.
 
 pub mod alarm;
 pub mod catalog;
@@ -50,50 +50,50 @@ pub use pgrx::check_for_interrupts;
 use pgrx::pg_sys;
 
 pub fn is_preloading() -> bool {
-    // SAFETY: a flag that only this thread writes.
+    // SAFETY: only this thread writes the flag.
     unsafe { pg_sys::process_shared_preload_libraries_in_progress }
 }
 
-/// Whether pg_upgrade runs this server.
+/// Returns whether pg_upgrade runs this server.
 pub fn is_being_upgraded() -> bool {
-    // SAFETY: set once, when the server starts.
+    // SAFETY: the flag is set once, when the server starts.
     unsafe { pg_sys::IsBinaryUpgrade }
 }
 
 pub fn is_standby() -> bool {
-    // SAFETY: reads shared memory.
+    // SAFETY: the call only reads shared memory.
     unsafe { pg_sys::RecoveryInProgress() }
 }
 
 pub fn clock() -> traffic::Microseconds {
-    // SAFETY: reads the clock.
+    // SAFETY: the call only reads the clock.
     unsafe { pg_sys::GetCurrentTimestamp() }
 }
 
-/// Whether the transaction sees no commit after its first statement.
+/// Returns whether the transaction sees no commit after its first statement.
 pub fn has_fixed_snapshot() -> bool {
-    // SAFETY: reads a variable.
+    // SAFETY: only this thread writes the variable.
     let level = unsafe { pg_sys::XactIsoLevel };
     level >= pg_sys::XACT_REPEATABLE_READ as i32
 }
 
 pub fn current_database() -> pg_sys::Oid {
-    // SAFETY: set once, when the backend connects.
+    // SAFETY: the variable is set once, when the backend connects.
     unsafe { pg_sys::MyDatabaseId }
 }
 
 pub fn current_role() -> pg_sys::Oid {
-    // SAFETY: reads a variable.
+    // SAFETY: the call only reads a variable.
     unsafe { ffi::unguarded::GetUserId() }
 }
 
 pub fn statement_start() -> traffic::Microseconds {
-    // SAFETY: this reads a variable.
+    // SAFETY: the call only reads a variable.
     unsafe { ffi::unguarded::GetCurrentStatementStartTimestamp() }
 }
 
 pub fn is_creating_extension() -> bool {
-    // SAFETY: this reads a variable.
+    // SAFETY: only this thread writes the variable.
     unsafe { pg_sys::creating_extension }
 }
 
@@ -103,12 +103,12 @@ pub fn is_in_trigger() -> bool {
 }
 
 pub fn is_in_parallel_mode() -> bool {
-    // SAFETY: this reads a variable.
+    // SAFETY: the call only reads a variable.
     unsafe { pg_sys::IsInParallelMode() }
 }
 
 pub fn current_subtransaction() -> pg_sys::SubTransactionId {
-    // SAFETY: this reads a variable.
+    // SAFETY: the call only reads a variable.
     unsafe { pg_sys::GetCurrentSubTransactionId() }
 }
 
@@ -118,14 +118,14 @@ pub fn command_counter_increment() {
     unsafe { pg_sys::CommandCounterIncrement() }
 }
 
-/// A primary and its standbys have the same.
+/// Returns an identifier that a primary shares with its standbys.
 pub fn system_identifier() -> u64 {
-    // SAFETY: it is set when the server starts.
+    // SAFETY: the identifier is set when the server starts.
     unsafe { pg_sys::GetSystemIdentifier() }
 }
 
 pub fn server_start() -> traffic::Microseconds {
-    // SAFETY: it is set when the server starts.
+    // SAFETY: the variable is set when the server starts.
     unsafe { pg_sys::PgStartTime }
 }
 
@@ -135,7 +135,7 @@ pub fn notify(channel: &str) {
 }
 
 pub fn require_writable(function: &str) -> sandbox::PgResult<()> {
-    // SAFETY: reads a variable.
+    // SAFETY: only this thread writes the variable.
     if unsafe { pg_sys::XactReadOnly } {
         let place = if is_standby() { "on a standby" } else { "in a read-only transaction" };
         return Err(report::Message::new(

@@ -1,4 +1,4 @@
-//! Reading the server's trees without `unsafe` at each step.
+//! Reads the server's trees without `unsafe` at each step.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::ops::Deref;
@@ -6,9 +6,9 @@ use std::ptr::{NonNull, null_mut};
 
 use pgrx::pg_sys::{self, NodeTag};
 
-/// A live structure in the server's memory, whose pointer fields are null or lead to others like it.
+/// Points to a live structure in the server's memory, whose pointer fields are null or lead to others like it.
 ///
-/// Nothing checks the lifetime: one made inside a sandbox is copied to a `Memory` before it leaves.
+/// Nothing checks the lifetime: a structure made inside a sandbox must be copied to a `Memory` before it leaves.
 pub struct Ptr<T>(NonNull<T>);
 
 pub type Node = Ptr<pg_sys::Node>;
@@ -25,7 +25,7 @@ impl<T> Deref for Ptr<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        // SAFETY: the promise made to `new`.
+        // SAFETY: the caller of `new` promised that the structure is live.
         unsafe { self.0.as_ref() }
     }
 }
@@ -46,19 +46,19 @@ impl<T> Ptr<T> {
         self.0.as_ptr()
     }
 
-    /// Follows one of its own pointer fields.
+    /// Follows one of the structure's own pointer fields.
     pub fn at<U>(self, field: impl FnOnce(&T) -> *mut U) -> Option<Ptr<U>> {
         NonNull::new(field(&self)).map(Ptr)
     }
 
-    /// The nodes in one of its own list fields.
+    /// Returns the nodes in one of the structure's own list fields.
     pub fn list<F: FnOnce(&T) -> *mut pg_sys::List>(self, field: F) -> Items {
         Items::of(self.at(field))
     }
 
-    /// One of its own string fields.
+    /// Returns one of the structure's own string fields.
     pub fn string(&self, field: impl FnOnce(&T) -> *const c_char) -> Option<&CStr> {
-        // SAFETY: the promise made to `new`.
+        // SAFETY: the caller of `new` promised that the structure's pointers are null or live.
         NonNull::new(field(self).cast_mut()).map(|text| unsafe { CStr::from_ptr(text.as_ptr()) })
     }
 }
@@ -68,7 +68,7 @@ pub fn allocate_array<T>(values: impl IntoIterator<Item = T, IntoIter: ExactSize
     let count = values.len();
     // SAFETY: palloc returns room for `count` values, aligned for any of the server's types.
     let array = unsafe { pg_sys::palloc(count * size_of::<T>()) }.cast::<T>();
-    // SAFETY: as above.
+    // SAFETY: `place` is below `count`.
     (0..count).zip(values).for_each(|(place, value)| unsafe { array.add(place).write(value) });
     array
 }
@@ -84,7 +84,7 @@ pub fn make_oid_list(oids: impl IntoIterator<Item = pg_sys::Oid>) -> Option<Ptr<
     unsafe { Ptr::new(oids.into_iter().fold(null_mut(), |list, oid| pg_sys::lappend_oid(list, oid))) }
 }
 
-/// The non-null nodes of a list.
+/// Iterates over the non-null nodes of a list.
 #[derive(Clone)]
 pub struct Items(std::slice::Iter<'static, pg_sys::ListCell>);
 
@@ -94,9 +94,9 @@ impl Items {
     }
 
     /// # Safety
-    /// As for `Ptr::new`.
+    /// `list` meets the requirements of `Ptr::new`.
     pub unsafe fn from_raw(list: *mut pg_sys::List) -> Self {
-        // SAFETY: the caller's.
+        // SAFETY: the caller vouches that the list is null or live.
         Self::of(unsafe { Ptr::new(list) })
     }
 
@@ -143,18 +143,18 @@ impl Ptr<pg_sys::List> {
 
 impl Ptr<pg_sys::Bitmapset> {
     pub fn members(self) -> impl Iterator<Item = i32> {
-        // SAFETY: only reads the set.
+        // SAFETY: the call only reads the set.
         let next = move |&last: &i32| Some(unsafe { pg_sys::bms_next_member(self.raw(), last) }).filter(|&it| it >= 0);
         std::iter::successors(Some(-1), next).skip(1)
     }
 
-    /// Of a set of columns, which are stored with an offset to make room for the system's.
+    /// Reads a set of columns, which are stored with an offset to make room for the system columns.
     pub fn column_numbers(self) -> impl Iterator<Item = i16> {
         self.members().map(|member| (member + pg_sys::FirstLowInvalidHeapAttributeNumber) as i16)
     }
 }
 
-/// A structure that starts with a node tag.
+/// Marks a structure that starts with a node tag.
 pub trait Tagged {
     fn has(tag: NodeTag) -> bool;
 }
@@ -168,7 +168,7 @@ impl<T: Tagged> Ptr<T> {
         U::has(self.node().type_).then_some(Ptr(self.0.cast()))
     }
 
-    /// A deep copy in the current memory context.
+    /// Makes a deep copy in the current memory context.
     pub fn copy(self) -> Self {
         // SAFETY: a node's copy is a node of the same type.
         unsafe { Ptr::new(pg_sys::copyObjectImpl(self.raw().cast::<c_void>()).cast()) }.unwrap_or(self)
@@ -277,13 +277,14 @@ tagged! {
     Join: T_NestLoop | T_MergeJoin | T_HashJoin,
 }
 
-/// A memory context for what must outlive a sandbox.
+/// Holds a memory context for what must outlive a sandbox.
 pub struct Memory(pg_sys::MemoryContext);
 
 impl Memory {
-    /// Under the current context, which frees it in the end.
+    /// Creates a child of the current context, which frees it in the end.
     pub fn new() -> Self {
-        let (parent, sizes) = (current_memory(), (pg_sys::ALLOCSET_DEFAULT_INITSIZE, pg_sys::ALLOCSET_DEFAULT_MAXSIZE));
+        let parent = current_memory();
+        let sizes = (pg_sys::ALLOCSET_DEFAULT_INITSIZE, pg_sys::ALLOCSET_DEFAULT_MAXSIZE);
         // SAFETY: the name is static.
         Self(unsafe { pg_sys::AllocSetContextCreateInternal(parent, c"stis".as_ptr(), 0, sizes.0 as _, sizes.1 as _) })
     }
@@ -301,18 +302,18 @@ impl Memory {
     }
 }
 
-/// `context` is alive.
+/// `context` must be alive.
 pub(super) fn in_context<T>(context: pg_sys::MemoryContext, make: impl FnOnce() -> T) -> T {
     // SAFETY: both contexts are alive. After an error, the sandbox puts the right one back.
     let previous = unsafe { pg_sys::MemoryContextSwitchTo(context) };
     let made = make();
-    // SAFETY: as above.
+    // SAFETY: the previous context is still alive.
     unsafe { pg_sys::MemoryContextSwitchTo(previous) };
     made
 }
 
 pub fn current_memory() -> pg_sys::MemoryContext {
-    // SAFETY: only this thread writes it.
+    // SAFETY: only this thread writes the variable.
     unsafe { pg_sys::CurrentMemoryContext }
 }
 

@@ -11,7 +11,7 @@ use super::datum::{self, Layout};
 use super::node::{Node, Ptr, make_list};
 use super::{catalog, ffi, text};
 
-/// Values past `room` bytes in all are left out. It calls no function of a type, and reads no table.
+/// Values past `room` bytes in all are left out. Saving calls no function of a type, and reads no table.
 pub fn save(list: Ptr<pg_sys::ParamListInfoData>, mut room: usize) -> Vec<Parameter> {
     let parameter = |number: i32| {
         let mut workspace = pg_sys::ParamExternData::default();
@@ -78,7 +78,7 @@ pub fn analyze(statement: Node, text: &CStr, sample: &Sample) -> Ptr<pg_sys::Que
     }
 }
 
-/// Always a new list, even if empty: the hooks know their planning by it.
+/// Always returns a new list, even an empty one, because the hooks recognise their planning by its address.
 pub fn bind(sample: &Sample) -> pg_sys::ParamListInfo {
     let count = sample.parameters.last().map_or(0, |last| last.number);
     // SAFETY: the list has room for `count` values, and each is written.
@@ -93,7 +93,7 @@ pub fn bind(sample: &Sample) -> pg_sys::ParamListInfo {
     }
 }
 
-/// As in the server's log: `$1 = '42', $2 = NULL`.
+/// Writes the parameters as the server's log does: `$1 = '42', $2 = NULL`.
 pub fn describe(sample: &Sample) -> String {
     let describe = |parameter: &Parameter| {
         let value = match restore(parameter) {
@@ -130,7 +130,7 @@ fn restore(parameter: &Parameter) -> Option<pg_sys::ParamExternData> {
     Some(pg_sys::ParamExternData { value: value.unwrap_or(Datum::null()), isnull: value.is_none(), pflags, ptype })
 }
 
-/// The parameter that the text names at `offset`, or else the one with `number`.
+/// Returns the parameter that the text names at `offset`, or else the one with `number`.
 fn reference(state: *mut pg_sys::ParseState, offset: i32, number: Option<i32>) -> Option<Ptr<pg_sys::Param>> {
     // SAFETY: `analyze` put the sample there.
     let sample = unsafe { &*(*state).p_ref_hook_state.cast::<Sample>() };
@@ -153,7 +153,7 @@ unsafe extern "C-unwind" fn numbered(
     state: *mut pg_sys::ParseState,
     written: *mut pg_sys::ParamRef,
 ) -> *mut pg_sys::Node {
-    // SAFETY: the parser's own argument.
+    // SAFETY: the parser passes a live node.
     let written = unsafe { *written };
     reference(state, written.location, Some(written.number)).map_or(null_mut(), |it| it.node().raw())
 }
@@ -163,16 +163,21 @@ unsafe extern "C-unwind" fn named(
     state: *mut pg_sys::ParseState,
     written: *mut pg_sys::ColumnRef,
 ) -> *mut pg_sys::Node {
-    // SAFETY: the parser's own argument.
+    // SAFETY: the parser passes a live node.
     let Some(written) = (unsafe { Ptr::new(written) }) else { return null_mut() };
     let Some(parameter) = reference(state, written.location, None) else { return null_mut() };
     // In an SQL function, `argument.field` is a field of the parameter. In PL/pgSQL it is the parameter itself.
     let is_row = catalog::type_row(parameter.paramtype).is_some_and(|row| row.typrelid != Oid::INVALID);
-    let field = written.list(|it| it.fields).skip(1).last().and_then(Node::cast::<pg_sys::String>).filter(|_| is_row);
-    // SAFETY: returns null if there is no such field.
-    let selected = field.and_then(|field| unsafe {
+    let field = written.list(|it| it.fields).skip(1).last().and_then(Node::cast::<pg_sys::String>);
+    if is_row && let Some(field) = field {
         let (name, row) = (make_list([field]), make_list([parameter]));
-        Ptr::new(pg_sys::ParseFuncOrColumn(state, name, row, (*state).p_last_srf, null_mut(), false, written.location))
-    });
-    selected.unwrap_or(parameter.node()).raw()
+        // SAFETY: the call returns null if there is no such field.
+        let selected = unsafe {
+            pg_sys::ParseFuncOrColumn(state, name, row, (*state).p_last_srf, null_mut(), false, written.location)
+        };
+        if !selected.is_null() {
+            return selected;
+        }
+    }
+    parameter.node().raw()
 }

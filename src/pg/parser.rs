@@ -8,11 +8,12 @@ use pgrx::pg_sys::{self, RawParseMode};
 use super::node::{Items, Node, Ptr};
 
 pub fn parse(text: &CStr, mode: RawParseMode::Type) -> impl Iterator<Item = Ptr<pg_sys::RawStmt>> + use<> {
-    // SAFETY: returns a list of statements, which do not point into the text.
+    // SAFETY: the parser returns a list of statements, which do not point into the text.
     unsafe { Items::from_raw(pg_sys::raw_parser(text.as_ptr(), mode)) }.of_type()
 }
 
-/// The query inside PREPARE, DECLARE, EXPLAIN and the like, or the statement itself. COPY FROM becomes an INSERT.
+/// Returns the query inside PREPARE, DECLARE, EXPLAIN and the like, or the statement itself. COPY FROM becomes an
+/// INSERT.
 pub fn plannable_part(statement: Node) -> Option<Node> {
     use pg_sys::NodeTag::*;
     let inner = match statement.type_ {
@@ -44,7 +45,7 @@ pub fn plannable_part(statement: Node) -> Option<Node> {
 }
 
 impl Node {
-    /// Returns the target, if this is a COPY FROM.
+    /// Returns the target, if the statement is a COPY FROM.
     pub fn loaded_table(self) -> Option<Ptr<pg_sys::RangeVar>> {
         self.cast::<pg_sys::CopyStmt>().filter(|copy| copy.is_from)?.at(|it| it.relation)
     }

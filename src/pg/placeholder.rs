@@ -10,14 +10,14 @@ use pgrx::pg_sys;
 use super::node::Ptr;
 use super::version;
 
-/// It stands for the first dot in a name that has been put away. No setting's name may have it.
+/// This byte stands for the first dot in a name that has been put away. No setting's name may contain it.
 const HIDDEN_DOT: u8 = 1;
 
 thread_local! {
     static LENT: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Before a sandbox sets `name`.
+/// Must be called before a sandbox sets `name`.
 pub fn lend(name: &[u8]) {
     let Some(dot) = name.iter().position(|&byte| byte == b'.') else { return };
     let settings = version::all_settings();
@@ -33,7 +33,7 @@ pub fn count_lent() -> usize {
     LENT.with_borrow(Vec::len)
 }
 
-/// After a sandbox's rollback. `earlier` is `count_lent` from before it.
+/// Must be called after a sandbox's rollback. `earlier` is `count_lent` from before the sandbox.
 pub fn take_back(earlier: usize) {
     for name in LENT.with_borrow_mut(|lent| lent.split_off(earlier.min(lent.len()))) {
         // A library that was loaded meanwhile may have made a real setting of it.

@@ -1,4 +1,4 @@
-//! Walking finished plans.
+//! Walks finished plans.
 
 use pgrx::pg_sys::{self, Oid, Plan, PlanInvalItem, PlannedStmt};
 
@@ -6,7 +6,7 @@ use super::ffi::unguarded;
 use super::node::Ptr;
 
 impl Ptr<PlannedStmt> {
-    /// The main tree, then those of subqueries and CTEs.
+    /// Returns the main tree, then those of subqueries and CTEs.
     pub fn trees(self) -> impl Iterator<Item = Ptr<Plan>> {
         self.at(|it| it.planTree).into_iter().chain(self.list(|it| it.subplans).of_type())
     }
@@ -27,7 +27,7 @@ impl Ptr<PlannedStmt> {
 }
 
 impl Ptr<Plan> {
-    /// For a join, the outer side and then the inner.
+    /// A join's outer side comes before its inner side.
     pub fn children(self) -> Vec<Ptr<Plan>> {
         let list = None
             .or_else(|| Some(self.cast::<pg_sys::Append>()?.list(|it| it.appendplans)))
@@ -47,7 +47,7 @@ impl Ptr<Plan> {
     }
 }
 
-/// These are items for a plan's `invalItems`. They are made unguarded, for the path of every statement.
+/// Collects items for a plan's `invalItems`. They are made unguarded, for the path of every statement.
 #[derive(Clone, Copy, Default)]
 pub struct InvalItems(*mut pg_sys::List);
 

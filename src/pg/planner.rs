@@ -9,12 +9,12 @@ use super::classes::{self, Class};
 use super::expr::OperatorCall;
 use super::node::{Items, Node, Ptr, allocate_array, make_list};
 
-/// This is the server's default for BRIN, and all that it knows for a hypothetical index.
+/// The server's default for BRIN is the only range size that it knows for a hypothetical index.
 pub const DEFAULT_RANGE_PAGES: u32 = 128;
 
 #[derive(Clone, Copy)]
 pub struct ColumnStatistics {
-    /// This is `None` where the planner only guesses.
+    /// The number of distinct values is `None` where the planner only guesses.
     pub distinct: Option<f64>,
     pub correlation: f64,
 }
@@ -36,7 +36,7 @@ impl Ptr<PlannerInfo> {
         self.element(self.simple_rel_array, number)
     }
 
-    /// Returns the number of the entry that this one is a partition, a child or a branch of.
+    /// Returns the number of the range table entry that entry `number` is a partition, a child or a branch of.
     pub fn parent_of(self, number: u32) -> Option<u32> {
         self.element(self.append_rel_array, number).map(|it| it.parent_relid)
     }
@@ -45,7 +45,7 @@ impl Ptr<PlannerInfo> {
         if array.is_null() || number >= self.simple_rel_array_size as u32 {
             return None;
         }
-        // SAFETY: each of the three arrays has that size.
+        // SAFETY: each of the three arrays has `simple_rel_array_size` elements.
         unsafe { Ptr::new(*array.add(number as usize)) }
     }
 
@@ -57,7 +57,9 @@ impl Ptr<PlannerInfo> {
     }
 
     pub fn statistics(self, table: Ptr<RelOptInfo>, expression: Node) -> ColumnStatistics {
-        let (mut data, mut slot, mut guessed) = (Default::default(), pg_sys::AttStatsSlot::default(), false);
+        let mut data = pg_sys::VariableStatData::default();
+        let mut slot = pg_sys::AttStatsSlot::default();
+        let mut guessed = false;
         // SAFETY: the planner's state outlives the planning. The statistics are read before their release.
         unsafe {
             pg_sys::examine_variable(self.raw(), expression.raw(), table.relid as _, &mut data);
@@ -74,7 +76,7 @@ impl Ptr<PlannerInfo> {
     }
 
     /// Asks a function's planner support which conditions an index of this class could take on its argument at
-    /// `position`. It may raise for a class that it does not expect.
+    /// `position`. The support function may raise for a class that it does not expect.
     pub fn index_conditions(
         self,
         table: Ptr<RelOptInfo>,
@@ -108,7 +110,7 @@ impl Ptr<PlannerInfo> {
             indexcollation: call.collation,
             lossy: true,
         });
-        // SAFETY: this is the planner's own request, and the answer is a list of operator clauses.
+        // SAFETY: the planner makes the same request, and the answer is a list of operator clauses.
         unsafe {
             Items::from_raw(pg_sys::OidFunctionCall1Coll(support, Oid::INVALID, request.raw().into()).cast_mut_ptr())
         }
@@ -116,13 +118,13 @@ impl Ptr<PlannerInfo> {
 }
 
 impl Ptr<RelOptInfo> {
-    /// Tells whether the plan reads the table after all.
+    /// Returns whether the plan reads the table after all.
     pub fn is_read(self) -> bool {
-        // SAFETY: this only reads the relation.
+        // SAFETY: the call only reads the relation.
         !self.pathlist.is_null() && !unsafe { pg_sys::is_dummy_rel(self.raw()) }
     }
 
-    /// This is for the hook that is called when the planner opens the table.
+    /// Only `get_relation_info_hook` may call this, when the planner opens the table.
     pub fn set_indexes(self, indexes: impl Iterator<Item = Ptr<IndexOptInfo>>) {
         // SAFETY: changing this list is what the hook is for.
         unsafe { (*self.raw()).indexlist = make_list(indexes) };
@@ -177,7 +179,7 @@ unsafe extern "C-unwind" fn estimate_brin(
             estimate(root, path, loops, startup, total, selectivity, correlation, pages)
         });
         (*table).pages = real_pages;
-        // It also charges a tenth of an operator for each page in a matching range.
+        // The server also charges a tenth of an operator for each page in a matching range.
         let surplus_pages = f64::from(DEFAULT_RANGE_PAGES) - f64::from(described.range_pages);
         *total -= 0.1 * pg_sys::cpu_operator_cost * *selectivity * f64::from(ranges) * surplus_pages;
     }

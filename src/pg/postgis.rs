@@ -1,4 +1,4 @@
-//! What the catalog cannot tell about PostGIS: which of its functions never raise, and what its boxes hold.
+//! Knows what the catalog cannot tell about PostGIS: which of its functions never raise, and what its boxes hold.
 
 use pgrx::pg_sys::{self, Oid};
 
@@ -7,7 +7,7 @@ use super::node::Node;
 
 const WGS_84: i32 = 4326;
 
-/// Whether this one call has a result for every row, given what is known of its argument.
+/// Returns whether this one call has a result for every row, given what is known of its argument.
 pub fn is_total(node: Node) -> bool {
     let Some((name, arguments)) = call(node) else { return false };
     match (name.as_str(), &arguments[..]) {
@@ -19,8 +19,8 @@ pub fn is_total(node: Node) -> bool {
     }
 }
 
-/// Whether it is a geography that can be a line of two points. One between antipodes can be stored, but an index must
-/// compute its box, which raises.
+/// Returns whether the type is a geography that can be a line of two points. A line between antipodes can be stored,
+/// but an index must compute its box, which raises.
 pub fn may_lack_a_box(type_oid: Oid, modifier: i32) -> bool {
     let base = catalog::base_type(type_oid);
     let declared = catalog::type_name(base, modifier);
@@ -29,8 +29,8 @@ pub fn may_lack_a_box(type_oid: Oid, modifier: i32) -> bool {
     is_member(pg_sys::TypeRelationId, base) && !is_boxed
 }
 
-/// SQL for the least x and y of a geometry or a geography; nothing for another type. Each call names its exact types,
-/// so no function that someone has added beside PostGIS's can be chosen.
+/// Returns SQL for the least x and y of a geometry or a geography, and nothing for another type. Each call names its
+/// exact types, so no function that someone has added beside PostGIS's can be chosen.
 pub fn corner(column: &str, type_oid: Oid) -> Vec<String> {
     let is_spatial =
         |row: &pg_sys::FormData_pg_type| ["geometry", "geography"].contains(&catalog::name_of(&row.typname).as_str());
@@ -44,13 +44,13 @@ pub fn corner(column: &str, type_oid: Oid) -> Vec<String> {
     [x, y].map(|least| format!("{least}({column}::{geometry}::{bounds})")).into()
 }
 
-/// The n-dimensional bounding box, which is of varying length and yet small.
+/// Returns whether the type is the n-dimensional bounding box, which is of varying length and yet small.
 pub fn is_box(type_oid: Oid) -> bool {
     catalog::type_row(type_oid).is_some_and(|row| catalog::name_of(&row.typname) == "gidx")
         && is_member(pg_sys::TypeRelationId, type_oid)
 }
 
-/// `Some` for what is always a geometry point, with its reference system if that is fixed.
+/// Returns `Some` for an expression that is always a geometry point, with its reference system if that is fixed.
 fn point_reference(node: Node) -> Option<Option<i32>> {
     if let Some(column) = node.cast::<pg_sys::Var>() {
         let declared = catalog::type_name(column.vartype, column.vartypmod);
@@ -58,7 +58,7 @@ fn point_reference(node: Node) -> Option<Option<i32>> {
         let reference = details.split_once(',').and_then(|(_, number)| number.parse().ok());
         return is_member(pg_sys::TypeRelationId, column.vartype).then_some(reference);
     }
-    // Others are refused, or changed with a notice.
+    // PostGIS refuses an SRID outside this range, or changes it with a notice.
     let reference = |node: Node| {
         let constant = node.cast::<pg_sys::Const>().filter(|it| it.consttype == pg_sys::INT4OID && !it.constisnull)?;
         Some(constant.constvalue.value() as i32).filter(|number| (0..=998_999).contains(number)).map(Some)

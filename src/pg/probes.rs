@@ -1,6 +1,7 @@
-//! Takes back the scans that the planner counts when it looks up a btree's first or last key. They are no use of the index.
+//! Takes back the scans that the planner counts when it looks up a btree's first or last key. They are not real uses of
+//! the index.
 //!
-//! This is in the path of every statement, so nothing here is guarded, and an error may leave the list behind.
+//! This code is in the path of every statement, so nothing here is guarded, and an error may leave the list behind.
 
 use std::cell::RefCell;
 
@@ -11,29 +12,30 @@ use super::node::Ptr;
 use super::version;
 
 thread_local! {
-    /// The indexes that the present planning has locked, each with its count from before.
-    static WATCHED: RefCell<Vec<(Oid, i64)>> = const { RefCell::new(Vec::new()) };
+    /// Holds the indexes that the current planning has locked, each with its scan count from before.
+    static TRACKED: RefCell<Vec<(Oid, i64)>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Before each planning. One inside another lets the outer one's probes count, which is the safe side.
+/// Runs before each planning. A nested planning lets the outer one's probes count, which is the safe side.
 pub fn start() {
-    WATCHED.with_borrow_mut(Vec::clear);
+    TRACKED.with_borrow_mut(Vec::clear);
 }
 
-/// Of a table that the planner has just opened, the btrees whose names start with `prefix`.
-pub fn watch(table: Ptr<pg_sys::RelOptInfo>, prefix: &str) {
+/// Records the scan counts of those btrees of `table` whose names start with `prefix`. The planner has just opened the
+/// table.
+pub fn track(table: Ptr<pg_sys::RelOptInfo>, prefix: &str) {
     let indexes = table.list(|it| it.indexlist).of_type::<pg_sys::IndexOptInfo>();
     // A unique index is never judged by its use, and is all that a look-up by key meets.
     for index in indexes.filter(|it| it.relam == pg_sys::BTREE_AM_OID && !it.unique && !it.hypothetical) {
         with_scans(index.indexoid, prefix, |scans| {
-            WATCHED.with_borrow_mut(|watched| watched.push((index.indexoid, *scans)))
+            TRACKED.with_borrow_mut(|tracked| tracked.push((index.indexoid, *scans)))
         });
     }
 }
 
-/// After each planning that ends well.
+/// Runs after each planning that succeeds.
 pub fn take_back() {
-    while let Some((index, before)) = WATCHED.with_borrow_mut(Vec::pop) {
+    while let Some((index, before)) = TRACKED.with_borrow_mut(Vec::pop) {
         with_scans(index, "", |scans| *scans = before);
     }
 }

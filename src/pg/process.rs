@@ -1,4 +1,4 @@
-//! Background workers: starting them, and what they do that a client's backend gets done for it.
+//! Starts background workers, and does for them what the server does for a client's backend.
 
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
@@ -16,7 +16,7 @@ use pgrx::pg_sys::{self, BgwHandleStatus, GucContext, GucSource, Oid};
 use super::node::Ptr;
 use super::{text, version};
 
-// The server's own signal handlers, which must not be wrapped in a guard.
+// The server's own signal handlers must not be wrapped in a guard.
 unsafe extern "C-unwind" {
     fn die(signal: c_int);
     fn SignalHandlerForConfigReload(signal: c_int);
@@ -27,32 +27,36 @@ macro_rules! worker_main {
     ($symbol:ident, $body:path) => {
         #[unsafe(no_mangle)]
         pub extern "C-unwind" fn $symbol(argument: pgrx::pg_sys::Datum) {
-            // SAFETY: the server calls this, and ends the process after an error.
+            // SAFETY: the server is the caller, and ends the process after an error.
             unsafe { pgrx::pgrx_extern_c_guard(|| $body(argument.value() as u64)) }
         }
     };
 }
 pub(crate) use worker_main;
 
-/// A worker that may connect to a database, and so starts only once the server is out of recovery.
+/// Describes a worker that may connect to a database, and so starts only once the server is out of recovery.
 pub fn describe(name: &str, symbol: &str) -> BackgroundWorkerBuilder {
     BackgroundWorkerBuilder::new(name).set_library("stis").set_function(symbol).enable_spi_access()
 }
 
-/// A worker that this process started. It wakes this process when it starts and when it stops.
+/// Stands for a worker that this process started. This process is woken when the worker starts and when it stops.
 pub struct Child(Ptr<pg_sys::BackgroundWorkerHandle>);
 
 impl Child {
-    /// `None` if all of `max_worker_processes` are taken. Not for use inside a transaction.
+    /// Returns `None` if all of `max_worker_processes` are taken. It must not be called inside a transaction.
     pub fn start(worker: BackgroundWorkerBuilder, argument: u64) -> Option<Self> {
         let mut worker = (&worker.set_argument(Some(argument.into())).set_notify_pid(own_pid())).into();
         let mut handle = null_mut();
         // SAFETY: the server copies the description, and allocates the handle in the current context.
-        unsafe { pg_sys::RegisterDynamicBackgroundWorker(&mut worker, &mut handle).then(|| Ptr::new(handle))? }
-            .map(Self)
+        unsafe {
+            if !pg_sys::RegisterDynamicBackgroundWorker(&mut worker, &mut handle) {
+                return None;
+            }
+            Ptr::new(handle).map(Self)
+        }
     }
 
-    /// Whether it has started yet or not.
+    /// Ends the worker, whether it has started yet or not.
     pub fn end(&self) {
         // SAFETY: the handle is live.
         unsafe { pg_sys::TerminateBackgroundWorker(self.0.raw()) }
@@ -71,11 +75,12 @@ impl Drop for Child {
     }
 }
 
-/// The program that this process has started and not yet waited for, or zero.
+/// Holds the PID of the program that this process has started and not yet waited for, or zero.
 static PROGRAM: AtomicI32 = AtomicI32::new(0);
 
-/// Has it killed and waited for if this process ends first, as after FATAL, which runs no destructor. In a container the
-/// postmaster would adopt it, and take its death for a crash. One at a time; `None` says that it has been waited for.
+/// Has the program killed and waited for if this process ends first, as after FATAL, which runs no destructor. In a
+/// container the postmaster would adopt the program, and take its death for a crash. Only one program is tracked at a
+/// time; `None` says that it has been waited for.
 pub fn end_with_this_process(program: Option<&std::process::Child>) {
     unsafe extern "C-unwind" fn reap(_exit_code: c_int, _argument: pg_sys::Datum) {
         if let pid @ 1.. = PROGRAM.swap(0, Relaxed) {
@@ -86,7 +91,7 @@ pub fn end_with_this_process(program: Option<&std::process::Child>) {
     static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
     PROGRAM.store(program.map_or(0, |it| it.id() as i32), Relaxed);
     if !IS_REGISTERED.swap(true, Relaxed) {
-        // SAFETY: only stores the function.
+        // SAFETY: the call only stores the function.
         unsafe { pg_sys::on_proc_exit(Some(reap), pg_sys::Datum::null()) }
     }
 }
@@ -95,17 +100,17 @@ pub fn own_pid() -> i32 {
     std::process::id() as i32
 }
 
-/// Zero is no process.
+/// Does nothing for a PID of zero, which stands for no process.
 pub fn signal(pid: i32, signal: Signal) {
     if pid > 0 {
-        // It may have just ended.
+        // The process may have just ended.
         let _ = kill(Pid::from_raw(pid), signal);
     }
 }
 
-/// As the bootstrap superuser. The invalid OID gives the shared catalogs alone.
+/// Connects as the bootstrap superuser. The invalid OID gives the shared catalogs alone.
 pub fn connect(database: Oid) {
-    // SAFETY: the first steps of a worker. With `die`, a shutdown interrupts whatever it does.
+    // SAFETY: every worker starts with these steps. With `die`, a shutdown interrupts whatever the worker does.
     unsafe {
         version::handle_signal(Signal::SIGTERM as _, die);
         version::handle_signal(Signal::SIGHUP as _, SignalHandlerForConfigReload);
@@ -114,17 +119,18 @@ pub fn connect(database: Oid) {
     }
 }
 
-/// Before the process lets go of shared memory, however it ends short of a crash. `callback` must not raise.
+/// Runs `callback` before the process lets go of shared memory, however it ends short of a crash. `callback` must not
+/// raise.
 pub fn on_exit(callback: fn()) {
     unsafe extern "C-unwind" fn call(_exit_code: c_int, callback: pg_sys::Datum) {
         // SAFETY: the argument is the function that was stored below.
         unsafe { std::mem::transmute::<usize, fn()>(callback.value())() }
     }
-    // SAFETY: this only stores the two functions.
+    // SAFETY: the call only stores the two functions.
     unsafe { pg_sys::before_shmem_exit(Some(call), (callback as usize).into()) }
 }
 
-/// For the life of the process, over whatever was set for the database.
+/// Changes a setting for the life of the process, overriding whatever was set for the database.
 pub fn pin(name: &CStr, value: &CStr) {
     // SAFETY: the server copies both strings.
     unsafe { pg_sys::SetConfigOption(name.as_ptr(), value.as_ptr(), GucContext::PGC_SUSET, GucSource::PGC_S_OVERRIDE) }
@@ -134,17 +140,17 @@ pub fn limit_lock_waits(time: Duration) {
     pin(c"lock_timeout", &text::encode(&time.as_millis().min(i32::MAX as u128).to_string()));
 }
 
-/// Whether the process is still among the server's.
+/// Returns whether the process is still among the server's.
 pub fn is_present(pid: i32) -> bool {
-    // SAFETY: only searches the array of processes.
+    // SAFETY: the call only searches the array of processes.
     !unsafe { pg_sys::BackendPidGetProc(pid) }.is_null()
 }
 
-/// Until woken, or for `time` at most.
+/// Sleeps until the process is woken, or for `time` at most.
 pub fn wait(time: Duration) {
     let events = pg_sys::WL_LATCH_SET | pg_sys::WL_TIMEOUT | pg_sys::WL_EXIT_ON_PM_DEATH;
     let milliseconds = time.as_micros().div_ceil(1000).min(i32::MAX as u128);
-    // SAFETY: the process's own latch.
+    // SAFETY: the process waits on its own latch.
     unsafe {
         pg_sys::WaitLatch(pg_sys::MyLatch, events as _, milliseconds as _, pg_sys::PG_WAIT_EXTENSION);
         pg_sys::ResetLatch(pg_sys::MyLatch);
@@ -152,10 +158,10 @@ pub fn wait(time: Duration) {
     super::check_for_interrupts();
 }
 
-/// Or until the other end is closed. A cancel ends the wait with its error.
+/// Also returns when the other end is closed. A cancel ends the wait with its error.
 pub fn wait_until_readable(pipe: std::os::fd::RawFd) {
     let events = pg_sys::WL_LATCH_SET | pg_sys::WL_SOCKET_READABLE | pg_sys::WL_EXIT_ON_PM_DEATH;
-    // SAFETY: the process's own latch.
+    // SAFETY: the process waits on its own latch.
     while unsafe { pg_sys::WaitLatchOrSocket(pg_sys::MyLatch, events as _, pipe, -1, pg_sys::PG_WAIT_EXTENSION) } as u32
         & pg_sys::WL_LATCH_SET
         != 0
@@ -164,9 +170,9 @@ pub fn wait_until_readable(pipe: std::os::fd::RawFd) {
     }
 }
 
-/// Where the server loads extensions from.
+/// Returns the directory that the server loads extensions from.
 pub fn library_folder() -> std::path::PathBuf {
-    // SAFETY: set once, when the server starts.
+    // SAFETY: the path is set once, when the server starts.
     let path = unsafe { CStr::from_ptr((&raw const pg_sys::pkglib_path).cast()) };
     <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(path.to_bytes()).into()
 }
@@ -184,25 +190,29 @@ pub fn reload_settings() -> bool {
     }
 }
 
-/// In `pg_stat_activity`.
+/// Shows the text in `pg_stat_activity`.
 pub fn show_activity(activity: &str) {
     let activity = text::encode(activity);
     // SAFETY: the server copies the string.
     unsafe { pg_sys::pgstat_report_activity(pg_sys::BackendState::STATE_RUNNING, activity.as_ptr()) }
 }
 
-/// Those that take connections. For use inside a transaction; a worker without a database cannot run SQL.
+/// Returns the databases that take connections. It needs a transaction, and scans the catalog itself because a worker
+/// without a database cannot run SQL.
 pub fn databases() -> Vec<Oid> {
-    /// The server's own test for this came only with 15.4.
+    /// The server's own test for this connection limit came only with 15.4.
     const HALF_DROPPED: i32 = -2;
-    let (mut found, lock) = (Vec::new(), pg_sys::AccessShareLock as _);
-    // SAFETY: a scan of a catalog, whose rows are read before it moves on.
+    let mut found = Vec::new();
+    let lock = pg_sys::AccessShareLock as _;
+    // SAFETY: each row of the catalog is read before the scan moves on.
     unsafe {
         let catalog = pg_sys::table_open(pg_sys::DatabaseRelationId, lock);
         let scan = pg_sys::table_beginscan_catalog(catalog, 0, null_mut());
         while let Some(tuple) = Ptr::new(pg_sys::heap_getnext(scan, pg_sys::ScanDirection::ForwardScanDirection)) {
             let row = super::node::fixed_part::<pg_sys::FormData_pg_database>(tuple);
-            found.extend(((*row).datallowconn && (*row).datconnlimit != HALF_DROPPED).then_some((*row).oid));
+            if (*row).datallowconn && (*row).datconnlimit != HALF_DROPPED {
+                found.push((*row).oid);
+            }
         }
         pg_sys::heap_endscan(scan);
         pg_sys::table_close(catalog, lock);

@@ -1,4 +1,4 @@
-//! Messages to the client.
+//! Sends messages to the client and the log.
 
 use std::ffi::{c_char, c_int};
 use std::ptr::null;
@@ -19,10 +19,10 @@ unsafe extern "C-unwind" {
     fn errfinish(file: *const c_char, line: c_int, function: *const c_char);
 }
 
-/// It allocates nothing.
+/// Ends the process without allocating anything.
 #[cold]
 pub fn exit_for_lack_of_memory() -> ! {
-    // SAFETY: the calls of the `ereport` macro. At this level the last one ends the process.
+    // SAFETY: the `ereport` macro makes the same calls. At this level the last one ends the process.
     unsafe {
         errstart(pg_sys::FATAL as c_int, null());
         errcode(PgSqlErrorCode::ERRCODE_OUT_OF_MEMORY as c_int);
@@ -64,15 +64,15 @@ impl Message {
         Self::new(PgSqlErrorCode::ERRCODE_SUCCESSFUL_COMPLETION, text)
     }
 
-    pub fn bad_argument(name: &str, fault: impl std::fmt::Display) -> Self {
-        Self::new(PgSqlErrorCode::ERRCODE_INVALID_PARAMETER_VALUE, format!("invalid argument \"{name}\": {fault}"))
+    pub fn bad_argument(name: &str, cause: impl std::fmt::Display) -> Self {
+        Self::new(PgSqlErrorCode::ERRCODE_INVALID_PARAMETER_VALUE, format!("invalid argument \"{name}\": {cause}"))
     }
 
     pub fn unsupported(text: impl Into<String>) -> Self {
         Self::new(PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED, text)
     }
 
-    /// Lays the fault at an argument's door, and keeps its SQLSTATE.
+    /// Attributes the error to an argument, and keeps its SQLSTATE.
     pub fn in_argument(self, name: &str) -> Self {
         Self { text: Self::bad_argument(name, &self.text).text, ..self }
     }
@@ -85,7 +85,7 @@ impl Message {
         Self { hint: Some(hint.into()), ..self }
     }
 
-    /// With its detail.
+    /// Returns the text followed by its detail.
     pub fn in_full(&self) -> String {
         itertools::join([Some(&self.text), self.detail.as_ref()].into_iter().flatten(), ": ")
     }
@@ -94,7 +94,7 @@ impl Message {
         self.code == PgSqlErrorCode::ERRCODE_QUERY_CANCELED
     }
 
-    /// Whether it is a data exception, the class of errors that quote values.
+    /// Returns whether the error is a data exception, the class of errors that quote values.
     pub fn is_about_data(&self) -> bool {
         const CLASS_BITS: i32 = (1 << 12) - 1;
         self.code as i32 & CLASS_BITS == PgSqlErrorCode::ERRCODE_DATA_EXCEPTION as i32
@@ -118,16 +118,21 @@ impl Message {
     }
 
     fn send(&self, level: u32) {
-        let (text, detail, hint) =
-            (encode(&self.text), self.detail.as_deref().map(encode), self.hint.as_deref().map(encode));
-        // SAFETY: the calls of the `ereport` macro, in its order. The strings outlive the guard.
+        let text = encode(&self.text);
+        let detail = self.detail.as_deref().map(encode);
+        let hint = self.hint.as_deref().map(encode);
+        // SAFETY: the `ereport` macro makes the same calls in the same order. The strings outlive the guard.
         unsafe {
             pg_guard_ffi_boundary(|| {
                 if errstart(level as c_int, null()) {
                     errcode(self.code as c_int);
                     errmsg_internal(c"%s".as_ptr(), text.as_ptr());
-                    detail.as_ref().map(|detail| errdetail_internal(c"%s".as_ptr(), detail.as_ptr()));
-                    hint.as_ref().map(|hint| errhint(c"%s".as_ptr(), hint.as_ptr()));
+                    if let Some(detail) = &detail {
+                        errdetail_internal(c"%s".as_ptr(), detail.as_ptr());
+                    }
+                    if let Some(hint) = &hint {
+                        errhint(c"%s".as_ptr(), hint.as_ptr());
+                    }
                     errfinish(c"stis".as_ptr(), 0, c"stis".as_ptr());
                 }
             });

@@ -1,4 +1,4 @@
-//! Work that may fail or run a user's functions, in a subtransaction that is always rolled back. The rollback is
+//! Runs work that may fail or call a user's functions, in a subtransaction that is always rolled back. The rollback is
 //! what releases its locks and memory and puts back the role and the settings.
 
 use std::ffi::{CStr, CString};
@@ -17,7 +17,7 @@ pub type PgResult<T> = Result<T, Message>;
 /// Shorter than the default `deadlock_timeout`, so that in a lock cycle it is stis that gives way.
 const LOCK_TIMEOUT: &CStr = c"250ms";
 
-/// Under these, names come out in full and constants in a form that any session reads the same way.
+/// Under these settings, names come out in full and constants in a form that any session reads the same way.
 pub const NEUTRAL_SETTINGS: [(&CStr, &CStr); 6] = [
     (c"search_path", c"pg_catalog, pg_temp"),
     (c"DateStyle", c"ISO"),
@@ -27,7 +27,7 @@ pub const NEUTRAL_SETTINGS: [(&CStr, &CStr); 6] = [
     (c"standard_conforming_strings", c"on"),
 ];
 
-/// Besides the planner's own settings and those that applications define.
+/// A plan depends on these settings, besides the planner's own and those that applications define.
 const PARSER_SETTINGS: [&CStr; 8] = [
     c"row_security",
     c"TimeZone",
@@ -41,14 +41,16 @@ const PARSER_SETTINGS: [&CStr; 8] = [
 
 /// Turns an error into a value. A cancel or a statement timeout still ends the caller.
 pub fn attempt<T>(work: impl FnOnce() -> PgResult<T>) -> PgResult<T> {
-    // SAFETY: only this thread writes it.
-    let (memory, owner) = (current_memory(), unsafe { pg_sys::CurrentResourceOwner });
-    let (shield, lent) = (conflict::Shield::raise(), placeholder::count_lent());
-    // SAFETY: ended below on every path.
+    let memory = current_memory();
+    // SAFETY: only this thread writes the variable.
+    let owner = unsafe { pg_sys::CurrentResourceOwner };
+    let conflict_guard = conflict::ConflictGuard::acquire();
+    let lent = placeholder::count_lent();
+    // SAFETY: the subtransaction is ended below on every path.
     unsafe { pg_sys::BeginInternalSubTransaction(null()) };
     let boxed = |caught| Err(Box::new(caught));
     let outcome = PgTryBuilder::new(AssertUnwindSafe(|| Ok(work()))).catch_others(boxed).execute();
-    // SAFETY: the steps that PL/pgSQL takes after an exception block.
+    // SAFETY: PL/pgSQL takes the same steps after an exception block.
     unsafe {
         pg_sys::MemoryContextSwitchTo(memory);
         pg_sys::RollbackAndReleaseCurrentSubTransaction();
@@ -56,8 +58,8 @@ pub fn attempt<T>(work: impl FnOnce() -> PgResult<T>) -> PgResult<T> {
         pg_sys::CurrentResourceOwner = owner;
     }
     placeholder::take_back(lent);
-    if let Some(shield) = shield {
-        drop(shield);
+    if let Some(guard) = conflict_guard {
+        drop(guard);
         super::check_for_interrupts();
     }
     outcome.unwrap_or_else(|caught| {
@@ -71,18 +73,18 @@ pub fn attempt<T>(work: impl FnOnce() -> PgResult<T>) -> PgResult<T> {
     })
 }
 
-/// As `attempt`, with the rights of `role` alone, read-only and security-restricted.
+/// Runs `work` as `attempt` does, with the rights of `role` alone, read-only and security-restricted.
 pub fn as_role<T>(role: Oid, work: impl FnOnce() -> PgResult<T>) -> PgResult<T> {
     attempt(|| {
         add_restrictions(role, pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION);
-        // SAFETY: the rollback restores it, and a subtransaction cannot turn it off.
+        // SAFETY: the rollback restores the flag, and a subtransaction cannot turn it off.
         unsafe { pg_sys::XactReadOnly = true };
         set(c"lock_timeout", Some(LOCK_TIMEOUT));
         work()
     })
 }
 
-/// As `as_role`, for SQL that stis wrote itself.
+/// Runs `work` as `as_role` does, under the neutral settings that stis's own SQL needs.
 pub fn neutral<T>(role: Oid, work: impl FnOnce() -> PgResult<T>) -> PgResult<T> {
     as_role(role, || {
         use_neutral_settings();
@@ -103,7 +105,7 @@ pub fn as_owner<T>(owner: Oid, work: impl FnOnce() -> T) -> T {
     })
 }
 
-/// This is a scope for settings, as a function with a SET clause has. After an error, the abort ends it.
+/// Scopes changes of settings, as a function's SET clause does. After an error, the abort ends the scope.
 #[must_use]
 pub struct NestLevel(i32);
 
@@ -117,7 +119,7 @@ impl NestLevel {
 /// Writes to stis's views go through triggers, which a session in the replica role would skip in silence. The server
 /// lets no trigger on a view be enabled always.
 pub fn let_triggers_fire() -> NestLevel {
-    // SAFETY: this raises a counter and reads a variable.
+    // SAFETY: the block raises a counter and reads a variable.
     let (level, role) = unsafe { (pg_sys::NewGUCNestLevel(), pg_sys::SessionReplicationRole) };
     if role == pg_sys::SESSION_REPLICATION_ROLE_REPLICA as i32 {
         change(c"session_replication_role", Some(c"origin"), GucContext::PGC_SUSET, GucAction::GUC_ACTION_SAVE);
@@ -125,10 +127,10 @@ pub fn let_triggers_fire() -> NestLevel {
     NestLevel(level)
 }
 
-/// As `as_owner`, for work that reads no name and runs no function of a user's.
+/// Changes the role as `as_owner` does, but not the settings. `work` must read no name and run no function of a user's.
 pub fn with_rights_of<T>(role: Oid, work: impl FnOnce() -> T) -> T {
     let (mut caller, mut restrictions) = (Oid::INVALID, 0);
-    // SAFETY: the steps of a SECURITY DEFINER function. After an error, the abort undoes them.
+    // SAFETY: a SECURITY DEFINER function takes the same steps. After an error, the abort undoes them.
     unsafe {
         pg_sys::GetUserIdAndSecContext(&mut caller, &mut restrictions);
         add_restrictions(role, pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION);
@@ -142,28 +144,28 @@ pub fn neutral_settings() -> Vec<(CString, CString)> {
     NEUTRAL_SETTINGS.iter().map(|&(name, value)| (name.into(), value.into())).collect()
 }
 
-/// For the rest of the sandbox.
+/// The settings last for the rest of the sandbox.
 pub fn use_neutral_settings() {
     NEUTRAL_SETTINGS.iter().for_each(|(name, value)| set(name, Some(value)));
 }
 
-/// For the rest of the sandbox or the transaction, so that stis's own scans do not look like traffic.
+/// Stops counting scans for the rest of the sandbox or the transaction, so that stis's own do not look like traffic.
 pub fn leave_no_statistics() {
     change(c"track_counts", Some(c"off"), GucContext::PGC_SUSET, GucAction::GUC_ACTION_LOCAL);
 }
 
-/// For the rest of the sandbox.
+/// The new snapshot lasts for the rest of the sandbox.
 pub fn see_latest_commits() {
-    // SAFETY: the rollback pops it.
+    // SAFETY: the rollback pops the snapshot.
     unsafe { pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot()) }
 }
 
-/// For the rest of the sandbox, lets a table's owner past its row policies, as ANALYZE is.
+/// Lets a table's owner past its row policies for the rest of the sandbox, as ANALYZE does.
 pub fn exempt_owner_from_policies() {
     add_restrictions(super::current_role(), pg_sys::SECURITY_NOFORCE_RLS);
 }
 
-/// The search path, and the other settings that a plan can depend on where they are not the server's own.
+/// Returns the search path, and the other settings that a plan can depend on where they are not the server's own.
 pub fn session_settings() -> Vec<(CString, CString)> {
     let value = |setting: Ptr<pg_sys::config_generic>| {
         // SAFETY: the setting exists, and the value is copied at once.
@@ -173,7 +175,7 @@ pub fn session_settings() -> Vec<(CString, CString)> {
     planning_settings().filter_map(value).collect()
 }
 
-/// For the rest of the sandbox, in place of what this session has set.
+/// Puts `settings` in place of what this session has set, for the rest of the sandbox.
 pub fn adopt_settings<'a>(settings: impl Iterator<Item = (&'a [u8], &'a [u8])>) {
     let own = planning_settings().filter(|setting| setting.source >= GucSource::PGC_S_INTERACTIVE);
     let own: Vec<CString> = own.filter_map(|setting| setting.string(|it| it.name).map(CString::from)).collect();
@@ -187,7 +189,7 @@ pub fn adopt_settings<'a>(settings: impl Iterator<Item = (&'a [u8], &'a [u8])>) 
     }
 }
 
-/// Otherwise the caller's temporary tables and types would stand in for the statement's own.
+/// If `pg_temp` were not last, the caller's temporary tables and types would stand in for the statement's own.
 fn with_temporary_schema_last(path: &[u8]) -> Vec<u8> {
     let is_lasting = |schema: &&[u8]| {
         let name = schema.trim_ascii().to_ascii_lowercase();
@@ -207,12 +209,12 @@ fn planning_settings() -> impl Iterator<Item = Ptr<pg_sys::config_generic>> {
     })
 }
 
-/// `None` resets. A value that the server now refuses is passed over.
+/// `None` resets the setting. A value that the server now refuses is passed over.
 pub fn set(name: &CStr, value: Option<&CStr>) {
     change(name, value, GucContext::PGC_USERSET, GucAction::GUC_ACTION_SET);
 }
 
-/// As `set`, but raises if the value is refused.
+/// Changes a setting as `set` does, but raises if the value is refused.
 pub fn require(name: &CStr, value: &CStr) {
     // SAFETY: the server copies both strings.
     unsafe { pg_sys::SetConfigOption(name.as_ptr(), value.as_ptr(), GucContext::PGC_USERSET, GucSource::PGC_S_SESSION) }
@@ -233,7 +235,7 @@ fn change(name: &CStr, value: Option<&CStr>, context: GucContext::Type, action: 
 
 fn add_restrictions(role: Oid, flags: u32) {
     let (mut previous, mut restrictions) = (Oid::INVALID, 0);
-    // SAFETY: the rollback restores both.
+    // SAFETY: the rollback restores the role and the restrictions.
     unsafe {
         pg_sys::GetUserIdAndSecContext(&mut previous, &mut restrictions);
         pg_sys::SetUserIdAndSecContext(role, restrictions | flags as i32);

@@ -6,12 +6,12 @@ use pgrx::pg_sys::{self, Oid};
 
 use super::{catalog, locks, sandbox, spi};
 
-/// Takes `count` numbers, none below `least`. It checks no rights. The sequence counts up by one.
+/// Takes `count` numbers, none below `least`, and checks no rights. The sequence must count up by one.
 pub fn reserve(sequence: Oid, count: usize, least: i64) -> Range<i64> {
     let owner = catalog::relation(sequence).map_or(Oid::INVALID, |row| row.relowner);
     sandbox::with_rights_of(owner, || {
         // A wait for the sequence's own lock must not keep everyone else waiting behind this process.
-        // SAFETY: takes the lock that both functions below take, or raises.
+        // SAFETY: the call takes the lock that both functions below take, or raises.
         unsafe { pg_sys::LockRelationOid(sequence, pg_sys::RowExclusiveLock as _) };
         locks::taking_turns_at(sequence, || {
             let first = next(sequence, owner).max(least);

@@ -1,4 +1,4 @@
-//! Pieces of shared memory, all zero when the server starts and again after a crash.
+//! Reserves segments of shared memory, which are all zero when the server starts and again after a crash.
 
 use std::cell::RefCell;
 use std::ffi::CStr;
@@ -11,7 +11,7 @@ use pgrx::pg_sys::{self, ffi::pg_guard_ffi_boundary};
 pub struct Segment {
     pub name: &'static CStr,
     pub words: usize,
-    /// Runs in the postmaster, whose children inherit what it sets. The memory stays until it runs again.
+    /// This callback runs in the postmaster, whose children inherit what it sets. The memory stays until it runs again.
     pub on_start: fn(&'static [AtomicU64]),
 }
 
@@ -21,7 +21,7 @@ thread_local! {
     static SEGMENTS: RefCell<Vec<Segment>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Only while preloading.
+/// May be called only while the library is being preloaded.
 pub fn reserve(segment: Segment) {
     SEGMENTS.with_borrow_mut(|segments| segments.push(segment));
     // SAFETY: the postmaster is loading libraries, so nothing else uses the hooks.
@@ -36,17 +36,21 @@ pub fn reserve(segment: Segment) {
 #[pg_guard]
 unsafe extern "C-unwind" fn request() {
     let words: usize = SEGMENTS.with_borrow(|segments| segments.iter().map(|it| it.words).sum());
-    // SAFETY: this is the hook for the request.
+    // SAFETY: the server calls this as `shmem_request_hook`, the one place where space may be requested.
     unsafe {
-        PREVIOUS.get().and_then(|hooks| hooks.0).inspect(|previous| pg_guard_ffi_boundary(|| previous()));
+        if let Some(previous) = PREVIOUS.get().and_then(|hooks| hooks.0) {
+            pg_guard_ffi_boundary(|| previous());
+        }
         pg_sys::RequestAddinShmemSpace(words * size_of::<AtomicU64>());
     }
 }
 
 #[pg_guard]
 unsafe extern "C-unwind" fn start() {
-    // SAFETY: this is the hook for the start.
-    PREVIOUS.get().and_then(|hooks| hooks.1).inspect(|previous| unsafe { pg_guard_ffi_boundary(|| previous()) });
+    if let Some(previous) = PREVIOUS.get().and_then(|hooks| hooks.1) {
+        // SAFETY: the server calls this as `shmem_startup_hook`, which is when the previous hook expects to run.
+        unsafe { pg_guard_ffi_boundary(|| previous()) };
+    }
     SEGMENTS.with_borrow(|segments| {
         for Segment { name, words, on_start } in segments {
             let mut found = false;
@@ -69,6 +73,6 @@ pub fn on_clean_stop(callback: fn()) {
             unsafe { std::mem::transmute::<usize, fn()>(callback.value())() }
         }
     }
-    // SAFETY: this only stores the two functions.
+    // SAFETY: the call only stores the two functions.
     unsafe { pg_sys::on_shmem_exit(Some(call), (callback as usize).into()) }
 }

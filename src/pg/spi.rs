@@ -1,4 +1,4 @@
-//! SQL that stis wrote, for use under neutral settings: inside a sandbox, or in the worker.
+//! Runs SQL that stis wrote. The settings must be neutral, as they are inside a neutral sandbox or in the worker.
 
 use std::ffi::c_char;
 use std::ptr::null_mut;
@@ -23,7 +23,7 @@ pub fn query<T>(sql: &str, arguments: &[&dyn ToSql], read: impl FnOnce(&Rows) ->
     execute(sql, arguments, true, |rows| read(&rows.expect("a query returns rows")))
 }
 
-/// A statement that writes, or must see what the transaction has just written. Returns its rows, if it has any.
+/// Runs a statement that writes, or must see what the transaction has just written. Returns its rows, if it has any.
 pub fn change<T>(sql: &str, arguments: &[&dyn ToSql], read: impl FnMut(Row) -> T) -> Vec<T> {
     execute(sql, arguments, false, |rows| rows.iter().flat_map(Rows::iter).map(read).collect())
 }
@@ -34,8 +34,9 @@ fn execute<T>(sql: &str, arguments: &[&dyn ToSql], read_only: bool, read: impl F
     let datum =
         |it: &&dyn ToSql| it.to_sql().map_or((pg_sys::Datum::null(), b'n' as c_char), |datum| (datum, b' ' as _));
     let (mut values, nulls): (Vec<_>, Vec<_>) = arguments.iter().map(datum).unzip();
-    let (count, memory) = (values.len() as i32, super::node::current_memory());
-    // SAFETY: one value for each type. After an error the sandbox's rollback closes the connection.
+    let count = values.len() as i32;
+    let memory = super::node::current_memory();
+    // SAFETY: each type has one value. After an error the sandbox's rollback closes the connection.
     let table = unsafe {
         pg_sys::SPI_connect();
         pg_sys::SPI_tuptable = null_mut();
@@ -67,12 +68,12 @@ pub fn finds_any(sql: &str, arguments: &[&dyn ToSql]) -> bool {
     execute(sql, arguments, false, |rows| rows.is_some_and(|it| it.iter().len() > 0))
 }
 
-/// As `query`, row by row.
+/// Runs `sql` as `query` does, and maps each row with `read`.
 pub fn map<T>(sql: &str, arguments: &[&dyn ToSql], read: impl FnMut(Row) -> T) -> Vec<T> {
     query(sql, arguments, |rows| rows.iter().map(read).collect())
 }
 
-/// The first column of the first row.
+/// Returns the first column of the first row.
 pub fn single<T: FromSql>(sql: &str, arguments: &[&dyn ToSql]) -> Option<T> {
     query(sql, arguments, |rows| rows.iter().next()?.optional(0))
 }

@@ -1,4 +1,4 @@
-//! Statistics for an expression, made from the sample by its type's own ANALYZE code. Without them the planner
+//! Computes statistics for an expression from the sample, with its type's own ANALYZE code. Without them the planner
 //! guesses, and an expression index looks far weaker than it is.
 
 use std::ffi::c_int;
@@ -10,7 +10,7 @@ use super::datum::{Layout, make_array};
 use super::node::{Memory, Node, Ptr, allocate_array, current_memory};
 use super::{catalog, spi, types, version};
 
-/// This is a row in the form of `pg_statistic`.
+/// The row has the form of `pg_statistic`.
 pub type StatisticsRow = Ptr<pg_sys::HeapTupleData>;
 
 /// The first column of `sample` has the expression's values. `table_rows` counts the rows that it was drawn from.
@@ -21,12 +21,14 @@ pub fn compute(
     table_rows: f64,
     memory: &Memory,
 ) -> Option<StatisticsRow> {
-    let (type_oid, count) = (expression.bare().type_oid(), sample.iter().len());
+    let type_oid = expression.bare().type_oid();
+    let count = sample.iter().len();
     types::require_among(&[catalog::base_type(type_oid)], catalog::base_type(sample.type_oid(0)));
     if count == 0 {
         return None;
     }
-    let (type_row, values) = (catalog::type_row(type_oid)?, || sample.iter().map(|row| row.value(0)));
+    let type_row = catalog::type_row(type_oid)?;
+    let values = || sample.iter().map(|row| row.value(0));
     let mut statistics = VacAttrStats {
         attrtypid: type_row.oid,
         attrtypmod: expression.type_modifier(),
@@ -44,7 +46,7 @@ pub fn compute(
     };
     version::use_default_statistics_target(&mut statistics);
     let total = table_rows.max(count as f64);
-    // SAFETY: set up as ANALYZE does for an index expression, with `count` values.
+    // SAFETY: `statistics` is set up as ANALYZE does for an index expression, with `count` values.
     unsafe {
         let accepted = match type_row.typanalyze {
             Oid::INVALID => pg_sys::std_typanalyze(&mut statistics),
@@ -62,7 +64,7 @@ pub fn compute(
 const SLOTS: usize = pg_sys::STATISTIC_NUM_SLOTS as usize;
 
 unsafe extern "C-unwind" fn fetch(statistics: *mut VacAttrStats, row: c_int, is_null: *mut bool) -> Datum {
-    // SAFETY: called with the statistics above, for a row below their count.
+    // SAFETY: the server passes the statistics that `compute` set up, and a row below their count.
     unsafe {
         *is_null = *(*statistics).exprnulls.add(row as usize);
         *(*statistics).exprvals.add(row as usize)
@@ -72,25 +74,24 @@ unsafe extern "C-unwind" fn fetch(statistics: *mut VacAttrStats, row: c_int, is_
 /// # Safety
 /// `statistics` has been computed.
 unsafe fn catalog_row(statistics: &VacAttrStats, memory: &Memory) -> Option<StatisticsRow> {
-    // SAFETY: the caller's; each slot says how many numbers and values it has.
-    let (numbers, values) = (
-        |slot: usize| unsafe {
-            let numbers = (0..statistics.numnumbers[slot] as usize)
-                .filter_map(|at| (*statistics.stanumbers[slot].add(at)).into_datum());
-            let numbers: Vec<_> = numbers.collect();
-            (!numbers.is_empty()).then(|| make_array(&numbers, pg_sys::FLOAT4OID, Layout::of(pg_sys::FLOAT4OID)))
-        },
-        |slot: usize| unsafe {
-            let (count, element) = (statistics.numvalues[slot] as usize, statistics.statypid[slot]);
-            let layout = Layout {
-                length: statistics.statyplen[slot],
-                by_value: statistics.statypbyval[slot],
-                alignment: statistics.statypalign[slot] as u8,
-            };
-            (count > 0)
-                .then(|| make_array(std::slice::from_raw_parts(statistics.stavalues[slot], count), element, layout))
-        },
-    );
+    // SAFETY: the caller has computed the statistics, so each slot says how many numbers it has.
+    let numbers = |slot: usize| unsafe {
+        let numbers = (0..statistics.numnumbers[slot] as usize)
+            .filter_map(|at| (*statistics.stanumbers[slot].add(at)).into_datum());
+        let numbers: Vec<_> = numbers.collect();
+        (!numbers.is_empty()).then(|| make_array(&numbers, pg_sys::FLOAT4OID, Layout::of(pg_sys::FLOAT4OID)))
+    };
+    // SAFETY: each slot also says how many values it has, and gives their type and layout.
+    let values = |slot: usize| unsafe {
+        let (count, element) = (statistics.numvalues[slot] as usize, statistics.statypid[slot]);
+        let layout = Layout {
+            length: statistics.statyplen[slot],
+            by_value: statistics.statypbyval[slot],
+            alignment: statistics.statypalign[slot] as u8,
+        };
+        (count > 0)
+            .then(|| make_array(std::slice::from_raw_parts(statistics.stavalues[slot], count), element, layout))
+    };
     // The table, the column and the inheritance flag are not read.
     let mut columns = vec![Some(Datum::null()); 3];
     columns.extend([

@@ -1,4 +1,4 @@
-//! Rows kept in materialized views, which are logged and yet never published. The server lets no statement change one,
+//! Keeps rows in materialized views, which are logged and yet never published. The server lets no statement change one,
 //! so triggers do it here. sql/stis--0.1.0--0.2.0.sql shows how the parts fit.
 
 use std::cell::{Cell, RefCell};
@@ -14,7 +14,7 @@ use super::sandbox::PgResult;
 use super::types::FromSql;
 use super::{catalog, table, text, version};
 
-/// Of a row of `stis_dump`: its content is the stored row as the server prints it.
+/// In this version, the content of a row of `stis_dump` is the stored row as the server prints it.
 const DUMP_VERSION: i32 = 1;
 
 thread_local! {
@@ -23,11 +23,11 @@ thread_local! {
     static LAST_LEFT_OUT: RefCell<String> = const { RefCell::new(String::new()) };
 }
 
-/// After an error the abort closes it.
+/// After an error the abort closes the relation.
 struct MatViewStore(Ptr<pg_sys::RelationData>);
 
 /// A row that another transaction has changed meanwhile is passed over. So this runs `change` again, on what is there
-/// now, until none was. It must do no harm to run it twice.
+/// now, until no row was passed over. Running `change` twice must do no harm.
 pub fn until_none_is_missed<T>(mut change: impl FnMut() -> T) -> T {
     loop {
         HAS_MISSED.set(false);
@@ -38,18 +38,20 @@ pub fn until_none_is_missed<T>(mut change: impl FnMut() -> T) -> T {
     }
 }
 
-/// Also passes over the rows that another transaction is changing.
+/// Makes `change` also pass over the rows that another transaction is changing.
 pub fn skipping_locked_rows<T>(change: impl FnOnce() -> T) -> T {
     super::with_value(&WAITS, false, change)
 }
 
-/// The trigger on a view that has its store's columns and then `ctid`. Returns the row, unless it was passed over.
+/// Runs as the trigger on a view that has its store's columns and then `ctid`. Returns the row, unless it was passed
+/// over.
 pub fn change_row(trigger: Ptr<pg_sys::TriggerData>) -> PgResult<pg_sys::HeapTuple> {
     let view = trigger.at(|it| it.tg_relation).expect("a trigger has a relation");
     let name = catalog::relation_name(view.rd_id).unwrap_or_default();
     let store = MatViewStore::open(&format!("{name}_rows"), pg_sys::RowExclusiveLock)?;
     let columns = view.at(|it| it.rd_att).expect("a descriptor");
-    let (wanted, count) = (types(store.columns()).chain([pg_sys::TIDOID]), store.columns().natts as usize);
+    let wanted = types(store.columns()).chain([pg_sys::TIDOID]);
+    let count = store.columns().natts as usize;
     assert!(types(columns).take(count + 1).eq(wanted), "the view does not match its store");
 
     let (event, row) = (trigger.tg_event & pg_sys::TRIGGER_EVENT_OPMASK, trigger.tg_trigtuple);
@@ -77,17 +79,17 @@ pub fn change_row(trigger: Ptr<pg_sys::TriggerData>) -> PgResult<pg_sys::HeapTup
     }
 }
 
-/// The trigger on `stis_dump`, which keeps no row itself.
+/// Runs as the trigger on `stis_dump`, which keeps no row itself.
 pub fn restore_row(trigger: Ptr<pg_sys::TriggerData>) -> PgResult<pg_sys::HeapTuple> {
     let columns = trigger.at(|it| it.tg_relation).and_then(|it| it.at(|it| it.rd_att)).expect("a descriptor");
     assert!(types(columns).eq([pg_sys::INT4OID, pg_sys::TEXTOID, pg_sys::TEXTOID]), "stis_dump has been altered");
     // SAFETY: the row has those types.
     let (values, nulls) = unsafe { deform(trigger.tg_trigtuple, columns) };
     if nulls.contains(&true) || values[0].value() as i32 != DUMP_VERSION {
-        let fault = Message::new(ERRCODE_BAD_COPY_FILE_FORMAT, "this release of stis cannot read the dumped row");
-        return Err(fault.hint("Install the release that wrote the dump, or a later one."));
+        let error = Message::new(ERRCODE_BAD_COPY_FILE_FORMAT, "this release of stis cannot read the dumped row");
+        return Err(error.hint("Install the release that wrote the dump, or a later one."));
     }
-    // SAFETY: as above.
+    // SAFETY: the column is a text, and has just been found not null.
     let name = unsafe { String::from_sql(values[1]) };
     if catalog::find_relation(parse_name(&name)) == Oid::INVALID {
         if LAST_LEFT_OUT.replace(name.clone()) != name {
@@ -115,8 +117,9 @@ pub fn restore_row(trigger: Ptr<pg_sys::TriggerData>) -> PgResult<pg_sys::HeapTu
 pub fn return_rows(name: &str, result: Ptr<pg_sys::ReturnSetInfo>) -> PgResult<()> {
     let store = MatViewStore::open(name, pg_sys::AccessShareLock)?;
     store.require(pg_sys::ACL_SELECT)?;
-    let (relation, memory) = (store.0.raw(), result.at(|it| it.econtext).expect("a context").ecxt_per_query_memory);
-    // SAFETY: the steps of a function that returns its set at once, around a scan of the open relation.
+    let relation = store.0.raw();
+    let memory = result.at(|it| it.econtext).expect("a context").ecxt_per_query_memory;
+    // SAFETY: the relation is open, and any function that returns its set at once takes these steps.
     unsafe {
         let (columns, rows) = node::in_context(memory, || {
             (pg_sys::CreateTupleDescCopy(store.0.rd_att), pg_sys::tuplestore_begin_heap(true, false, pg_sys::work_mem))
@@ -141,19 +144,19 @@ pub fn return_rows(name: &str, result: Ptr<pg_sys::ReturnSetInfo>) -> PgResult<(
     Ok(())
 }
 
-/// It has no columns, and an OID from initdb's range, since the server publishes no table that has one of those.
+/// The table has no columns, and an OID from initdb's range, since the server publishes no table that has one of those.
 /// pg_upgrade does not copy its rows either, so it must stay empty.
 ///
-/// It takes the lowest such OID. Those belong to the first system view's types in every version, so pg_upgrade finds them
-/// free too. And HypoPG numbers its indexes from the highest one on.
+/// The table takes the lowest such OID. Those belong to the first system view's types in every version, so pg_upgrade
+/// finds them free too. And HypoPG numbers its indexes from the highest one on.
 pub fn make_dump_table() {
     let mut spare = (pg_sys::FirstUnpinnedObjectId..pg_sys::FirstNormalObjectId).map(Oid::from);
-    // SAFETY: this returns a new string.
+    // SAFETY: the call returns a new string.
     let folder = unsafe { text::read(pg_sys::GetDatabasePath(pg_sys::MyDatabaseId, pg_sys::MyDatabaseTableSpace)) };
     // A dropped table's file stays until the next checkpoint.
     let has_file = |oid: Oid| Path::new(folder.as_deref().unwrap_or_default()).join(oid.to_u32().to_string()).exists();
     let oid = spare.find(|&oid| catalog::relation(oid).is_none() && !has_file(oid)).expect("initdb leaves many");
-    // SAFETY: the call that CREATE TABLE makes, which also makes the table part of the extension.
+    // SAFETY: CREATE TABLE makes the same call, which also makes the table part of the extension.
     unsafe {
         pg_sys::heap_create_with_catalog(
             c"stis_dump".as_ptr(),
@@ -181,17 +184,19 @@ pub fn make_dump_table() {
     }
 }
 
-/// A restore with `--disable-triggers` leaves its rows in `stis_dump`. For a superuser, under neutral settings.
+/// A restore with `--disable-triggers` leaves its rows in `stis_dump`. The caller must be a superuser, under neutral
+/// settings.
 pub fn finish_restore() {
-    if catalog::own_table("stis_dump").inspect(|table| table.hold()).is_some() {
+    if let Some(table) = catalog::own_table("stis_dump") {
+        table.hold();
         let sql = "WITH left_over AS (DELETE FROM stis_internal.stis_dump RETURNING *)
                    INSERT INTO stis_internal.stis_dump TABLE left_over";
         super::spi::run(sql, &[]);
     }
 }
 
-/// Whether it refreshes a store that has its rows. That would change nothing, or with NO DATA lose them all, and a
-/// script that refreshes every materialized view must not fail for want of owning these.
+/// Returns whether the statement refreshes a store that has its rows. That would change nothing, or with NO DATA lose
+/// them all, and a script that refreshes every materialized view must not fail for want of owning these.
 pub fn is_needless_refresh(statement: Node) -> bool {
     let target = statement.cast::<pg_sys::RefreshMatViewStmt>().and_then(|it| it.at(|it| it.relation));
     target.and_then(|name| own_relation(name, pg_sys::RELKIND_MATVIEW)).is_some_and(|row| row.relispopulated)
@@ -221,7 +226,7 @@ fn own_relation(name: Ptr<pg_sys::RangeVar>, kind: u8) -> Option<pg_sys::FormDat
 
 /// `name` is quoted.
 fn parse_name(name: &str) -> Ptr<pg_sys::RangeVar> {
-    // SAFETY: returns a new node, or raises.
+    // SAFETY: the calls return a new node, or raise.
     let parsed = unsafe {
         let parts = pg_sys::textToQualifiedNameList(pg_sys::cstring_to_text(text::encode(name).as_ptr()));
         Ptr::new(pg_sys::makeRangeVarFromNameList(parts))
@@ -232,7 +237,7 @@ fn parse_name(name: &str) -> Ptr<pg_sys::RangeVar> {
 impl MatViewStore {
     /// `name` is quoted, with its schema.
     fn open(name: &str, lock: u32) -> PgResult<Self> {
-        // SAFETY: finds and opens the relation, or raises. It is closed when this is dropped.
+        // SAFETY: the call finds and opens the relation, or raises. Dropping the store closes the relation.
         let store = unsafe { Ptr::new(pg_sys::relation_openrv(parse_name(name).raw(), lock as _)) };
         let store = Self(store.expect("it raises rather than return null"));
         let row = store.0.at(|it| it.rd_rel).expect("a catalog row");
@@ -258,7 +263,7 @@ impl MatViewStore {
             .hint("Dump and restore as the database's owner."))
     }
 
-    /// The server's functions for its catalogs keep up no other kind.
+    /// The server's functions for its catalogs maintain no other kind of index.
     fn require_plain_indexes(&self) {
         // SAFETY: the index is open during the call.
         let is_plain = |index| catalog::with_open(index, |it| unsafe { Ptr::new(it) }.is_some_and(table::is_plain));
@@ -269,11 +274,11 @@ impl MatViewStore {
     /// `row` is of the store's type.
     unsafe fn insert(&self, row: pg_sys::HeapTuple) {
         self.require_plain_indexes();
-        // SAFETY: the caller's.
+        // SAFETY: the caller vouches for the row's type.
         unsafe { pg_sys::CatalogTupleInsert(self.0.raw(), row) }
     }
 
-    /// Returns whether it is still there as it was.
+    /// Returns whether the row is still there as it was.
     fn lock_row(&self, place: pg_sys::ItemPointerData) -> PgResult<bool> {
         match table::lock_row(self.0, place, WAITS.get()) {
             TM_Result::TM_Ok => Ok(true),
@@ -292,7 +297,7 @@ impl MatViewStore {
 impl Drop for MatViewStore {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            // SAFETY: opened above, and not used again.
+            // SAFETY: `open` opened the relation, and it is not used again.
             unsafe { pg_sys::relation_close(self.0.raw(), pg_sys::NoLock as _) };
         }
     }
@@ -306,7 +311,7 @@ fn types(columns: Ptr<pg_sys::TupleDescData>) -> impl Iterator<Item = Oid> {
 /// `row` has these columns.
 unsafe fn deform(row: pg_sys::HeapTuple, columns: Ptr<pg_sys::TupleDescData>) -> (Vec<Datum>, Vec<bool>) {
     let (mut values, mut nulls) = (vec![Datum::null(); columns.natts as usize], vec![true; columns.natts as usize]);
-    // SAFETY: the caller's.
+    // SAFETY: the caller vouches for the row's columns, and both vectors have room for them.
     unsafe { pg_sys::heap_deform_tuple(row, columns.raw(), values.as_mut_ptr(), nulls.as_mut_ptr()) };
     (values, nulls)
 }

@@ -6,11 +6,11 @@ use pgrx::pg_sys::{self, Datum, FmgrInfo, Oid};
 use super::classes::Class;
 use super::datum::{Layout, Value};
 
-// These are support function numbers from headers that pgrx does not bind.
+// These support function numbers come from headers that pgrx does not bind.
 const BTREE_EQUAL_IMAGE: u32 = 4;
 const SPGIST_CONFIG: u32 = 1;
 
-/// These are the options of an index's key, as its class has parsed them. They are null if it has none.
+/// Points to the options of an index's key, as its class has parsed them. The pointer is null if the key has none.
 #[derive(Clone, Copy, Default)]
 pub struct ClassOptions(pub(super) *mut pg_sys::bytea);
 
@@ -20,7 +20,7 @@ impl ClassOptions {
     }
 }
 
-/// Tells whether a btree may keep one copy of equal values. It may not for numeric, where 1.0 equals 1.00.
+/// Returns whether a btree may keep one copy of equal values. It may not for numeric, where 1.0 equals 1.00.
 pub fn equal_means_identical(class: &Class, collation: Oid) -> bool {
     // SAFETY: the function takes the class's input type.
     let ask =
@@ -28,9 +28,9 @@ pub fn equal_means_identical(class: &Class, collation: Oid) -> bool {
     class.method == Method::Btree && class.function(BTREE_EQUAL_IMAGE).is_some_and(ask)
 }
 
-/// Whether an index-only scan can get the value back.
+/// Returns whether an index-only scan can get the value back.
 pub fn can_return(class: &Class, type_oid: Oid) -> bool {
-    /// `spgConfigOut`.
+    /// Mirrors `spgConfigOut`.
     #[derive(Default)]
     #[repr(C)]
     struct Configuration([Oid; 3], bool, bool);
@@ -56,7 +56,7 @@ pub fn can_return(class: &Class, type_oid: Oid) -> bool {
     }
 }
 
-/// A support function, ready to be called on many values.
+/// Holds a support function, ready to be called on many values.
 pub struct Encoder {
     function: FmgrInfo,
     collation: Oid,
@@ -75,11 +75,11 @@ impl Encoder {
     }
 
     /// # Safety
-    /// This is a GiST class's `compress` to a type of varying size, and `value` has its input type.
+    /// The function is a GiST class's `compress` to a type of varying size, and `value` has its input type.
     pub unsafe fn compress(&mut self, value: Value) -> Option<Value> {
         let mut entry = pg_sys::GISTENTRY { key: value.datum, leafkey: true, ..Default::default() };
         let layout = Layout { length: -1, by_value: false, alignment: pg_sys::TYPALIGN_INT };
-        // SAFETY: the caller's.
+        // SAFETY: the caller vouches for the function and the value's type.
         unsafe {
             let result = pg_sys::FunctionCall1Coll(&mut self.function, self.collation, (&raw mut entry).into());
             let key = (*result.cast_mut_ptr::<pg_sys::GISTENTRY>()).key;
@@ -88,10 +88,11 @@ impl Encoder {
     }
 
     /// # Safety
-    /// This is a GIN class's `extractValue` to keys of `layout`, and `value` has its input type.
+    /// The function is a GIN class's `extractValue` to keys of `layout`, and `value` has its input type.
     pub unsafe fn extract(&mut self, value: Value, layout: Layout) -> Vec<Value> {
         let (mut count, mut nulls) = (0_i32, std::ptr::null_mut::<bool>());
-        // SAFETY: the caller's. The function returns `count` keys, and flags for them if any is null.
+        // SAFETY: the caller vouches for the function and the types. The function returns `count` keys, and flags for
+        // them if any is null.
         unsafe {
             let keys = pg_sys::FunctionCall3Coll(
                 &mut self.function,

@@ -1,5 +1,5 @@
-//! Reads and writes one of stis's own tables through its btrees, without a plan. It checks no rights, constraints or
-//! row policies, and fires no triggers. After an error the abort releases what is open.
+//! Reads and writes one of stis's own tables through its btrees, without a plan. This code checks no rights,
+//! constraints or row policies, and fires no triggers. After an error the abort releases what is open.
 
 use std::cell::OnceCell;
 use std::ptr::null_mut;
@@ -14,24 +14,25 @@ use super::types::{FromSql, ToSql};
 use super::{sandbox, version};
 
 const MOST_COLUMNS: usize = 16;
-/// As COPY has it.
+/// COPY limits a batch of rows to the same size.
 const BYTES_AT_ONCE: u32 = 65_535;
 
-/// What a table must look like, since nothing else stands between its bytes and this code.
+/// Describes what a table must look like, since nothing else stands between its bytes and this code.
 pub struct Schema {
     pub types: &'static [Oid],
-    /// The columns of each index that is scanned, all of type `bigint`. The first must be the primary key.
+    /// Lists the columns of each index that is scanned, all of type `bigint`. The first index must be the primary key.
     pub indexes: &'static [&'static [usize]],
-    /// The error for a table that does not.
+    /// Makes the error for a table that does not match.
     pub altered: fn(Oid) -> Message,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
-    /// Keeps no lock.
+    /// The lock is released when the table is closed.
     Read,
     Write,
-    /// As `Write`, but sees the newest commits in any isolation level, and so can cause no serialization failure.
+    /// Acts like `Write`, but sees the newest commits in any isolation level, and so can cause no serialization
+    /// failure.
     WriteLatest,
 }
 
@@ -44,13 +45,13 @@ pub struct DirectTable {
 }
 
 struct Indexes {
-    /// Writes must keep them all up.
+    /// Writes must maintain every one of these indexes.
     all: Vec<Ptr<pg_sys::RelationData>>,
-    /// For each of the schema's.
+    /// These indexes match the schema's, in the same order.
     scanned: Vec<Ptr<pg_sys::RelationData>>,
 }
 
-/// Where a row was put. It may have moved since, and another may be there.
+/// Records where a row was put. The row may have moved since, and another may be there.
 #[derive(Clone, Copy)]
 pub struct RowLocation(pg_sys::ItemPointerData);
 
@@ -70,7 +71,7 @@ pub struct OrderedScan<'a> {
     row: Option<HeapRow>,
 }
 
-/// It points into a page that is kept pinned.
+/// The row points into a page that is kept pinned.
 pub struct HeapRow {
     place: pg_sys::ItemPointerData,
     header: pg_sys::HeapTupleHeader,
@@ -85,20 +86,20 @@ struct Values {
     nulls: [bool; MOST_COLUMNS],
 }
 
-/// A column, counted from zero, and its value.
+/// Pairs a column, counted from zero, with its value.
 pub type Assignment<'a> = (usize, &'a dyn ToSql);
 
 impl DirectTable {
-    /// `None` if it has been dropped.
+    /// Returns `None` if the table has been dropped.
     pub fn open(oid: Oid, schema: &'static Schema, access: Access) -> Option<Self> {
-        // SAFETY: it is opened under a lock, and closed when this is dropped.
+        // SAFETY: the relation is opened under a lock, and closed when this value is dropped.
         let relation = unsafe { Ptr::new(pg_sys::try_relation_open(oid, access.lock())) }?;
         // From 17 a partitioned table can name an access method too.
         let is_heap = relation.at(|it| it.rd_rel)?.relam == pg_sys::HEAP_TABLE_AM_OID && !relation.rd_tableam.is_null();
         let descriptor = relation.at(|it| it.rd_att)?;
         let count = descriptor.natts as usize;
         let types = (0..count).map(|place| version::attribute(descriptor, place).atttypid);
-        // One that was added and dropped again has no type.
+        // A column that was added and dropped again has no type.
         let wanted = schema.types.iter().copied().chain(std::iter::repeat(Oid::INVALID));
 
         if !is_heap || !(schema.types.len()..=MOST_COLUMNS).contains(&count) || !types.eq(wanted.take(count)) {
@@ -109,7 +110,7 @@ impl DirectTable {
 
     fn indexes(&self) -> &Indexes {
         self.indexes.get_or_init(|| {
-            // SAFETY: as above.
+            // SAFETY: the table is open. Each index is opened under a lock, and closed with the table.
             let all: Vec<_> = unsafe {
                 let oids = Ptr::new(pg_sys::RelationGetIndexList(self.relation.raw())).into_iter().flat_map(Ptr::oids);
                 oids.filter_map(|index| Ptr::new(pg_sys::index_open(index, self.access.lock()))).collect()
@@ -129,8 +130,8 @@ impl DirectTable {
         self.relation.rd_id
     }
 
-    /// `index` is a place in the schema, and each test is of one of its columns, in their order. It sees what this
-    /// transaction wrote before the table's first scan.
+    /// `index` is a position in the schema's list, and each test is of one of its columns, in their order. The scan
+    /// sees what this transaction wrote before the table's first scan.
     pub fn scan<const N: usize>(&self, index: usize, tests: [(usize, ScanKey); N]) -> OrderedScan<'_> {
         let mut keys = tests.map(|(column, test)| test.key(column));
         // SAFETY: the index is the table's, and the server copies the keys.
@@ -158,22 +159,29 @@ impl DirectTable {
         }
     }
 
-    /// Other columns are NULL.
+    /// The columns that `cells` leaves out are NULL.
     pub fn insert(&self, cells: &[Assignment]) {
         self.insert_all([self.prepare(cells)]);
     }
 
-    /// A copy of the values, for `insert_all`.
+    /// Copies the values into a row for `insert_all`.
     pub fn prepare(&self, cells: &[Assignment]) -> NewRow {
         self.form(Values::EMPTY.with(cells))
     }
 
     pub fn insert_all(&self, rows: impl IntoIterator<Item = NewRow>) {
-        let (table, mut rows, mut slots) = (self.relation.raw(), rows.into_iter().peekable(), Vec::new());
+        let table = self.relation.raw();
+        let mut rows = rows.into_iter().peekable();
+        let mut slots = Vec::new();
         while rows.peek().is_some() {
             let mut bytes = 0;
-            let take = || (bytes < BYTES_AT_ONCE).then(|| rows.next())?.inspect(|row| bytes += row.0.t_len);
-            let batch: Vec<_> = std::iter::from_fn(take).collect();
+            let mut batch = Vec::new();
+            while bytes < BYTES_AT_ONCE
+                && let Some(row) = rows.next()
+            {
+                bytes += row.0.t_len;
+                batch.push(row);
+            }
             // SAFETY: the tuples are of the table's type, and each slot is given one before it is used.
             unsafe {
                 let command = pg_sys::GetCurrentCommandId(true);
@@ -194,13 +202,14 @@ impl DirectTable {
                 }
             }
         }
-        // SAFETY: made above, and not used again.
+        // SAFETY: the slots were made above, and are not used again.
         slots.into_iter().for_each(|slot| unsafe { pg_sys::ExecDropSingleTupleTableSlot(slot) });
     }
 
     /// Fails, and never waits, if anyone has locked or changed the row. The primary key stays.
     pub fn try_update(&self, row: &HeapRow, cells: &[Assignment]) -> Option<RowLocation> {
-        // Such a server asserts that an update never gives up on a row, so there the row is locked first.
+        // A server built with assertions checks that an update never gives up on a row, so there the row is locked
+        // first.
         static HAS_ASSERTIONS: LazyLock<bool> = LazyLock::new(|| sandbox::setting(c"debug_assertions") == "on");
         if *HAS_ASSERTIONS && !self.try_lock(row) {
             return None;
@@ -219,7 +228,7 @@ impl DirectTable {
         Some(RowLocation(new.0.t_self))
     }
 
-    /// As `try_update`, but says only whether it could.
+    /// Fails where `try_update` would, and returns whether the row was deleted.
     pub fn try_delete(&self, row: &HeapRow) -> bool {
         let delete = |waits| {
             let (mut place, mut failure) = (row.place, Default::default());
@@ -249,20 +258,21 @@ impl DirectTable {
     }
 
     /// # Safety
-    /// It is of the table's type, and outlives the result.
+    /// `tuple` is of the table's type, and outlives the result.
     unsafe fn row(&self, tuple: pg_sys::HeapTuple) -> HeapRow {
         let Values { mut data, mut nulls } = Values::EMPTY;
-        // SAFETY: the caller's, and the arrays are as long as the schema.
+        // SAFETY: the caller vouches for the tuple, and the arrays have room for every column.
         unsafe {
             pg_sys::heap_deform_tuple(tuple, self.relation.rd_att, data.as_mut_ptr(), nulls.as_mut_ptr());
             HeapRow { place: (*tuple).t_self, header: (*tuple).t_data, values: Values { data, nulls } }
         }
     }
 
-    /// In every index.
+    /// Enters the row in every index.
     fn enter(&self, row: &NewRow, mut place: pg_sys::ItemPointerData, is_update: bool) {
-        // SAFETY: `form` made it.
-        let (Indexes { all, scanned }, HeapRow { values, .. }) = (self.indexes(), unsafe { self.row(row.0.raw()) });
+        let Indexes { all, scanned } = self.indexes();
+        // SAFETY: `form` made the row with the table's type.
+        let HeapRow { values, .. } = unsafe { self.row(row.0.raw()) };
         for &index in all.iter().filter(|&&index| description(index).indisready) {
             let Values { mut data, mut nulls } = Values::EMPTY;
             for (key, column) in columns(index).enumerate() {
@@ -292,7 +302,7 @@ impl DirectTable {
     }
 
     fn snapshot(&self) -> pg_sys::Snapshot {
-        // SAFETY: the steps that SPI takes before a volatile function's statement.
+        // SAFETY: SPI takes the same steps before a volatile function's statement.
         *self.snapshot.get_or_init(|| unsafe {
             pg_sys::CommandCounterIncrement();
             match self.access {
@@ -309,18 +319,18 @@ impl Drop for DirectTable {
             return;
         }
         let lock = if self.access == Access::Read { self.access.lock() } else { pg_sys::NoLock as _ };
-        // SAFETY: each was opened or registered above, and no scan outlives the table.
+        // SAFETY: this table opened or registered each of these, and no scan outlives it.
         unsafe {
             if self.access != Access::WriteLatest
                 && let Some(&snapshot) = self.snapshot.get()
             {
                 pg_sys::UnregisterSnapshot(snapshot);
             }
-            self.indexes
-                .get()
-                .into_iter()
-                .flat_map(|it| &it.all)
-                .for_each(|index| pg_sys::index_close(index.raw(), lock));
+            if let Some(indexes) = self.indexes.get() {
+                for index in &indexes.all {
+                    pg_sys::index_close(index.raw(), lock);
+                }
+            }
             pg_sys::relation_close(self.relation.raw(), lock);
         }
     }
@@ -329,7 +339,7 @@ impl Drop for DirectTable {
 impl Drop for NewRow {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            // SAFETY: it is not used again.
+            // SAFETY: the tuple is not used again.
             unsafe { pg_sys::heap_freetuple(self.0.raw()) };
         }
     }
@@ -364,7 +374,7 @@ fn description(index: Ptr<pg_sys::RelationData>) -> Ptr<pg_sys::FormData_pg_inde
     index.at(|it| it.rd_index).expect("an index")
 }
 
-/// An expression's is negative.
+/// Yields the table's columns, counted from zero. An expression's number is negative.
 fn columns(index: Ptr<pg_sys::RelationData>) -> impl Iterator<Item = isize> {
     let row = description(index);
     // SAFETY: the vector has `indnatts` entries.
@@ -394,7 +404,7 @@ impl ScanKey<'_> {
             }
         };
         let mut key = pg_sys::ScanKeyData::default();
-        // SAFETY: only fills in the key.
+        // SAFETY: the call only fills in the key.
         unsafe { pg_sys::ScanKeyInit(&mut key, column as i16 + 1, strategy as _, function.into(), value) };
         if matches!(self, Self::AnyOf(values) if values.len() != 1) {
             key.sk_flags |= pg_sys::SK_SEARCHARRAY as i32;
@@ -409,7 +419,7 @@ impl OrderedScan<'_> {
         self
     }
 
-    /// Not to be called again once it has found nothing.
+    /// Must not be called again once it has returned `None`.
     pub fn advance(&mut self) -> Option<&HeapRow> {
         super::check_for_interrupts();
         // SAFETY: the scan is open, and keeps its row until it moves.
@@ -420,12 +430,12 @@ impl OrderedScan<'_> {
         self.row.as_ref()
     }
 
-    /// The one that it stands on.
+    /// Returns the row that the scan stands on.
     pub fn row(&self) -> Option<&HeapRow> {
         self.row.as_ref()
     }
 
-    /// What `read` makes of each row. The result must not point into it.
+    /// Yields what `read` makes of each row. The result must not point into the row.
     pub fn map<T>(mut self, mut read: impl FnMut(&HeapRow) -> T) -> impl Iterator<Item = T> {
         std::iter::from_fn(move || self.advance().map(&mut read)).fuse()
     }
@@ -441,13 +451,13 @@ impl Drop for OrderedScan<'_> {
 }
 
 impl HeapRow {
-    /// `T` goes with the schema's type for the column.
+    /// `T` must go with the schema's type for the column.
     pub fn get<T: FromSql>(&self, column: usize) -> Option<T> {
-        // SAFETY: as above.
+        // SAFETY: `open` checked the column against the schema, and the caller picks a `T` that goes with it.
         (!self.values.nulls[column]).then(|| unsafe { T::from_sql(self.values.data[column]) })
     }
 
-    /// Whether no transaction has begun to change it.
+    /// Returns whether no transaction has begun to change the row.
     pub fn is_untouched(&self) -> bool {
         // SAFETY: the page is pinned, and one aligned word is read.
         unsafe { (&raw const (*self.header).t_choice.t_heap.t_xmax).read_volatile() == pg_sys::InvalidTransactionId }

@@ -1,4 +1,4 @@
-//! Transactions in a background worker, and statements that must run outside one.
+//! Runs transactions in a background worker, and statements that must run outside one.
 
 use std::panic::AssertUnwindSafe;
 use std::ptr::{null, null_mut};
@@ -15,10 +15,10 @@ use super::{process, text, version};
 /// Commits, unless `work` raises.
 pub fn run<T>(work: impl FnOnce() -> T) -> T {
     without_snapshot(|| {
-        // SAFETY: inside a transaction, and popped before it ends.
+        // SAFETY: a transaction is open, and the snapshot is popped before it ends.
         unsafe { pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot()) };
         let result = work();
-        // SAFETY: pushed above.
+        // SAFETY: the snapshot was pushed above.
         unsafe { pg_sys::PopActiveSnapshot() };
         result
     })
@@ -31,7 +31,7 @@ fn without_snapshot<T>(work: impl FnOnce() -> T) -> T {
         pg_sys::StartTransactionCommand();
     }
     let result = work();
-    // SAFETY: started above.
+    // SAFETY: the transaction was started above.
     unsafe { pg_sys::CommitTransactionCommand() };
     result
 }
@@ -46,13 +46,14 @@ pub fn catching<T>(work: impl FnOnce() -> PgResult<T>) -> PgResult<T> {
     };
     let outcome = PgTryBuilder::new(AssertUnwindSafe(work)).catch_others(recover).execute();
     if outcome.is_err() {
-        // SAFETY: called outside any transaction of the caller's.
+        // SAFETY: the caller has no transaction of its own open.
         unsafe { pg_sys::AbortOutOfAnyTransaction() };
     }
     outcome
 }
 
-/// One utility statement, as a client would send it. SPI refuses those that commit on the way, as CONCURRENTLY does.
+/// Runs one utility statement as a client would send it. SPI refuses those that commit on the way, as CONCURRENTLY
+/// does.
 ///
 /// Event triggers do not fire: one that writes makes a concurrent drop impossible.
 pub fn run_alone(sql: &str) -> PgResult<()> {
@@ -68,7 +69,7 @@ pub fn run_alone(sql: &str) -> PgResult<()> {
 
 fn run_in_portal(sql: &str) {
     let (sql, memory) = (text::encode(sql), Memory::new());
-    // SAFETY: the steps that the server takes with a simple query. The trees are in a context that outlives commits.
+    // SAFETY: the server takes the same steps with a simple query. The trees are in a context that outlives commits.
     without_snapshot(|| unsafe {
         let (source, tag, plans) = memory.hold(|| {
             let source = pg_sys::pstrdup(sql.as_ptr());

@@ -14,11 +14,11 @@ use super::node::Ptr;
 use super::text;
 
 pub trait SqlType {
-    /// These SQL types have its representation. A parameter is sent as the first.
+    /// These SQL types share the Rust type's representation. A parameter is sent as the first.
     const TYPES: &'static [Oid];
 }
 
-/// This gives a trait object the `TYPES` of its value.
+/// Gives a trait object the `TYPES` of its value.
 pub trait Typed {
     fn types(&self) -> &'static [Oid];
 }
@@ -43,18 +43,18 @@ pub trait ToSql: Typed {
 /// An SQL array can hold NULLs.
 pub type Array<T> = Vec<Option<T>>;
 
-/// This is a `timestamptz`.
+/// Maps to `timestamptz`.
 #[derive(Clone, Copy, Default)]
 pub struct Timestamp(pub traffic::Microseconds);
 
-/// This is a `bytea` that has been copied.
+/// Holds a copy of a `bytea`.
 #[derive(Default)]
 pub struct Bytes(pub Vec<u8>);
 
-/// This is the text of a `jsonb`.
+/// Holds the text of a `jsonb`.
 pub struct Json<'a>(pub &'a str);
 
-/// A live `bytea` or `text`, where the server has it: perhaps compressed, or out of line.
+/// Points to a live `bytea` or `text` where the server has it, perhaps compressed or out of line.
 #[derive(Clone, Copy)]
 pub struct Blob(Datum);
 
@@ -67,16 +67,16 @@ impl Blob {
         Self::new(text::encode(text).as_bytes())
     }
 
-    /// Reads none of it.
+    /// Returns the full size in bytes, without detoasting the value.
     pub fn size(self) -> u32 {
-        // SAFETY: it starts with its length.
+        // SAFETY: the datum is a live varlena, whose header gives its size.
         (unsafe { pg_sys::toast_raw_datum_size(self.0) } - pg_sys::VARHDRSZ as usize) as u32
     }
 
     /// The part is in memory and not compressed, and lives only for the call.
     pub fn with_part<T>(self, range: std::ops::Range<u32>, work: impl FnOnce(Self) -> T) -> T {
         let whole = self.0.cast_mut_ptr();
-        // SAFETY: both return the value itself or a copy, which is freed after its use.
+        // SAFETY: both calls return the value itself or a copy, which is freed after its use.
         unsafe {
             let part = match range == (0..self.size()) {
                 true => pg_sys::pg_detoast_datum_packed(whole),
@@ -172,7 +172,8 @@ where
         // SAFETY: the caller vouches for the type, and the server fills both arrays with `count` entries.
         unsafe {
             let array = pg_sys::pg_detoast_datum(datum.cast_mut_ptr()).cast::<pg_sys::ArrayType>();
-            let (element, Layout { length, by_value, alignment }) = ((*array).elemtype, Layout::of((*array).elemtype));
+            let element = (*array).elemtype;
+            let Layout { length, by_value, alignment } = Layout::of(element);
             let (length, alignment) = (length.into(), alignment as _);
             pg_sys::deconstruct_array(array, element, length, by_value, alignment, &mut values, &mut nulls, &mut count);
             (0..count as usize).map(|at| (!*nulls.add(at)).then(|| T::from_sql(*values.add(at)))).collect()
@@ -271,7 +272,7 @@ impl ToSql for Duration {
     }
 }
 
-/// A mismatch is a fault in stis, and must not become a read of the wrong memory.
+/// A mismatch is a bug in stis, and must not become a read of the wrong memory.
 #[track_caller]
 pub(super) fn require_among(types: &[Oid], actual: Oid) {
     assert!(types.contains(&actual), "stis expected the type {} and met {}", types[0].to_u32(), actual.to_u32());

@@ -1,4 +1,4 @@
-//! Whatever differs among PostgreSQL 15 to 18.
+//! Hides whatever differs among PostgreSQL 15 to 18.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::num::NonZeroU64;
@@ -10,11 +10,12 @@ use super::ffi::unguarded::Walker;
 use super::hooks::{self, Hooks};
 use super::node::{Items, Node, Ptr};
 
-/// Of utils/timeout.h, which pgrx does not bind. Any number from the first free one on asks for a free timer.
+/// These numbers come from utils/timeout.h, which pgrx does not bind. Any number from the first free one on asks for a
+/// free timer.
 pub const STATEMENT_TIMEOUT: i32 = 3;
 pub const USER_TIMEOUT: i32 = 20;
 
-/// It ends a background worker too.
+/// This timeout, new in 17, ends a background worker too.
 pub const TRANSACTION_TIMEOUT: Option<&CStr> = cfg_select! {
     any(feature = "pg15", feature = "pg16") => None,
     _ => Some(c"transaction_timeout"),
@@ -27,7 +28,7 @@ unsafe extern "C-unwind" {
     pub fn query_tree_walker(query: *mut pg_sys::Query, walker: Walker, context: *mut c_void, flags: c_int) -> bool;
 }
 
-/// This is the executor's hook, whose last argument went in 18.
+/// Serves as the executor's hook, whose last argument went in 18.
 pub(super) unsafe extern "C-unwind" fn run_executor<H: Hooks>(
     query: *mut pg_sys::QueryDesc,
     direction: pg_sys::ScanDirection::Type,
@@ -43,7 +44,7 @@ pub(super) unsafe extern "C-unwind" fn run_executor<H: Hooks>(
         );
     }
     let executor = hooks::previous(|it| it.executor).unwrap_or(standard_ExecutorRun);
-    // SAFETY: these are the server's own arguments.
+    // SAFETY: the server passes valid arguments, which are handed on unchanged.
     unsafe {
         let run = || {
             cfg_select! {
@@ -58,7 +59,7 @@ pub(super) unsafe extern "C-unwind" fn run_executor<H: Hooks>(
     }
 }
 
-/// Returns the number that pg_stat_statements knows it by, if the server has computed one.
+/// Returns the number that pg_stat_statements knows the statement by, if the server has computed one.
 pub fn query_id(plan: Ptr<pg_sys::PlannedStmt>) -> Option<NonZeroU64> {
     NonZeroU64::new(cfg_select! {
         feature = "pg18" => plan.queryId.cast_unsigned(),
@@ -67,7 +68,7 @@ pub fn query_id(plan: Ptr<pg_sys::PlannedStmt>) -> Option<NonZeroU64> {
 }
 
 pub fn require_table_rights(plan: Ptr<pg_sys::PlannedStmt>) {
-    // SAFETY: a finished plan's range table.
+    // SAFETY: the range table belongs to a finished plan.
     unsafe {
         cfg_select! {
             feature = "pg15" => pg_sys::ExecCheckRTPerms(plan.rtable, true),
@@ -77,7 +78,7 @@ pub fn require_table_rights(plan: Ptr<pg_sys::PlannedStmt>) {
 }
 
 pub fn require_query_rights(query: Ptr<pg_sys::Query>) {
-    // SAFETY: an analysed query's range table.
+    // SAFETY: the range table belongs to an analysed query.
     unsafe {
         cfg_select! {
             feature = "pg15" => pg_sys::ExecCheckRTPerms(query.rtable, true),
@@ -86,14 +87,15 @@ pub fn require_query_rights(query: Ptr<pg_sys::Query>) {
     };
 }
 
-/// The columns that the plan updates. `None` unless the statement names the entry: a partition's asks for no rights.
+/// Returns the columns that the plan updates, or `None` unless the statement names the entry: a partition's entry asks
+/// for no rights.
 #[cfg_attr(feature = "pg15", expect(unused_variables))]
 pub fn updated_columns(plan: Ptr<pg_sys::PlannedStmt>, entry: Ptr<pg_sys::RangeTblEntry>) -> Option<Vec<i16>> {
     let rights = cfg_select! {
         feature = "pg15" => { Some(entry).filter(|it| it.requiredPerms != 0)? }
         _ => {{
             let rights = plan.at(|it| it.permInfos)?.numbered(entry.perminfoindex as usize)?;
-            // SAFETY: the list holds nothing else.
+            // SAFETY: the list holds nothing but `RTEPermissionInfo` nodes.
             unsafe { Ptr::new(rights.raw().cast::<pg_sys::RTEPermissionInfo>()) }?
         }}
     };
@@ -101,7 +103,7 @@ pub fn updated_columns(plan: Ptr<pg_sys::PlannedStmt>, entry: Ptr<pg_sys::RangeT
 }
 
 pub fn may_execute(function: Oid, role: Oid) -> bool {
-    // SAFETY: a catalog look-up.
+    // SAFETY: the look-up takes only plain values.
     pg_sys::AclResult::ACLCHECK_OK
         == unsafe {
             cfg_select! {
@@ -112,7 +114,7 @@ pub fn may_execute(function: Oid, role: Oid) -> bool {
 }
 
 pub fn owns(relation: Oid, role: Oid) -> bool {
-    // SAFETY: a catalog look-up.
+    // SAFETY: the look-up takes only plain values.
     unsafe {
         cfg_select! {
             feature = "pg15" => pg_sys::pg_class_ownercheck(relation, role),
@@ -122,9 +124,9 @@ pub fn owns(relation: Oid, role: Oid) -> bool {
 }
 
 /// # Safety
-/// `info` is that of the running call.
+/// `info` belongs to the running call.
 pub unsafe fn start_returning_a_set(info: pg_sys::FunctionCallInfo) {
-    // SAFETY: the caller's. 15.0 has only the first name.
+    // SAFETY: the caller vouches for `info`. 15.0 has only the first of these names.
     unsafe {
         cfg_select! {
             feature = "pg15" => pg_sys::SetSingleFuncCall(info, pg_sys::MAT_SRF_USE_EXPECTED_DESC),
@@ -133,9 +135,9 @@ pub unsafe fn start_returning_a_set(info: pg_sys::FunctionCallInfo) {
     }
 }
 
-/// Good until a setting is added.
+/// The result is valid until a setting is added.
 pub fn all_settings() -> Vec<Ptr<pg_sys::config_generic>> {
-    // SAFETY: the array has that many entries. From 16 it is the caller's.
+    // SAFETY: the array has as many entries as the server reports. From 16 the caller must free it.
     unsafe {
         let copy = |all: *mut *mut pg_sys::config_generic, count: c_int| {
             (0..count as usize).filter_map(|at| Ptr::new(*all.add(at))).collect()
@@ -155,7 +157,8 @@ pub fn all_settings() -> Vec<Ptr<pg_sys::config_generic>> {
 
 /// 15 searches a sorted array. Later versions keep each entry's hash, and compare the names of those that have it.
 pub fn after_renaming_a_setting() {
-    // SAFETY: the array has that many settings, each with a name. The order is that of `guc_name_compare`.
+    // SAFETY: the array has as many settings as the server reports, each with a name. The order is that of
+    // `guc_name_compare`.
     #[cfg(feature = "pg15")]
     unsafe {
         let name = |setting: *mut pg_sys::config_generic| {
@@ -167,9 +170,9 @@ pub fn after_renaming_a_setting() {
     }
 }
 
-/// The scans that this backend has counted for a relation, and not yet reported.
+/// Points to the number of scans that this backend has counted for a relation, and not yet reported.
 pub fn pending_scans(counts: Ptr<pg_sys::PgStat_TableStatus>) -> *mut i64 {
-    // SAFETY: only takes a field's address.
+    // SAFETY: the block only takes a field's address.
     unsafe {
         cfg_select! {
             feature = "pg15" => &raw mut (*counts.raw()).t_counts.t_numscans,
@@ -178,7 +181,8 @@ pub fn pending_scans(counts: Ptr<pg_sys::PgStat_TableStatus>) -> *mut i64 {
     }
 }
 
-/// Those of `table` among them. From 18 a partition's are kept apart from the rest.
+/// Returns the class's members, those of `table` among them. From 18 a partition's members are kept apart from the
+/// rest.
 #[cfg_attr(not(feature = "pg18"), expect(unused_variables))]
 pub fn class_members(
     class: Ptr<pg_sys::EquivalenceClass>,
@@ -215,12 +219,15 @@ pub fn grouped_expressions(entry: Ptr<pg_sys::RangeTblEntry>) -> Items {
     }
 }
 
-/// With those expressions back in their places.
+/// Returns the expression with GROUP BY's expressions back in their places.
 #[cfg_attr(not(feature = "pg18"), expect(unused_variables))]
 pub fn ungrouped(query: Ptr<pg_sys::Query>, expression: Node) -> Node {
     cfg_select! {
         // SAFETY: the planner's state is optional here.
-        feature = "pg18" => unsafe { Ptr::new(pg_sys::flatten_group_exprs(null_mut(), query.raw(), expression.raw())).filter(|_| query.hasGroupRTE) }.unwrap_or(expression),
+        feature = "pg18" => match unsafe { Ptr::new(pg_sys::flatten_group_exprs(null_mut(), query.raw(), expression.raw())) } {
+            Some(flattened) if query.hasGroupRTE => flattened,
+            _ => expression,
+        },
         _ => expression,
     }
 }
@@ -236,14 +243,14 @@ pub fn use_default_statistics_target(statistics: &mut pg_sys::VacAttrStats) {
 }
 
 /// # Safety
-/// As for `ExplainOnePlan`.
+/// The arguments meet the requirements of `ExplainOnePlan`.
 pub unsafe fn explain_plan(
     plan: *mut pg_sys::PlannedStmt,
     state: *mut pg_sys::ExplainState,
     text: &CStr,
     values: pg_sys::ParamListInfo,
 ) {
-    // SAFETY: the caller's.
+    // SAFETY: the caller vouches for the arguments.
     unsafe {
         cfg_select! {
             any(feature = "pg15", feature = "pg16") => pg_sys::ExplainOnePlan(plan, null_mut(), state, text.as_ptr(), values, null_mut(), null(), null()),
@@ -256,7 +263,7 @@ pub unsafe fn explain_plan(
 /// The executor has been started.
 pub unsafe fn run_to_end(query: *mut pg_sys::QueryDesc) {
     let forward = pg_sys::ScanDirection::ForwardScanDirection;
-    // SAFETY: the caller's.
+    // SAFETY: the caller has started the executor.
     unsafe {
         cfg_select! {
             feature = "pg18" => pg_sys::ExecutorRun(query, forward, 0),
@@ -268,7 +275,7 @@ pub unsafe fn run_to_end(query: *mut pg_sys::QueryDesc) {
 /// # Safety
 /// The portal has been started.
 pub unsafe fn run_at_top_level(portal: pg_sys::Portal) {
-    // SAFETY: the caller's.
+    // SAFETY: the caller has started the portal.
     unsafe {
         let nowhere = pg_sys::None_Receiver;
         cfg_select! {
@@ -281,7 +288,7 @@ pub unsafe fn run_at_top_level(portal: pg_sys::Portal) {
 /// # Safety
 /// `handler` does only what a signal handler may.
 pub unsafe fn handle_signal(signal: c_int, handler: unsafe extern "C-unwind" fn(c_int)) {
-    // SAFETY: the caller's.
+    // SAFETY: the caller vouches for the handler.
     unsafe {
         cfg_select! {
             feature = "pg18" => { pg_sys::pqsignal_be(signal, Some(handler)); }
@@ -291,7 +298,7 @@ pub unsafe fn handle_signal(signal: c_int, handler: unsafe extern "C-unwind" fn(
 }
 
 pub fn holds_lock(tag: &pg_sys::LOCKTAG, mode: pg_sys::LOCKMODE) -> bool {
-    // SAFETY: only consults the process's own table of locks.
+    // SAFETY: the call only consults the process's own table of locks.
     unsafe {
         cfg_select! {
             any(feature = "pg15", feature = "pg16") => pg_sys::LockHeldByMe(tag, mode),
@@ -300,9 +307,9 @@ pub fn holds_lock(tag: &pg_sys::LOCKTAG, mode: pg_sys::LOCKMODE) -> bool {
     }
 }
 
-/// From 16 a scan of several tables says apart which of them are not joins.
+/// Makes the scan cover range table entry 1. From 16 a scan also lists which of its entries are not joins.
 pub fn over_first_entry(scan: pg_sys::ForeignScan) -> pg_sys::ForeignScan {
-    // SAFETY: returns a new set.
+    // SAFETY: the call returns a new set.
     let fs_relids = unsafe { pg_sys::bms_make_singleton(1) };
     cfg_select! {
         feature = "pg15" => { pg_sys::ForeignScan { fs_relids, ..scan } }
@@ -310,11 +317,11 @@ pub fn over_first_entry(scan: pg_sys::ForeignScan) -> pg_sys::ForeignScan {
     }
 }
 
-/// Counts from zero.
+/// `place` counts from zero.
 pub fn attribute(descriptor: Ptr<pg_sys::TupleDescData>, place: usize) -> Ptr<pg_sys::FormData_pg_attribute> {
     let (count, descriptor) = (descriptor.natts as usize, descriptor.raw());
     assert!(place < count);
-    // SAFETY: a descriptor has that many attributes. From 18 they follow as many short ones.
+    // SAFETY: a descriptor has `natts` attributes. From 18 they follow as many compact ones.
     unsafe {
         let all: *mut pg_sys::FormData_pg_attribute = cfg_select! {
             feature = "pg18" => (*descriptor).compact_attrs.as_mut_ptr().add(count).cast(),
@@ -325,7 +332,7 @@ pub fn attribute(descriptor: Ptr<pg_sys::TupleDescData>, place: usize) -> Ptr<pg
 }
 
 /// # Safety
-/// As for `heap_update`.
+/// The arguments meet the requirements of `heap_update`.
 pub unsafe fn update_row(
     table: pg_sys::Relation,
     mut place: pg_sys::ItemPointerData,
@@ -333,7 +340,7 @@ pub unsafe fn update_row(
     waits: bool,
 ) -> bool {
     let (mut failure, mut lock) = Default::default();
-    // SAFETY: the caller's.
+    // SAFETY: the caller vouches for the arguments.
     pg_sys::TM_Result::TM_Ok
         == unsafe {
             let command = pg_sys::GetCurrentCommandId(true);

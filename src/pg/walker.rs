@@ -7,7 +7,7 @@ use pgrx::pg_sys;
 use super::node::{Node, Ptr};
 use super::version;
 
-/// An error may jump over it, so it holds nothing with a destructor, and does not panic.
+/// An error may jump over a visitor, so a visitor holds nothing with a destructor, and does not panic.
 pub trait Visitor: Sized {
     fn visit(&mut self, node: Node);
 
@@ -16,7 +16,7 @@ pub trait Visitor: Sized {
         unsafe { version::expression_tree_walker(node.raw(), call::<Self>, (&raw mut *self).cast()) };
     }
 
-    /// Visits its expressions and its clauses for sorting and grouping, and not its range table.
+    /// Visits the query's expressions and its clauses for sorting and grouping, but not its range table.
     fn visit_clauses(&mut self, query: Ptr<pg_sys::Query>) {
         let flags = pg_sys::QTW_IGNORE_RANGE_TABLE | pg_sys::QTW_EXAMINE_SORTGROUP;
         // SAFETY: `call` expects this context.
