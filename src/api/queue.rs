@@ -1,4 +1,4 @@
-//! `stis_send`, `stis_next`, `stis_ack`, and the transfer queue's other functions.
+//! Implements `stis_send`, `stis_next`, `stis_ack`, and the transfer queue's other functions.
 
 use std::time::Duration;
 
@@ -52,12 +52,12 @@ fn send_all(
         Message::new(ERRCODE_NULL_VALUE_NOT_ALLOWED, "it is NULL").in_argument("payload").hint("An empty one is ''.")
     };
     let payloads: Vec<Blob> = payloads.into_iter().collect::<Option<_>>().ok_or_else(missing)?;
-    sending::send(&Name::new(channel)?, &payloads, &class_name(class)?, urgent_class(urgency)?)
+    sending::send(&Name::new(channel)?, &payloads, &class_name(class)?, urgent_priority_class(urgency)?)
 }
 
 pub fn access(channel: Option<String>, class: Option<String>) -> PgResult<()> {
     pg::require_writable("stis_access()")?;
-    sending::note_access(&Name::new(channel)?, &class_name(class)?)
+    sending::record_access(&Name::new(channel)?, &class_name(class)?)
 }
 
 pub fn next(
@@ -110,18 +110,19 @@ pub fn train(channel: Option<String>, rows: ResultSet) -> PgResult<()> {
     let table = Name::new(channel)?.require()?;
     Right::Manage.require(table)?;
     let (model, deliveries) = policy::train(table)?;
-    let (rule_wait, policy_wait) =
-        (Duration::from_secs_f64(model.rule_wait), Duration::from_secs_f64(model.policy_wait));
+    let rule_wait = Duration::from_secs_f64(model.rule_wait);
+    let policy_wait = Duration::from_secs_f64(model.policy_wait);
     rows.push(&[&model.order.name(), &(deliveries as i32), &model.best_rule.name(), &rule_wait, &policy_wait]);
     Ok(())
 }
 
 pub fn backlog(rows: ResultSet) -> PgResult<()> {
-    let (now, time) = (pg::clock(), |seconds: f64| Duration::try_from_secs_f64(seconds).ok());
+    let now = pg::clock();
+    let time = |seconds: f64| Duration::try_from_secs_f64(seconds).ok();
     status::statuses(|channel, level, it, order| {
         let age = it.oldest_sent_at.and_then(|then| time(now.saturating_sub(then).max(0) as f64 / 1e6));
         let [mean, longest] = [it.seconds_waited / it.delivered as f64, it.longest_wait]
-            .map(|seconds| time(seconds).filter(|_| it.delivered > 0));
+            .map(|seconds| if it.delivered > 0 { time(seconds) } else { None });
         rows.push(&[
             &channel,
             &i32::from(level.number()),
@@ -166,8 +167,8 @@ fn class_name(name: Option<String>) -> PgResult<String> {
     }
 }
 
-/// The priority class, unless it is the class's own.
-fn urgent_class(name: Option<String>) -> PgResult<Option<PriorityClass>> {
+/// Returns the priority class that an urgency selects, or `None` for a normal item, whose `class` selects it.
+fn urgent_priority_class(name: Option<String>) -> PgResult<Option<PriorityClass>> {
     let name = name.unwrap_or_default();
     match name.trim_ascii().to_ascii_lowercase().as_str() {
         "alarm" => Ok(Some(PriorityClass::ALARMS)),

@@ -1,4 +1,4 @@
-//! A channel's table as the dispatcher sees it, for the length of one call.
+//! Presents a channel's table to the dispatcher, for the length of one call.
 
 use std::collections::VecDeque;
 
@@ -9,32 +9,32 @@ use super::channel::Channel;
 use super::row::*;
 use crate::pg::table::{HeapRow, OrderedScan, ScanKey};
 
-/// Starting a scan reads a whole page of the index, so the latest stay open. Each pins two buffers.
+/// Starting a scan reads a whole page of the index, so the latest scans stay open. Each pins two buffers.
 const MOST_CURSORS: usize = 16;
 
 pub struct Reader<'a, F> {
     channel: &'a Channel,
     now: Microseconds,
-    /// The last used first.
+    /// The cursor that was used last comes first.
     cursors: VecDeque<Cursor<'a>>,
     lease: F,
 }
 
-/// A scan that stands on a free item.
+/// A cursor is a scan that stands on a free item.
 struct Cursor<'a> {
     scan: OrderedScan<'a>,
     item: Item,
-    /// The last bucket that it reaches; `None` if it goes by id.
+    /// The scan reaches up to this bucket. `None` means that it goes by id.
     last: Option<SizeBucket>,
 }
 
 impl<'a, F: FnMut(&HeapRow) -> bool> Reader<'a, F> {
-    /// `lease` says whether it got the row.
+    /// `lease` returns true if it got the row.
     pub fn new(channel: &'a Channel, now: Microseconds, lease: F) -> Self {
         Self { channel, now, cursors: VecDeque::new(), lease }
     }
 
-    /// Keeps the scan, if it finds a free item no further than `until`.
+    /// Advances to the next free item and keeps the scan, unless that item is past the bucket `until`.
     fn go_on(&mut self, mut scan: OrderedScan<'a>, last: Option<SizeBucket>, until: SizeBucket) -> Option<Item> {
         let item = loop {
             let row = scan.advance().filter(|row| row.item().bucket <= until)?;
@@ -51,7 +51,7 @@ impl<'a, F: FnMut(&HeapRow) -> bool> Reader<'a, F> {
         self.cursors.front().map(|it| it.item)
     }
 
-    /// One that stands on `id`, or just before it.
+    /// Takes out a cursor that stands on `id`, or just before it.
     fn reuse(&mut self, bucket: Option<SizeBucket>, id: i64) -> Option<Cursor<'a>> {
         let is_there = |it: &Cursor| it.last.map(|_| it.item.bucket) == bucket && (id - 1..=id).contains(&it.item.id);
         self.cursors.remove(self.cursors.iter().position(is_there)?)
@@ -60,7 +60,8 @@ impl<'a, F: FnMut(&HeapRow) -> bool> Reader<'a, F> {
 
 impl<F: FnMut(&HeapRow) -> bool> Buckets for Reader<'_, F> {
     fn first(&mut self, (bucket, id): (SizeBucket, i64), last: SizeBucket) -> Option<Item> {
-        let (channel, id) = (self.channel, id.max(0));
+        let channel = self.channel;
+        let id = id.max(0);
         let (found, searched) = match self.reuse(Some(bucket), id) {
             Some(cursor) if cursor.item.id == id => return self.keep(cursor),
             Some(Cursor { scan, last: reach, .. }) => (self.go_on(scan, reach, last), reach?),

@@ -1,4 +1,4 @@
-//! Finding, making and dropping a channel's table, and the rights on it.
+//! Finds, makes and drops a channel's table, and checks the rights on it.
 //!
 //! The database's owner owns every such table, and so can dump, restore and drop it. The role that makes one gets the
 //! rights to use it, and can grant them.
@@ -27,14 +27,14 @@ const ALL: &str = "
     WHERE (d.refclassid, d.refobjid) = ('pg_namespace'::regclass, to_regnamespace('stis_channel'))
       AND t.relkind IN ('r', 'm') ORDER BY t.relname";
 
-/// In lower case, as SQL reads it after LISTEN or GRANT.
+/// A channel's name is in lower case, as SQL reads it after LISTEN or GRANT.
 pub struct Name(String);
 
 #[derive(Clone, Copy)]
 pub enum Right {
     Send,
     Take,
-    /// Either of those.
+    /// The role may either send to the channel or read it.
     Use,
     Read,
     Manage,
@@ -79,7 +79,8 @@ impl Name {
             );
         }
         let table = format!("stis_channel.{}", text::quote_identifier(&self.0));
-        let (caller, prefix) = (catalog::role_name(pg::current_role()), format!("channel_{:016x}", fastrand::u64(..)));
+        let caller = catalog::role_name(pg::current_role());
+        let prefix = format!("channel_{:016x}", fastrand::u64(..));
         let create = || {
             // Room on each page lets a lease leave the indexes alone.
             let storage = "USING heap WITH (fillfactor = 90, autovacuum_vacuum_scale_factor = 0.02)";
@@ -94,8 +95,8 @@ impl Name {
                     "SELECT string_agg(attname || ' ' || atttypid::regtype, ', ' ORDER BY attnum) FROM pg_attribute
                      WHERE attrelid = '{TEMPLATE}'::regclass AND attnum > 0"
                 );
-                let (name, columns) =
-                    (text::quote_literal(&table), spi::single::<String>(&columns, &[]).unwrap_or_default());
+                let name = text::quote_literal(&table);
+                let columns = spi::single::<String>(&columns, &[]).unwrap_or_default();
                 format!(
                     "CREATE MATERIALIZED VIEW {table} {storage} AS SELECT * FROM stis_internal.stis_stored_rows({name}) AS ({columns})"
                 )
@@ -105,13 +106,15 @@ impl Name {
         catalog::with_own_table("stis_channel_template", create)?;
 
         // The schema's owner could point the name elsewhere meanwhile, so the rest is done with no more than its rights.
-        let (made, owner) = (self.require()?, pg_sys::ROLE_PG_DATABASE_OWNER.into());
+        let made = self.require()?;
+        let owner = pg_sys::ROLE_PG_DATABASE_OWNER.into();
         assert!(
             catalog::relation(made).is_some_and(|row| catalog::is_own_schema(row.relnamespace)),
             "the schema was renamed"
         );
         sandbox::with_rights_of(pg_sys::BOOTSTRAP_SUPERUSERID.into(), || catalog::change_owner(made, owner));
-        let (kind, privileges) = (kind_of(made), grants::PRIVILEGES.join(", "));
+        let kind = kind_of(made);
+        let privileges = grants::PRIVILEGES.join(", ");
         let mut sql = format!(
             "COMMENT ON {kind} {table} IS 'A channel of stis_send(). Its privileges are the rights on the channel.';
              GRANT {privileges} ON {table} TO {caller} WITH GRANT OPTION;"
@@ -152,13 +155,13 @@ impl Right {
     }
 
     pub fn require(self, table: Oid) -> PgResult<()> {
-        // One that has just been dropped is for the caller to notice.
+        // If the channel has just been dropped, the caller has to notice that.
         if self.is_held(table) || catalog::relation(table).is_none() {
             return Ok(());
         }
         let privileges = ["INSERT", "SELECT, DELETE", "INSERT", "SELECT", "TRUNCATE"][self as usize];
-        let (full_name, caller) =
-            (catalog::relation_name(table).unwrap_or_default(), catalog::role_name(pg::current_role()));
+        let full_name = catalog::relation_name(table).unwrap_or_default();
+        let caller = catalog::role_name(pg::current_role());
         Err(Message::new(
             ERRCODE_INSUFFICIENT_PRIVILEGE,
             format!("permission denied for channel \"{}\"", name_of(table)),
@@ -168,12 +171,13 @@ impl Right {
 }
 
 impl Channel {
-    /// `None` if it has been dropped. It checks no rights.
+    /// Returns `None` if the channel has been dropped. No rights are checked.
     pub fn open(table: Oid, access: Access) -> Option<Self> {
         DirectTable::open(table, &SCHEMA, access).map(Self)
     }
 
-    /// For going through many: it keeps no lock or memory, and one that is locked or altered is only a value.
+    /// Reads a channel and keeps no lock or memory, for callers that go through many. A channel that is locked or
+    /// altered gives an `Err` and raises nothing.
     pub fn glance<T>(table: Oid, read: impl FnOnce(&Self) -> T) -> PgResult<Option<T>> {
         sandbox::as_role(pg::current_role(), || Ok(Self::open(table, Access::Read).map(|channel| read(&channel))))
     }
@@ -222,8 +226,8 @@ pub fn altered(table: Oid) -> Message {
         .hint("It needs its own columns and keys, and can have no other index than a plain btree.")
 }
 
-/// Gives the database's owner the channels that a superuser owns, as after an upgrade or a restore, except those that are
-/// in use. For a superuser, under neutral settings.
+/// Gives the database's owner the channels that a superuser owns, as after an upgrade or a restore, except those that
+/// are in use. Must run as a superuser, under neutral settings.
 pub fn hand_over_channels() {
     let is_superusers = |row: pg_sys::FormData_pg_class| {
         catalog::is_superuser(row.relowner) && catalog::is_own_schema(row.relnamespace)
@@ -242,7 +246,7 @@ pub fn name_of(table: Oid) -> String {
     catalog::relation(table).map(|row| catalog::name_of(&row.relname)).unwrap_or_default()
 }
 
-/// By name.
+/// Returns the channels in the order of their names.
 pub fn all() -> PgResult<Vec<Oid>> {
     sandbox::neutral(pg::current_role(), || {
         sandbox::see_latest_commits();

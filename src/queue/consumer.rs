@@ -19,10 +19,11 @@ use crate::pg::table::{Access, HeapRow, ScanKey};
 use crate::pg::types::Blob;
 use crate::{pg, settings};
 
-/// A survey stands for so many times the processor time that it took, which bounds the share spent on surveys.
-/// That grows with the calls that a session has made, so an occasional consumer always sees everything.
-const STANDING: u32 = 50;
-const LONGEST_STANDING: Duration = Duration::from_millis(500);
+/// A scan of the heads stays valid for up to this many times the processor time that it took, which bounds the share
+/// spent on scans. The factor grows with the calls that a session has made, so an occasional consumer always sees
+/// everything.
+const VALIDITY_FACTOR: u32 = 50;
+const LONGEST_VALIDITY: Duration = Duration::from_millis(500);
 const MOST_CACHES: usize = 1024;
 
 #[derive(Clone, Copy)]
@@ -32,7 +33,7 @@ pub struct DequeueOptions {
     pub piece_bytes: Option<u32>,
 }
 
-/// An item, or a piece of one.
+/// Holds an item, or a piece of one.
 pub struct LeasedItem {
     pub id: i64,
     pub payload: Blob,
@@ -47,11 +48,11 @@ struct ConsumerCache {
     dispatcher: Dispatcher,
     levels: Levels,
     order: DispatchOrder,
-    /// The id of the row that the order came from.
+    /// Holds the id of the model row that `order` came from.
     model: Option<i64>,
-    /// The times for which the survey stands.
-    standing: Range<Microseconds>,
-    /// `alarms::count` before the last look for them.
+    /// The last scan of the heads is valid for this span of time.
+    validity: Range<Microseconds>,
+    /// Holds what `alarms::count` returned before the last look for alarms.
     alarms: Option<u64>,
     calls: u32,
     used_at: Microseconds,
@@ -64,7 +65,7 @@ thread_local! {
 pub fn take(name: &Name, options: DequeueOptions, mut hand: impl FnMut(LeasedItem)) -> PgResult<()> {
     let Some(table) = name.find() else { return Ok(()) };
     Right::Take.require(table)?;
-    // Taken out, so that an error leaves nothing half done.
+    // The cache is taken out of the map, so that an error leaves nothing half done.
     let mut cache = take_out(table);
     let mut left = options.items - cache.serve(table, options, &mut hand);
     while left > 0 {
@@ -88,7 +89,7 @@ fn put_back(table: Oid, cache: ConsumerCache) {
     });
 }
 
-/// Makes it the first of `known_channels`.
+/// Makes the channel the first of `known_channels`.
 pub fn remember(table: Oid) {
     put_back(table, ConsumerCache { used_at: pg::clock(), ..take_out(table) });
 }
@@ -97,7 +98,7 @@ fn take_out(table: Oid) -> ConsumerCache {
     CACHES.with_borrow_mut(|caches| caches.remove(&table)).unwrap_or_else(ConsumerCache::new)
 }
 
-/// The channels that this session has taken from, the latest first.
+/// Returns the channels that this session has taken from, the latest first.
 pub fn known_channels() -> Vec<Oid> {
     let mut known: Vec<_> =
         CACHES.with_borrow(|caches| caches.iter().map(|(&table, it)| (-it.used_at, table)).collect());
@@ -105,10 +106,10 @@ pub fn known_channels() -> Vec<Oid> {
     known.into_iter().map(|it| it.1).collect()
 }
 
-/// Of an item that this session has put on a bucket.
-pub fn note(table: Oid, item: Item) {
-    alarms::note(table, item);
-    with_cache(table, |cache| cache.dispatcher.note(item, rank(&cache.levels, &cache.order, item)));
+/// Tells the dispatcher of an item that this session has put in a size bucket.
+pub fn on_enqueued(table: Oid, item: Item) {
+    alarms::on_enqueued(table, item);
+    with_cache(table, |cache| cache.dispatcher.offer(item, rank(&cache.levels, &cache.order, item)));
 }
 
 pub fn outdate(table: Oid) {
@@ -116,7 +117,11 @@ pub fn outdate(table: Oid) {
 }
 
 fn with_cache(table: Oid, work: impl FnOnce(&mut ConsumerCache)) {
-    CACHES.with_borrow_mut(|caches| caches.get_mut(&table).map(work));
+    CACHES.with_borrow_mut(|caches| {
+        if let Some(cache) = caches.get_mut(&table) {
+            work(cache);
+        }
+    });
 }
 
 fn rank(levels: &Levels, order: &DispatchOrder, item: Item) -> Rank {
@@ -136,37 +141,38 @@ pub fn levels(channel: &Channel, now: Microseconds, mut on_forgotten: impl FnMut
 
 impl ConsumerCache {
     fn new() -> Self {
-        let (levels, order, model, standing, alarms, calls, used_at) = Default::default();
-        Self { dispatcher: Dispatcher::new(fastrand::bool()), levels, order, model, standing, alarms, calls, used_at }
+        let (levels, order, model, validity, alarms, calls, used_at) = Default::default();
+        Self { dispatcher: Dispatcher::new(fastrand::bool()), levels, order, model, validity, alarms, calls, used_at }
     }
 
     fn outdate(&mut self) {
-        self.standing.end = self.standing.start;
+        self.validity.end = self.validity.start;
     }
 
-    /// Returns how many it handed out.
+    /// Returns how many items it handed out.
     fn serve(&mut self, table: Oid, options: DequeueOptions, hand: &mut impl FnMut(LeasedItem)) -> usize {
         let Some(channel) = Channel::open(table, Access::Write) else { return 0 };
-        let (now, alarms) = (pg::clock(), alarms::count(table));
+        let now = pg::clock();
+        let alarms = alarms::count(table);
         let has_new_alarm = std::mem::replace(&mut self.alarms, alarms) != alarms || alarms.is_none();
         alarms::before_taking(table);
-        let survey_began = (!self.standing.contains(&now)).then(processor_time);
-        if survey_began.is_some() {
+        let scan_began = if self.validity.contains(&now) { None } else { Some(processor_time()) };
+        if scan_began.is_some() {
             self.levels = levels(&channel, now, |row| _ = channel.try_delete(row));
             policy::refresh(&channel, &mut self.model, &mut self.order);
         }
-        let Self { dispatcher, levels, order, standing, calls, .. } = self;
+        let Self { dispatcher, levels, order, validity, calls, .. } = self;
         let rank = |item| rank(levels, order, item);
         let lease =
             |row: &HeapRow| lease(&channel, row, levels.of(row.item().bucket.priority_class()), options, now, hand);
         let mut buckets = Reader::new(&channel, now, lease);
-        if has_new_alarm || survey_began.is_some() {
+        if has_new_alarm || scan_began.is_some() {
             dispatcher.look_for_alarms(&mut buckets, &rank);
         }
-        if let Some(began) = survey_began {
-            dispatcher.survey(&mut buckets, &rank);
-            let length = processor_time().saturating_sub(began) * STANDING.min(*calls / 4);
-            *standing = now..pg::clock() + length.min(LONGEST_STANDING).as_micros() as Microseconds;
+        if let Some(began) = scan_began {
+            dispatcher.scan_heads(&mut buckets, &rank);
+            let length = processor_time().saturating_sub(began) * VALIDITY_FACTOR.min(*calls / 4);
+            *validity = now..pg::clock() + length.min(LONGEST_VALIDITY).as_micros() as Microseconds;
         }
         let overdue = now - settings::max_wait().as_micros() as Microseconds;
         let count = (0..options.items).map_while(|_| dispatcher.take(&mut buckets, &rank, overdue)).count();
@@ -179,7 +185,7 @@ fn processor_time() -> Duration {
     ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
 }
 
-/// One that has had all its tries is set aside instead.
+/// Leases the row and returns true if that worked. An item that has had all its tries is set aside instead.
 fn lease(
     channel: &Channel,
     row: &HeapRow,
@@ -188,7 +194,9 @@ fn lease(
     now: i64,
     hand: &mut impl FnMut(LeasedItem),
 ) -> bool {
-    let (Item { id, bucket, .. }, (start, size), tries) = (row.item(), row.extent(), row.tries());
+    let Item { id, bucket, .. } = row.item();
+    let (start, size) = row.extent();
+    let tries = row.tries();
     if tries >= settings::max_tries() {
         channel.try_update(row, &[(BUCKET, &SET_ASIDE.0)]);
         return false;

@@ -1,4 +1,4 @@
-//! Events on channels, counted in shared memory. While a count stands, a session can rely on what it saw before.
+//! Counts events on channels in shared memory. While a count is unchanged, a session can rely on what it saw before.
 
 use std::cell::Cell;
 use std::sync::atomic::AtomicU64;
@@ -8,7 +8,7 @@ use pgrx::pg_sys::Oid;
 
 use crate::pg::shared::{self, Segment};
 
-/// Channels share them by their OIDs.
+/// Channels share this many counters of each kind, by their OIDs.
 const OF_EACH_KIND: usize = 512;
 
 thread_local! {
@@ -26,13 +26,15 @@ pub fn reserve_shared_memory() {
 }
 
 impl Count {
-    /// `None` without preloading.
+    /// Returns `None` if stis was not preloaded.
     pub fn read(self, table: Oid) -> Option<u64> {
         self.of(table).map(|count| count.load(SeqCst))
     }
 
     pub fn raise(self, table: Oid) {
-        self.of(table).map(|count| count.fetch_add(1, SeqCst));
+        if let Some(count) = self.of(table) {
+            count.fetch_add(1, SeqCst);
+        }
     }
 
     fn of(self, table: Oid) -> Option<&'static AtomicU64> {

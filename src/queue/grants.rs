@@ -12,10 +12,10 @@ use super::channel;
 use crate::pg::node::{Node, Ptr};
 use crate::pg::{self, catalog, sandbox, spi, text};
 
-/// Those that a channel's maker gets.
+/// The role that makes a channel gets these privileges.
 pub const PRIVILEGES: [&str; 4] = ["SELECT", "INSERT", "DELETE", "TRUNCATE"];
 
-/// Every right on the table `$1` and its columns that is not its owner's.
+/// This query lists every right on the table `$1` and its columns that is not its owner's.
 const RIGHTS: &str = "
     SELECT privilege_type || suffix, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END, is_grantable,
            nullif(grantor, relowner)
@@ -29,7 +29,7 @@ struct Grant {
     privilege: String,
     grantee: String,
     is_grantable: bool,
-    /// This is `None` for the owner.
+    /// The grantor is `None` if it is the table's owner.
     grantor: Option<Oid>,
 }
 
@@ -63,7 +63,7 @@ pub fn regrant_as_owner(table: Oid) {
         if grants.iter().all(|it| it.grantor.is_none()) {
             return;
         }
-        // CASCADE does not reach a right on a column, so its grantor takes that back. Later ones may depend on it.
+        // CASCADE does not reach a right on a column, so its grantor takes that back. Later grants may depend on it.
         for Grant { privilege, grantee, grantor, .. } in grants.iter().rev().filter(|it| it.privilege.ends_with(')')) {
             if let Some(grantor) = *grantor {
                 let sql = format!("REVOKE {privilege} ON {name} FROM {grantee} CASCADE");
@@ -94,9 +94,11 @@ fn channels_in(statement: Ptr<GrantStmt>) -> Vec<Oid> {
     }
 }
 
-/// It revokes only what the caller could have granted, and nothing of the owner's or the caller's own.
+/// Repeats a REVOKE as the owner. It revokes only what the caller could have granted, and nothing of the owner's or the
+/// caller's own.
 fn revoke_as_owner(statement: Ptr<GrantStmt>, table: Oid) {
-    let (caller, owner) = (pg::current_role(), catalog::relation(table).map(|row| row.relowner));
+    let caller = pg::current_role();
+    let owner = catalog::relation(table).map(|row| row.relowner);
     let may_grant = |privilege: &&str| {
         let sql = "SELECT has_table_privilege($1, $2 || ' WITH GRANT OPTION')";
         sandbox::neutral(caller, || Ok(spi::single(sql, &[&table, privilege]))).ok() == Some(Some(true))
@@ -126,7 +128,7 @@ fn as_written(statement: Ptr<GrantStmt>, privilege: &str) -> Vec<String> {
         let columns = names.filter_map(quoted).join(", ");
         let is_meant = match item.string(|it| it.priv_name) {
             Some(name) => name.to_bytes().eq_ignore_ascii_case(privilege.as_bytes()),
-            // This is ALL with a list of columns.
+            // An item without a name stands for ALL with a list of columns.
             None => matches!(privilege, "SELECT" | "INSERT"),
         };
         is_meant.then(|| if columns.is_empty() { privilege.into() } else { format!("{privilege} ({columns})") })

@@ -1,4 +1,4 @@
-//! The ids of items, which are unique among all the channels of a database.
+//! Reserves the ids of items, which are unique among all the channels of a database.
 
 use std::cell::RefCell;
 use std::ops::Range;

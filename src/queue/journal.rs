@@ -20,17 +20,19 @@ pub fn reserve_shared_memory() {
 }
 
 pub fn write(table: Oid, delivery: Delivery) {
-    JOURNAL.get().inspect(|journal| journal.write((pg::current_database().to_u32(), table.to_u32()), delivery));
+    if let Some(journal) = JOURNAL.get() {
+        journal.write((pg::current_database().to_u32(), table.to_u32()), delivery);
+    }
 }
 
-/// Of this database, the newest first.
+/// Returns the deliveries of this database's channels, the newest first.
 pub fn by_channel() -> HashMap<Oid, Vec<Delivery>> {
     let database = pg::current_database().to_u32();
     let all = JOURNAL.get().into_iter().flat_map(Journal::read);
     all.filter(|(id, _)| id.0 == database).map(|(id, delivery)| (id.1.into(), delivery)).into_group_map()
 }
 
-/// For each database, numbers whose sum moves with each delivery.
+/// Returns pairs of a database and a number. The sum of a database's numbers changes with each delivery.
 pub fn activity() -> impl Iterator<Item = (u32, u64)> {
     JOURNAL.get().into_iter().flat_map(Journal::read).map(|(id, delivery)| (id.0, u64::from(delivery.sent_at as u32)))
 }

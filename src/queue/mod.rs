@@ -1,4 +1,5 @@
-//! The transfer queue. Each channel is a table, so its items commit, survive a crash and are dumped as any rows are.
+//! Implements the transfer queue. Each channel is a table, so its items commit, survive a crash and are dumped as any
+//! rows are.
 
 mod alarms;
 mod buckets;

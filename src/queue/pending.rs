@@ -37,7 +37,8 @@ pub fn on_transaction(event: TransactionEvent) {
         }
         return;
     }
-    // The count rises once the outcome is visible, and before the client hears of it. A rollback brings back what was taken.
+    // The count rises once the outcome is visible, and before the client hears of it. A rollback brings back what was
+    // taken.
     for (table, pending) in CHANNELS.take() {
         if pending.has_new_alarm || event == TransactionEvent::Abort {
             Count::Alarms.raise(table);
@@ -46,5 +47,9 @@ pub fn on_transaction(event: TransactionEvent) {
 }
 
 pub fn on_subtransaction_abort() {
-    CHANNELS.with_borrow(|channels| channels.keys().for_each(|&table| Count::Alarms.raise(table)));
+    CHANNELS.with_borrow(|channels| {
+        for &table in channels.keys() {
+            Count::Alarms.raise(table);
+        }
+    });
 }

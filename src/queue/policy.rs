@@ -1,4 +1,4 @@
-//! A channel's model, which is a row of its table, and the job that trains it.
+//! Loads and stores a channel's model, which is a row of its table, and makes the job that trains it.
 
 use neural::job::{Checkpoint, Job, Subject};
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
@@ -18,7 +18,7 @@ use crate::pg::types::{Blob, Bytes};
 use crate::trainer;
 use crate::{pg, settings};
 
-/// The newest first.
+/// Scans the model rows, the newest first.
 fn rows(channel: &Channel) -> OrderedScan<'_> {
     channel.scan(BY_BUCKET, [(BUCKET, ScanKey::Is(MODEL.0))])
 }
@@ -27,7 +27,7 @@ fn read(row: &HeapRow) -> Option<ChannelModel> {
     ChannelModel::from_bytes(&row.get::<Bytes>(PAYLOAD)?.0).ok()
 }
 
-/// One that cannot be read counts as none.
+/// A model that cannot be read counts as none.
 pub fn load(channel: &Channel) -> Option<ChannelModel> {
     rows(channel).advance().and_then(read)
 }
@@ -41,7 +41,7 @@ pub(super) fn refresh(channel: &Channel, known: &mut Option<i64>, order: &mut Di
     }
 }
 
-/// Trains now, and waits.
+/// Trains the channel's model now, and waits for it. Also returns the number of deliveries that were used.
 pub fn train(table: Oid) -> PgResult<(ChannelModel, usize)> {
     let deliveries = journal::by_channel().remove(&table).unwrap_or_default();
     let count = deliveries.len().min(MOST_DELIVERIES);
@@ -60,12 +60,13 @@ pub fn job(table: Oid, mut deliveries: Vec<Delivery>) -> PgResult<Job> {
     Ok(Job::new(Subject::Channel(table.to_u32()), &recording, Vec::new(), settings::device(), trainer::seed()?))
 }
 
-/// Unless the channel is gone.
+/// Decodes the trained model, and stores it unless the channel is gone.
 pub fn store(table: Oid, trained: &Checkpoint) -> PgResult<ChannelModel> {
     let model = ChannelModel::from_bytes(&trained.state).map_err(trainer::unusable)?;
     if let Some(channel) = Channel::open(table, Access::WriteLatest) {
         rows(&channel).map(|row| channel.try_delete(row)).for_each(drop);
-        let (id, payload) = (-ids::reserve(&channel, 1).start, Blob::new(&trained.state));
+        let id = -ids::reserve(&channel, 1).start;
+        let payload = Blob::new(&trained.state);
         channel.insert(&[(ID, &id), (BUCKET, &MODEL.0), (SENT_AT, &pg::clock()), (PAYLOAD, &payload)]);
         consumer::outdate(table);
     }

@@ -1,4 +1,5 @@
-//! A row of a channel's table: an item or, with a negative id, the accesses to a class or the channel's model.
+//! Reads a row of a channel's table. A row is an item or, with a negative id, the accesses to one of the user's classes
+//! or the channel's model.
 //!
 //! This is a stored format: a change needs a step in the extension's upgrade script.
 
@@ -26,7 +27,7 @@ pub const PAYLOAD: usize = 12;
 pub const BY_ID: usize = 0;
 pub const BY_BUCKET: usize = 1;
 
-/// As `stis_internal.stis_channel_template` declares it.
+/// The schema must match what `stis_internal.stis_channel_template` declares. `BUCKET` is the column `shelf` there.
 pub static SCHEMA: Schema = Schema {
     types: &[
         INT8OID,
@@ -47,7 +48,7 @@ pub static SCHEMA: Schema = Schema {
     altered: super::channel::altered,
 };
 
-/// These lie before every priority class.
+/// `SET_ASIDE` and `MODEL` lie before the buckets of every priority class.
 pub const SET_ASIDE: SizeBucket = SizeBucket(0);
 pub const MODEL: SizeBucket = SizeBucket(1);
 
@@ -55,7 +56,7 @@ pub fn bucket_of_accesses(priority_class: PriorityClass) -> SizeBucket {
     SizeBucket(-priority_class.first_bucket().0)
 }
 
-/// Whoever may send can also insert any values by hand, so none is trusted.
+/// Whoever may send can also insert any values by hand, so no value is trusted.
 pub trait Stored {
     fn row(&self) -> &HeapRow;
 
@@ -68,28 +69,29 @@ pub trait Stored {
         self.row().get(PAYLOAD).unwrap_or_else(|| Blob::new(&[]))
     }
 
-    /// The bytes that have been acknowledged, and all.
+    /// Returns the bytes that have been acknowledged, and the payload's whole size.
     fn extent(&self) -> (u32, u32) {
         let size = self.payload().size();
         (self.count(DELIVERED).min(size), size)
     }
 
-    /// `None` unless it has been taken in pieces.
+    /// Returns `None` unless the item has been taken in pieces.
     fn piece_bytes(&self) -> Option<u32> {
         Some(self.count(PIECE_BYTES)).filter(|&bytes| bytes > 0)
     }
 
-    /// Since the last acknowledged piece.
+    /// Counts the tries since the last acknowledged piece.
     fn tries(&self) -> u32 {
         self.count(TRIES)
     }
 
-    /// When it was last taken. Before that, only the first two are known.
+    /// Returns the level that the item had when it was last taken. Before that, only levels 1 and 2 are known.
     fn level(&self) -> Level {
         self.row().get::<i32>(LEVEL).map_or(Level::LOWEST, |number| Level::from(number as u8))
     }
 
-    /// Where it waits when it is not leased.
+    /// Returns the priority class in which the item waits when it is not leased. At levels 3 to 5, the user's class
+    /// decides.
     fn priority_class(&self) -> PriorityClass {
         match self.level() {
             Level::ALARM => PriorityClass::ALARMS,

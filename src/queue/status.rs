@@ -1,4 +1,4 @@
-//! Backlog and waits, and the items that were set aside.
+//! Reports the backlog, the waits, and the items that were set aside.
 
 use schedule::{DispatchOrder, Level};
 use traffic::Microseconds;
@@ -11,22 +11,22 @@ use crate::pg::report::Message;
 use crate::pg::sandbox::PgResult;
 use crate::pg::table::{HeapRow, ScanKey};
 
-/// Of one level of a channel.
+/// Sums up one level of a channel.
 #[derive(Clone, Copy, Default)]
 pub struct LevelStatus {
     pub waiting: i64,
     pub leased: i64,
     pub set_aside: i64,
-    /// Of those that are waiting or leased.
+    /// This field and the next cover the items that are waiting or leased.
     pub bytes_left: i64,
     pub oldest_sent_at: Option<Microseconds>,
-    /// Of those in the journal.
+    /// This field and those after it cover the deliveries in the journal.
     pub delivered: i64,
     pub seconds_waited: f64,
     pub longest_wait: f64,
 }
 
-/// With its name.
+/// Visits each channel on which the caller holds `right`, with its name.
 fn for_each_channel(right: Right, mut visit: impl FnMut(&str, &Channel)) -> PgResult<()> {
     for table in channel::all()?.into_iter().filter(|&table| right.is_held(table)) {
         let name = channel::name_of(table);
@@ -38,12 +38,14 @@ fn for_each_channel(right: Right, mut visit: impl FnMut(&str, &Channel)) -> PgRe
 }
 
 pub fn statuses(mut show: impl FnMut(&str, Level, LevelStatus, &DispatchOrder)) -> PgResult<()> {
-    let (now, deliveries) = (pg::clock(), journal::by_channel());
+    let now = pg::clock();
+    let deliveries = journal::by_channel();
     for_each_channel(Right::Use, |name, channel| {
-        let (levels, mut statuses) =
-            (consumer::levels(channel, now, |_| ()), [LevelStatus::default(); Level::ALL.len()]);
+        let levels = consumer::levels(channel, now, |_| ());
+        let mut statuses = [LevelStatus::default(); Level::ALL.len()];
         let count = |row: &HeapRow| {
-            let (item, (delivered, size)) = (row.item(), row.extent());
+            let item = row.item();
+            let (delivered, size) = row.extent();
             if item.bucket == SET_ASIDE {
                 return statuses[row.level().place()].set_aside += 1;
             }
@@ -54,21 +56,27 @@ pub fn statuses(mut show: impl FnMut(&str, Level, LevelStatus, &DispatchOrder)) 
         };
         channel.scan(BY_ID, [(ID, ScanKey::AtLeast(1))]).map(count).for_each(drop);
         for delivery in deliveries.get(&channel.oid()).into_iter().flatten() {
-            let (status, waited) = (&mut statuses[delivery.level.place()], f64::from(delivery.waited));
+            let status = &mut statuses[delivery.level.place()];
+            let waited = f64::from(delivery.waited);
             status.delivered += 1;
             status.seconds_waited += waited;
             status.longest_wait = status.longest_wait.max(waited);
         }
         let order = policy::load(channel).map(|model| model.order).unwrap_or_default();
-        Level::ALL.into_iter().zip(statuses).for_each(|(level, status)| show(name, level, status, &order));
+        for (level, status) in Level::ALL.into_iter().zip(statuses) {
+            show(name, level, status, &order);
+        }
     })
 }
 
-/// Each with its channel, and the time at which it was sent.
+/// Shows each item that was set aside, with its channel's name and the time at which it was sent.
 pub fn set_aside(mut show: impl FnMut(&str, LeasedItem, Microseconds)) -> PgResult<()> {
     for_each_channel(Right::Read, |name, channel| {
         let show = |row: &HeapRow| {
-            let (item, (start, size), level, tries) = (row.item(), row.extent(), row.level(), row.tries());
+            let item = row.item();
+            let (start, size) = row.extent();
+            let level = row.level();
+            let tries = row.tries();
             row.payload().with_part(0..size, |payload| {
                 let handed =
                     LeasedItem { id: item.id, payload, class: row.get(CLASS), level, range: start..size, size, tries };

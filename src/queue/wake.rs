@@ -2,8 +2,8 @@
 //! notify commit one at a time, so a busy channel must not.
 //!
 //! A sender that stays quiet holds a lock from its look at the backlog until it has committed. A consumer that finds
-//! too little waits for that lock and looks again, so no item slips in between. It also counts that in shared memory, and
-//! while the count stands a sender need not look again.
+//! too little waits for that lock and looks again, so no item slips in between. The consumer also counts that wait in
+//! shared memory, and while the count is unchanged a sender need not look again.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -17,15 +17,15 @@ use super::row::*;
 use crate::pg::table::{Access, ScanKey};
 use crate::pg::{self, locks};
 
-/// No item comes before this id.
+/// No item comes before this id, so consumers are always woken.
 pub const ALWAYS: i64 = 0;
-/// How far back a sender looks for an item that is waiting.
+/// A sender looks back over this many rows for an item that is waiting.
 const LOOK_BACK: usize = 32;
-/// For the sake of a listener that takes nothing itself.
-const LONGEST_MEMORY: Duration = Duration::from_millis(20);
+/// A backlog that was seen expires after this time, for the sake of a listener that takes nothing itself.
+const BACKLOG_EXPIRY: Duration = Duration::from_millis(20);
 
 thread_local! {
-    /// The last backlog seen: its channel, the count of sleeps before the look, and the time.
+    /// Describes the last backlog seen: its channel, the count of sleeps before the look, and the time.
     static BACKLOG: Cell<Option<(Oid, u64, Instant)>> = const { Cell::new(None) };
 }
 
@@ -33,7 +33,7 @@ pub fn at_commit(table: Oid, id: i64) {
     pending::update(table, |it| it.wake_from = Some(it.wake_from.map_or(id, |first| first.min(id))));
 }
 
-/// The caller must look once more.
+/// Waits for the senders that stayed quiet. The caller must then look once more.
 pub fn before_sleep(table: Oid) {
     Count::Sleeps.raise(table);
     locks::await_holders(table);
@@ -42,7 +42,7 @@ pub fn before_sleep(table: Oid) {
     }
 }
 
-/// This runs just before the commit.
+/// Runs just before the commit.
 pub(super) fn notify(table: Oid, first_id: i64) {
     if first_id != ALWAYS && locks::try_hold(table) && has_backlog(table, first_id) {
         return;
@@ -55,8 +55,9 @@ pub(super) fn notify(table: Oid, first_id: i64) {
 }
 
 fn has_backlog(table: Oid, before: i64) -> bool {
-    let (count, now) = (Count::Sleeps.read(table), Instant::now());
-    let is_known = BACKLOG.get().is_some_and(|it| (it.0, Some(it.1)) == (table, count) && now - it.2 < LONGEST_MEMORY);
+    let count = Count::Sleeps.read(table);
+    let now = Instant::now();
+    let is_known = BACKLOG.get().is_some_and(|it| (it.0, Some(it.1)) == (table, count) && now - it.2 < BACKLOG_EXPIRY);
     if is_known {
         return true;
     }
@@ -67,7 +68,7 @@ fn has_backlog(table: Oid, before: i64) -> bool {
     is_found
 }
 
-/// Only an item that no consumer has touched is sure to have woken them.
+/// Only an item that no consumer has touched is sure to have woken the consumers.
 fn finds_backlog(table: Oid, before: i64) -> bool {
     Channel::open(table, Access::WriteLatest).is_some_and(|channel| {
         let earlier = channel.scan(BY_ID, [(ID, ScanKey::Below(before))]).backwards();

@@ -1,4 +1,4 @@
-//! Buckets in memory.
+//! Keeps size buckets in memory, for simulations and the worker's jobs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,14 +18,14 @@ impl Backlog {
         self.places.insert((item.bucket, item.id));
     }
 
-    /// After a new survey.
+    /// Scans the heads anew, and takes the next item.
     pub fn take_next(
         &mut self,
         dispatcher: &mut Dispatcher,
         rank: &impl Fn(Item) -> Rank,
         overdue: Microseconds,
     ) -> Option<Item> {
-        dispatcher.survey(self, rank);
+        dispatcher.scan_heads(self, rank);
         dispatcher.look_for_alarms(self, rank);
         dispatcher.take(self, rank, overdue)
     }

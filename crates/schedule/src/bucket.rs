@@ -1,5 +1,12 @@
-//! Where an item waits. Items of one priority class share a level, and lie on its buckets by size, so only the first of each priority class
-//! can be next. A change of level or of policy therefore moves no item.
+//! Says where an item waits. Three things are easy to confuse:
+//!
+//! - A class is the name that a user gives to a kind of item.
+//! - A `PriorityClass` is where items queue. Alarms and requests have their own, and a normal item's follows from a
+//!   hash of its class.
+//! - A `Level`, from 1 to 5, says how urgent a priority class is at present. Several priority classes can share one.
+//!
+//! The items of one priority class lie in its size buckets, the smallest first, so only the first item of each priority
+//! class can be next. A change of level or of policy therefore moves no item.
 //!
 //! The numbers are stored with the items: changing one needs a migration.
 
@@ -15,18 +22,18 @@ const STEP_BITS: u32 = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PriorityClass(i64);
 
-/// A priority class and a step of size.
+/// A size bucket holds the items of one priority class at one step of size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SizeBucket(pub i64);
 
 impl PriorityClass {
-    /// Looked at for every item that is taken.
+    /// Alarms wait here, and a consumer checks for them before it takes any item.
     pub const ALARMS: Self = Self(1);
-    /// So that those which are leased do not lengthen that look.
+    /// Leased alarms move here, so that they do not lengthen that check.
     pub const ALARMS_TAKEN: Self = Self(2);
     pub const REQUESTED: Self = Self(3);
 
-    /// Letter case does not matter.
+    /// Returns the priority class for the normal items of a user's class. Letter case does not matter.
     pub fn of_class(class: &str) -> Self {
         Self::numbered(crc32fast::hash(class.to_ascii_lowercase().as_bytes()))
     }
@@ -35,7 +42,7 @@ impl PriorityClass {
         Self(Self::REQUESTED.0 + 1 + i64::from(number))
     }
 
-    /// Unless it depends on how a class is accessed.
+    /// Returns `None` for the priority class of a user's class, whose level depends on how that class is accessed.
     pub fn fixed_level(self) -> Option<Level> {
         match self {
             Self::ALARMS | Self::ALARMS_TAKEN => Some(Level::ALARM),

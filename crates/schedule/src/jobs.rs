@@ -1,10 +1,10 @@
-//! The worker's own jobs, which wait for its few processes as items do for a link.
+//! Orders the worker's own jobs, which wait for its few processes as items do for a link.
 
 use itertools::Itertools;
 
 use crate::{Backlog, DispatchOrder, Dispatcher, Item, Level, PriorityClass, Rule};
 
-/// One for each level.
+/// Each priority stands for one of the five levels, the most urgent first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum JobPriority {
     Revert,
@@ -19,15 +19,17 @@ impl JobPriority {
         Level::ALL[self as usize]
     }
 
-    /// Whether the other is stopped for it. A training goes on from its last round, while a build would start over.
+    /// Returns true if the running job is stopped for this one. A training goes on from its last round, while a build
+    /// would start over.
     pub fn displaces(self, running: Self) -> bool {
         self < running && (self == Self::Revert || running == Self::OtherTraining)
     }
 }
 
-/// `waiting` has the oldest first.
+/// Returns the job that goes next. `waiting` has the oldest first.
 pub fn next<T>(waiting: impl Iterator<Item = (T, JobPriority)>) -> Option<T> {
-    let (mut waiting, mut backlog) = (waiting.collect_vec(), Backlog::default());
+    let mut waiting = waiting.collect_vec();
+    let mut backlog = Backlog::default();
     for (id, (_, priority)) in (1..).zip(&waiting) {
         backlog.add(Item { id, bucket: PriorityClass::numbered(*priority as u32).first_bucket(), sent_at: 0 });
     }

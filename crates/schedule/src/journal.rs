@@ -1,6 +1,7 @@
-//! The latest deliveries of all channels, in a ring over atomic words that are all zero at first.
+//! Keeps the latest deliveries of all channels, in a ring over atomic words that are all zero at first.
 //!
-//! There is no lock. A writer clears a record's key, fills it, and sets the key; a reader checks the key before and after.
+//! There is no lock. A writer clears a record's key, fills the record, and sets the key; a reader checks the key before
+//! and after.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -15,20 +16,20 @@ const RECORD_WORDS: usize = 4;
 pub const WORDS: usize = 1 + RECORDS * RECORD_WORDS;
 const SIZE_BITS: u32 = 30;
 
-/// The OIDs of a database and of a table in it.
+/// A channel is known by the OIDs of its database and its table.
 pub type ChannelId = (u32, u32);
 
-/// An item that has been acknowledged whole.
+/// Records an item that has been acknowledged whole.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Delivery {
     pub sent_at: Microseconds,
     pub level: Level,
     pub bytes: u32,
-    /// The most that the consumer took at a time.
+    /// The consumer took at most this many bytes at a time.
     pub piece_bytes: u32,
-    /// On the link.
+    /// The item spent this long on the link.
     pub seconds: f32,
-    /// The rest of its time in the channel.
+    /// The item spent the rest of its time in the channel waiting, which is also given in seconds.
     pub waited: f32,
 }
 
@@ -45,7 +46,7 @@ pub struct Journal<'a> {
 }
 
 impl<'a> Journal<'a> {
-    /// There are `WORDS` of them.
+    /// `words` must have the length `WORDS`.
     pub fn over(words: &'a [AtomicU64]) -> Self {
         Self { written: &words[0], records: words[1..].as_chunks().0 }
     }
@@ -61,7 +62,7 @@ impl<'a> Journal<'a> {
         key.store(join(database, table), Release);
     }
 
-    /// The newest first.
+    /// Returns the deliveries, the newest first.
     pub fn read(self) -> impl Iterator<Item = (ChannelId, Delivery)> {
         let written = self.written.load(Relaxed) as usize;
         (written.saturating_sub(RECORDS)..written).rev().filter_map(move |number| {

@@ -1,4 +1,5 @@
-//! The five levels. The first two are the sender's choice, and the rest follow how each class is accessed.
+//! Assigns the five levels. The first two are the sender's choice, and the rest follow how each of the user's classes
+//! is accessed.
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -7,11 +8,11 @@ use traffic::Microseconds;
 use crate::PriorityClass;
 
 const HOUR: f64 = 3600e6;
-/// Of an access.
+/// An access counts half after this many microseconds.
 const HALF_LIFE: f64 = 24.0 * HOUR;
-/// A class is forgotten once its accesses have faded to this.
+/// A user's class is forgotten once its accesses have faded to this.
 const FORGOTTEN: f64 = 0.01;
-/// Of the utility of the channel's most useful class, for levels 3 and 4.
+/// For levels 3 and 4, a user's class needs these shares of the utility of the channel's most useful class.
 const LEAST_SHARES: [f64; 2] = [1.0 / 2.0, 1.0 / 32.0];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -28,12 +29,12 @@ impl Level {
         self.0
     }
 
-    /// In `ALL`.
+    /// Returns the level's index in `ALL`.
     pub fn place(self) -> usize {
         usize::from(self.0 - 1)
     }
 
-    /// What a second of its wait counts for.
+    /// Returns what a second of waiting at this level counts for.
     pub fn weight(self) -> f64 {
         f64::from(1 << (Self::LOWEST.0 - self.0))
     }
@@ -45,10 +46,10 @@ impl From<u8> for Level {
     }
 }
 
-/// The accesses to a class.
+/// Sums up the accesses to one of the user's classes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Interest {
-    /// Faded up to the last.
+    /// The count is faded up to `last_at`.
     pub accesses: f64,
     pub last_at: Microseconds,
 }
@@ -71,18 +72,18 @@ impl Interest {
         self.accesses * (-self.age(now) / HALF_LIFE).exp2()
     }
 
-    /// Frequency times recency. The hour keeps the latest access from outweighing all others.
+    /// Returns frequency times recency. The added hour keeps the latest access from outweighing all others.
     fn utility(self, now: Microseconds) -> f64 {
         self.frequency(now) / (HOUR + self.age(now))
     }
 }
 
-/// Of one channel's priority classes.
+/// Maps each of one channel's priority classes to its level.
 #[derive(Default)]
 pub struct Levels(FxHashMap<PriorityClass, Level>);
 
 impl Levels {
-    /// A priority class may come several times.
+    /// A priority class may come several times, and its accesses are then merged.
     pub fn new(interests: impl Iterator<Item = (PriorityClass, Interest)>, now: Microseconds) -> Self {
         let mut merged = FxHashMap::<PriorityClass, Interest>::default();
         for (priority_class, interest) in interests {

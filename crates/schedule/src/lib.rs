@@ -1,4 +1,4 @@
-//! Which of the items that wait for one link goes next. docs/queue.md explains the levels and the order.
+//! Decides which of the items that wait for one link goes next. docs/queue.md explains the levels and the order.
 
 mod backlog;
 mod bucket;

@@ -1,4 +1,4 @@
-//! An item's rank, by its level and its size: from a fixed rule, or from a table of what the policy says.
+//! Ranks an item by its level and its size, with a fixed rule or with a table of what the policy says.
 
 use envelope::{Format, Unreadable};
 use serde::{Deserialize, Serialize};
@@ -9,10 +9,11 @@ use crate::{Level, SizeBucket};
 
 const FORMAT: Format = Format { mark: b"STISSEND", version: 1 };
 
-/// The lowest goes first, and of equal ones the oldest. Within a priority class it must not fall as size grows.
+/// The lowest rank goes first, and of equal ranks the oldest item. Within a priority class, the rank must not fall as
+/// size grows.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Rank {
-    /// Before anything else, however long that has waited.
+    /// An alarm goes before anything else, however long that has waited.
     Alarm(f32),
     Ordinary(f32),
 }
@@ -28,19 +29,19 @@ pub enum Rule {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum DispatchOrder {
     Fixed(Rule),
-    /// For each level, the rank at each step of size.
+    /// The table holds, for each level, the rank at each step of size.
     Learned(Vec<f32>),
 }
 
-/// What training makes of a channel. These types are a stored format: changing one needs a new version.
+/// Holds what training makes of a channel. These types are a stored format: changing one needs a new version.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ChannelModel {
     pub order: DispatchOrder,
     pub best_rule: Rule,
-    /// In seconds, weighted by level, on held-out traffic.
+    /// Both waits are means in seconds, weighted by level, on held-out traffic.
     pub rule_wait: f64,
     pub policy_wait: f64,
-    /// The end of the last delivery that it has seen.
+    /// The last delivery that training saw ended at this time.
     pub trained_until: Microseconds,
 }
 
@@ -52,7 +53,7 @@ impl Rule {
         ["weighted shortest first", "shortest first", "by level"][self as usize]
     }
 
-    /// The steps of size that one level is worth.
+    /// Returns how many steps of size one level is worth.
     fn steps_to_a_level(self) -> usize {
         [STEPS_TO_DOUBLE, 0, STEPS][self as usize]
     }
@@ -94,7 +95,7 @@ impl ChannelModel {
     }
 }
 
-/// In a table of ranks.
+/// Returns the index of a level and a step of size in a table of ranks.
 pub(crate) fn slot(level: Level, step: usize) -> usize {
     level.place() * STEPS + step
 }

@@ -8,27 +8,27 @@ use crate::{Backlog, DispatchOrder, Dispatcher, Item, Level, PriorityClass, Rank
 /// Bounds the work for an item. Smaller pieces would change little.
 const MOST_PIECES: u32 = 64;
 
-/// Items in the order of their arrival.
+/// A set holds items in the order of their arrival.
 #[derive(Clone, Copy)]
 pub struct Set<'a> {
     pub items: &'a [Delivery],
     pub max_wait: Microseconds,
 }
 
-/// How an item has fared so far. Times are in seconds.
+/// Records how an item has fared so far. Times are in seconds.
 #[derive(Clone, Copy, Default)]
 pub struct Progress {
     pub bytes_left: u32,
     pub pieces_sent: u32,
-    /// Of its arrival, or of the end of its last piece; from the set's start.
+    /// The item arrived, or its last piece ended, this long after the set's start.
     pub queued_at: f64,
     pub waited: f64,
-    /// The weighted wait of others while it had the link.
+    /// Sums the weighted wait of other items while this one had the link.
     pub imposed: f64,
 }
 
 impl Set<'_> {
-    /// With a class for each level.
+    /// Plays the set under an order, with one priority class for each level.
     pub fn under(self, order: &DispatchOrder) -> Vec<Progress> {
         let priority_class = |number: usize| match self.items[number].level {
             Level::ALARM => PriorityClass::ALARMS,
@@ -38,7 +38,7 @@ impl Set<'_> {
         self.run(priority_class, |number, bucket, _| order.rank(self.items[number].level, bucket))
     }
 
-    /// With a priority class for each item, so that any order is possible.
+    /// Plays the set with one priority class for each item, so that any order is possible.
     pub fn ranked(self, rank: impl Fn(usize, SizeBucket, &Progress) -> Rank) -> Vec<Progress> {
         self.run(|number| PriorityClass::numbered(number as u32), rank)
     }
@@ -55,18 +55,24 @@ impl Set<'_> {
             ..Progress::default()
         };
         let mut progress: Vec<_> = self.items.iter().map(arrive).collect();
-        let shelve = |number: usize, bytes: u32| Item {
+        let queued_item = |number: usize, bytes: u32| Item {
             id: number as i64 + 1,
             bucket: priority_class(number).bucket_for(bytes),
             sent_at: self.items[number].sent_at - start,
         };
-        let (mut backlog, mut dispatcher) = (Backlog::default(), Dispatcher::default());
-        let (mut now, mut arrived, mut waiting_weight, mut on_link) = (0.0, 0, 0.0, None::<usize>);
+        let mut backlog = Backlog::default();
+        let mut dispatcher = Dispatcher::default();
+        let mut now = 0.0;
+        let mut arrived = 0;
+        let mut waiting_weight = 0.0;
+        let mut on_link = None::<usize>;
         loop {
             while let Some(new) = progress.get(arrived).copied().filter(|new| new.queued_at <= now) {
                 let weight = self.items[arrived].level.weight();
-                backlog.add(shelve(arrived, new.bytes_left));
-                on_link.into_iter().for_each(|number| progress[number].imposed += weight * (now - new.queued_at));
+                backlog.add(queued_item(arrived, new.bytes_left));
+                if let Some(number) = on_link {
+                    progress[number].imposed += weight * (now - new.queued_at);
+                }
                 (arrived, waiting_weight) = (arrived + 1, waiting_weight + weight);
             }
             let rank = |item: Item| rank(item.id as usize - 1, item.bucket, &progress[item.id as usize - 1]);
@@ -86,16 +92,16 @@ impl Set<'_> {
             (own.bytes_left, own.pieces_sent, own.queued_at) = (own.bytes_left - piece, own.pieces_sent + 1, now);
             match own.bytes_left {
                 0 => waiting_weight -= item.level.weight(),
-                bytes => backlog.add(shelve(number, bytes)),
+                bytes => backlog.add(queued_item(number, bytes)),
             }
         }
     }
 }
 
-/// In seconds.
+/// The waits are in seconds.
 #[derive(Clone, Copy, Default)]
 pub struct Waits {
-    /// For each level, its items and the sum of their waits.
+    /// Holds, for each level, the number of items and the sum of their waits.
     sums: [(f64, f64); 5],
 }
 

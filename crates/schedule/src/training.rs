@@ -21,7 +21,7 @@ use crate::simulation::{Progress, Set, Waits};
 use crate::{ChannelModel, DispatchOrder, Level, Rank, Rule};
 
 pub const SET_ITEMS: usize = 200;
-/// A set to train on and one to hold out.
+/// Training needs one set to train on and one to hold out.
 pub const LEAST_DELIVERIES: usize = 2 * SET_ITEMS;
 pub const MOST_DELIVERIES: usize = 20 * SET_ITEMS;
 
@@ -31,25 +31,26 @@ const EPISODES: usize = 10;
 const STEPS_A_ROUND: usize = 60;
 const BATCH: usize = 256;
 const REPLAY: usize = 8192;
-/// The share of the items in an episode that try a rank at random.
+/// This share of the items in an episode try a rank at random.
 const EXPLORING: f32 = 0.4;
-/// Draws all ranks towards the middle alike. Otherwise the critic's first guess can drive the actor to an end for good.
+/// This penalty draws all ranks towards the middle alike. Otherwise the critic's first guess can drive the actor to an
+/// end for good.
 const RESTRAINT: f32 = 0.4;
 
-/// The policy takes over when its wait is at most this share of the rule's.
+/// The policy takes over when its wait is below this share of the best rule's.
 const CLEAR_WIN: f64 = 0.99;
-/// A level with less of the items is too rare to learn.
+/// A level with less than this share of the items is too rare to learn.
 const RARE: f64 = 0.01;
 
-/// A job's input.
+/// A recording is a training job's input.
 #[derive(Serialize, Deserialize)]
 pub struct Recording {
-    /// At least `LEAST_DELIVERIES`.
+    /// There must be at least `LEAST_DELIVERIES`.
     pub deliveries: Vec<Delivery>,
     pub max_wait: Microseconds,
 }
 
-/// The last state is a `ChannelModel`. `None` if training diverged.
+/// Reports a `ChannelModel` as the last state. Returns `None` if training diverged.
 pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: RoundCallback) -> Option<()> {
     let Recording { mut deliveries, max_wait } = FORMAT.decode(&job.input).ok()?;
     let trained_until = deliveries.iter().map(Delivery::ended_at).max()?;
@@ -64,17 +65,20 @@ pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: RoundCal
     Some(())
 }
 
-/// Consumers side by side have more time between them than has passed.
+/// Scales the times down to fit one link, because consumers side by side spend more time between them than has passed.
 fn onto_one_link(deliveries: &mut [Delivery], end: Microseconds) {
     deliveries.sort_by_key(|it| it.sent_at);
-    let (passed, busy) =
-        ((end - deliveries[0].sent_at) as f32 / 1e6, deliveries.iter().map(|it| it.seconds).sum::<f32>());
-    deliveries.iter_mut().for_each(|it| it.seconds *= (passed / busy).min(1.0));
+    let passed = (end - deliveries[0].sent_at) as f32 / 1e6;
+    let busy = deliveries.iter().map(|it| it.seconds).sum::<f32>();
+    for delivery in deliveries {
+        delivery.seconds *= (passed / busy).min(1.0);
+    }
 }
 
-/// The best on these sets of the policies that it passes through.
+/// Returns the policy that does best on these sets, among those that training passes through.
 pub fn fit<B: AutodiffBackend>(sets: &[Set], seed: u64, device: &B::Device) -> Option<DispatchOrder> {
-    let (encoding, mut random) = (StateEncoding::of(sets)?, Rng::with_seed(seed));
+    let encoding = StateEncoding::of(sets)?;
+    let mut random = Rng::with_seed(seed);
     let mut agent = Agent::<B>::new(SIZES, &first_weights(seed), 0.0, REPLAY, device)?;
     let round = |_| {
         let actions = encoding.actions(&agent.save())?;
@@ -82,14 +86,16 @@ pub fn fit<B: AutodiffBackend>(sets: &[Set], seed: u64, device: &B::Device) -> O
         for _ in 0..EPISODES {
             agent.remember(&episode(*random.choice(sets)?, &encoding, &places, &mut random));
         }
-        (0..STEPS_A_ROUND).for_each(|_| drop(agent.learn(BATCH, &mut random)));
+        for _ in 0..STEPS_A_ROUND {
+            agent.learn(BATCH, &mut random);
+        }
         let order = DispatchOrder::Learned(actions);
         Some((Waits::over(sets, |set| set.under(&order)).weighted(), order))
     };
     (0..ROUNDS).map_while(round).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, order)| order)
 }
 
-/// Where `fit` starts from.
+/// Returns the policy that `fit` starts from.
 pub fn untrained(sets: &[Set], seed: u64) -> Option<DispatchOrder> {
     StateEncoding::of(sets)?.actions(&first_weights(seed)).map(DispatchOrder::Learned)
 }
@@ -99,8 +105,8 @@ fn first_weights(seed: u64) -> Saved {
     SIZES.untrained()
 }
 
-/// Only their order counts, so actions could crowd at one end, where exploring says nothing. Each is therefore played
-/// as its place among those of all items, from -1 to 1.
+/// Only the order of the actions counts, so they could crowd at one end, where exploring says nothing. Each action is
+/// therefore played as its place among those of all items, from -1 to 1.
 fn places(sets: &[Set], actions: &[f32]) -> Vec<f32> {
     let items = sets.iter().flat_map(|set| set.items).filter(|it| it.level != Level::ALARM);
     let all = items.map(|it| actions[slot(it.level, step_of(it.bytes))]).sorted_by(f32::total_cmp).collect_vec();
@@ -112,12 +118,13 @@ fn places(sets: &[Set], actions: &[f32]) -> Vec<f32> {
 fn episode(set: Set, encoding: &StateEncoding, actions: &[f32], random: &mut Rng) -> Vec<Transition> {
     let explore = |item: &Delivery| {
         let own = actions[slot(item.level, step_of(item.bytes))];
-        (item.level != Level::ALARM && random.f32() < EXPLORING).then(|| 2.0 * random.f32() - 1.0 - own)
+        if item.level != Level::ALARM && random.f32() < EXPLORING { Some(2.0 * random.f32() - 1.0 - own) } else { None }
     };
     let noise = set.items.iter().map(explore).collect_vec();
     let action = |level: Level, step: usize, noise: f32| (actions[slot(level, step)] + noise).clamp(-1.0, 1.0);
     let play = |is_exploring: bool| {
-        set.ranked(|number, bucket, _| match (set.items[number].level, noise[number].filter(|_| is_exploring)) {
+        let noise_of = |number: usize| if is_exploring { noise[number] } else { None };
+        set.ranked(|number, bucket, _| match (set.items[number].level, noise_of(number)) {
             (Level::ALARM, _) => DispatchOrder::default().rank(Level::ALARM, bucket),
             (level, noise) => Rank::Ordinary(action(level, bucket.step(), noise.unwrap_or(0.0))),
         })
@@ -130,7 +137,9 @@ fn episode(set: Set, encoding: &StateEncoding, actions: &[f32], random: &mut Rng
         let cost = |progress: &[Progress]| item.level.weight() * progress[number].waited + progress[number].imposed;
         // Items of any size and level then count about alike.
         let scale = item.level.weight() * usual_wait + f64::from(item.seconds) * usual_queue;
-        let (step, noise, gain) = (step_of(item.bytes), noise[number]?, cost(&calm) - cost(&explored));
+        let step = step_of(item.bytes);
+        let noise = noise[number]?;
+        let gain = cost(&calm) - cost(&explored);
         (scale > 0.0).then(|| Transition {
             state: encoding.state(item.level, step),
             action: vec![action(item.level, step, noise)],
@@ -141,7 +150,7 @@ fn episode(set: Set, encoding: &StateEncoding, actions: &[f32], random: &mut Rng
     set.items.iter().enumerate().filter_map(transition).collect()
 }
 
-/// What the policy has seen of a channel. It is not asked about anything else.
+/// Records the levels and sizes that the policy has seen on a channel. The policy is not asked about any others.
 struct StateEncoding {
     levels: Vec<Level>,
     steps: (usize, usize),
@@ -157,7 +166,7 @@ impl StateEncoding {
         Some(Self { levels, steps: items.map(|it| step_of(it.bytes)).minmax().into_option()? })
     }
 
-    /// A level that it has not seen stands for the nearest one at a size that makes up for the weight.
+    /// A level that the policy has not seen is treated as the nearest seen one, at a size that makes up for the weight.
     fn state(&self, level: Level, step: usize) -> Vec<f32> {
         let known = self.levels.iter().copied().min_by_key(|it| it.place().abs_diff(level.place())).unwrap_or(level);
         let (least, most) = self.steps;
@@ -166,7 +175,7 @@ impl StateEncoding {
         vec![f32::from(known.number()) - 3.5, 4.0 * size - 2.0]
     }
 
-    /// For each level, at each step of size. Where the policy sees no difference, the level decides.
+    /// Returns the action for each level, at each step of size. Where the policy sees no difference, the level decides.
     fn actions(&self, weights: &Saved) -> Option<Vec<f32>> {
         let policy = Policy::new(SIZES, weights)?;
         let act =
@@ -174,7 +183,9 @@ impl StateEncoding {
         let mut actions = Level::ALL.into_iter().cartesian_product(0..STEPS).map(act).collect_vec();
         // Within a priority class the smaller item goes first in any case, and the ranks must agree with that.
         for level in actions.chunks_mut(STEPS) {
-            (1..STEPS).for_each(|step| level[step] = level[step].max(level[step - 1] + 1e-5));
+            for step in 1..STEPS {
+                level[step] = level[step].max(level[step - 1] + 1e-5);
+            }
         }
         Some(actions)
     }
@@ -186,7 +197,8 @@ fn choose(
     trained_until: Microseconds,
 ) -> Option<ChannelModel> {
     let rules = Rule::ALL.map(|rule| (rule, wait(&DispatchOrder::Fixed(rule))));
-    let ((best_rule, rule_wait), policy_wait) = (rules.into_iter().min_by(|a, b| a.1.total_cmp(&b.1))?, wait(&policy));
+    let (best_rule, rule_wait) = rules.into_iter().min_by(|a, b| a.1.total_cmp(&b.1))?;
+    let policy_wait = wait(&policy);
     let order = if policy_wait < CLEAR_WIN * rule_wait { policy } else { DispatchOrder::Fixed(best_rule) };
     Some(ChannelModel { order, best_rule, rule_wait, policy_wait, trained_until })
 }

@@ -54,7 +54,11 @@ fn ageing_ends_a_wait_that_a_flood_would_make_endless() {
 fn the_workers_jobs_go_by_level_and_then_by_age() {
     use JobPriority::*;
     let mut waiting: Vec<_> = (0..).zip([OtherTraining, Tuning, Request, IndexTraining, Tuning, Revert]).collect();
-    let take = || jobs::next(waiting.iter().copied()).inspect(|&number| waiting.retain(|it| it.0 != number));
+    let take = || {
+        let number = jobs::next(waiting.iter().copied())?;
+        waiting.retain(|it| it.0 != number);
+        Some(number)
+    };
     assert_eq!(std::iter::from_fn(take).collect::<Vec<_>>(), [5, 2, 1, 4, 3, 0]);
     assert!(
         JobPriority::Revert.displaces(JobPriority::Tuning)
@@ -97,14 +101,16 @@ proptest! {
     }
 
     #[test]
-    fn an_old_survey_hands_out_all_that_is_left_once_and_in_order(seed: u64) {
-        let (mut random, mut backlog, mut dispatcher) = (Rng::with_seed(seed), Backlog::default(), Dispatcher::default());
+    fn an_old_scan_hands_out_all_that_is_left_once_and_in_order(seed: u64) {
+        let mut random = Rng::with_seed(seed);
+        let mut backlog = Backlog::default();
+        let mut dispatcher = Dispatcher::default();
         let priority_classes = [PriorityClass::ALARMS, PriorityClass::REQUESTED, PriorityClass::of_class("a"), PriorityClass::of_class("b")];
         let mut items: Vec<_> =
             (1..200).map(|id| Item { id, bucket: priority_classes[random.usize(..4)].bucket_for(random.u32(..5000)), sent_at: 0 }).collect();
         let rank = |item: Item| DispatchOrder::default().rank(item.bucket.priority_class().fixed_level().unwrap_or(Level::LOWEST), item.bucket);
         items.iter().for_each(|&item| backlog.add(item));
-        dispatcher.survey(&mut backlog, &rank);
+        dispatcher.scan_heads(&mut backlog, &rank);
         dispatcher.look_for_alarms(&mut backlog, &rank);
         items.retain(|&item| random.bool() || !backlog.take(item));
         items.sort_by(|&a, &b| Rank::partial_cmp(&rank(a), &rank(b)).expect("numbers"));
