@@ -52,7 +52,7 @@ pub struct AdviceReport {
     pub free_bytes: u64,
 }
 
-pub fn outlook(request: AdviceRequest, model: Option<Loaded>) -> PgResult<AdviceReport> {
+pub fn advice_report(request: AdviceRequest, model: Option<Loaded>) -> PgResult<AdviceReport> {
     let (mut session, _) = AdvisorSession::of(request)?;
     session.workload.consult(model);
     let ((advice, gains), planner) = session.search_by(AdviceMethod::Auto, search::search_with_gains);

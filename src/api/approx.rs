@@ -1,4 +1,4 @@
-//! `stis_approx`, and the functions that train, list and drop its models.
+//! Implements `stis_approx`, and the functions that train, list and drop its models.
 
 use approx::Interval;
 use itertools::Itertools;
@@ -30,9 +30,9 @@ pub fn approx(query: Option<String>, confidence: Option<f64>, rows: ResultSet) -
     };
     #[cfg(feature = "ablation")]
     if crate::ablation::leaves_out_calibration() {
-        approximate::uncalibrated(&query, confidence)?
-            .into_iter()
-            .for_each(|it| emit(&it.0, it.1, EstimateSource::Model));
+        for (key, intervals) in approximate::uncalibrated(&query, confidence)? {
+            emit(&key, intervals, EstimateSource::Model);
+        }
         return Ok(());
     }
     let answer = approximate::answer(&query)?;
@@ -44,7 +44,7 @@ pub fn approx(query: Option<String>, confidence: Option<f64>, rows: ResultSet) -
     Ok(())
 }
 
-/// What a coordinator asks of a shard. The last row is for the groups that have none.
+/// Answers what a coordinator asks of a shard. The last row stands for the groups that have no row of their own.
 pub fn part(
     query: Option<String>,
     time_zone: Option<String>,
@@ -70,7 +70,8 @@ pub fn part(
 
 fn parse(text: Option<String>) -> PgResult<AggregateQuery> {
     let sql = arguments::one_statement(text)?;
-    // Once in a sandbox, so that an error's position is not taken for one in the caller's own statement.
+    // The query is parsed in a sandbox first, so that an error's position is not taken for one in the caller's own
+    // statement.
     sandbox::attempt(|| AggregateQuery::parse(&sql).map(drop)).map_err(|fault| fault.in_argument("query"))?;
     AggregateQuery::parse(&sql)
 }
@@ -114,7 +115,7 @@ pub fn drop_model(table: Option<Oid>, id: Option<i32>) -> PgResult<()> {
     pg::require_writable("stis_approx_drop()")?;
     let fault = Message::new(ERRCODE_UNDEFINED_OBJECT, "the table has no such model")
         .hint("The view stis_approx_models lists them.");
-    models::remove(own_table(table)?, id)?.then_some(()).ok_or(fault)
+    if models::remove(own_table(table)?, id)? { Ok(()) } else { Err(fault) }
 }
 
 pub fn list(rows: ResultSet) -> PgResult<()> {
@@ -122,7 +123,8 @@ pub fn list(rows: ResultSet) -> PgResult<()> {
         catalog::relation(spec.table).is_some() && (catalog::owns(spec.table, pg::current_role()) || spec.may_be_used())
     };
     for entry in models::list(None)?.iter().filter(|it| is_visible(&it.spec)) {
-        let (spec, ready) = (&entry.spec, entry.load()?);
+        let spec = &entry.spec;
+        let ready = entry.load()?;
         let state = if ready.is_none() {
             "untrained"
         } else if approximate::is_fresh(entry) {
@@ -154,12 +156,13 @@ fn own_table(table: Option<Oid>) -> PgResult<Oid> {
     };
     let (table, name) = table.and_then(|table| Some((table, catalog::relation_name(table)?))).ok_or_else(missing)?;
     let fault = Message::new(ERRCODE_INSUFFICIENT_PRIVILEGE, format!("must be owner of table {name}"));
-    catalog::owns(table, pg::current_role())
-        .then_some(table)
-        .ok_or_else(|| fault.hint("Only its owner trains and drops its models."))
+    if !catalog::owns(table, pg::current_role()) {
+        return Err(fault.hint("Only its owner trains and drops its models."));
+    }
+    Ok(table)
 }
 
-/// Each is a column's name as it is, or as SQL spells it.
+/// Each of `names` is a column's name, either as it is or as SQL spells it.
 fn columns(table: Oid, argument: &str, names: Array<String>) -> PgResult<Vec<String>> {
     let all = catalog::column_names(table);
     let find = |name: String| {

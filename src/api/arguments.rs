@@ -1,4 +1,4 @@
-//! Arguments that several functions share. A fault in one is reported under its name.
+//! Reads the arguments that several functions share. A fault in an argument is reported under its name.
 
 use std::time::Duration;
 
@@ -15,10 +15,10 @@ use crate::whatif::{Definition, Hypothetical, Purpose, WhatIfContext};
 
 const MOST_QUERIES: usize = 100_000;
 const MOST_INDEXES: usize = 10_000;
-/// Far above any real count, and far below where sums of them overflow.
+/// The limit is far above any real count, and far below where sums of counts overflow.
 const MOST_CALLS: f64 = 1e18;
 
-/// Without `queries`, the database's own traffic.
+/// Without `queries`, returns the database's own traffic.
 pub fn sources(queries: Option<Array<String>>, calls: Option<Array<f64>>) -> PgResult<Vec<Source>> {
     let Some(queries) = queries else {
         let stray = Message::bad_argument("calls", "it was given without \"queries\"")

@@ -1,4 +1,4 @@
-//! The functions that reach a database's standbys and shards, and the one that a primary calls on a standby.
+//! Implements the functions that reach a database's standbys and shards, and the one that a primary calls on a standby.
 
 use crate::fleet::{nodes, standbys};
 use crate::pg::function::ResultSet;
@@ -30,7 +30,7 @@ pub fn statuses(rows: ResultSet) -> PgResult<()> {
     ask(&rows, "stis_internal.stis_node_status", true)
 }
 
-/// A standby's advice is in its primary's.
+/// Only shards are asked, because a standby's advice is part of its primary's.
 pub fn advice(budget: Option<String>, rows: ResultSet) -> PgResult<()> {
     let budget = budget.map_or("NULL".into(), |it| text::quote_literal(&it));
     ask(&rows, &format!("stis_internal.stis_node_advice({budget})"), false)
@@ -41,7 +41,9 @@ fn ask(rows: &ResultSet, source: &str, with_standbys: bool) -> PgResult<()> {
         let kind = if node.is_standby { "standby" } else { "shard" };
         match node.ask(source) {
             Ok(answers) => {
-                answers.iter().for_each(|row| rows.push(&[&node.server, &kind, &None::<String>, &Json(row)]))
+                for row in &answers {
+                    rows.push(&[&node.server, &kind, &None::<String>, &Json(row)]);
+                }
             }
             Err(fault) => rows.push(&[&node.server, &kind, &fault.in_full(), &Json("{}")]),
         }

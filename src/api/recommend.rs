@@ -1,4 +1,4 @@
-//! `stis_recommend`.
+//! Implements `stis_recommend`.
 
 use std::time::Instant;
 
@@ -23,7 +23,8 @@ pub fn recommend(
 ) -> PgResult<()> {
     let start = Instant::now();
     let budget_bytes = budget.as_deref().map(arguments::budget).transpose()?;
-    let (method, model) = (method_named(method.as_deref().unwrap_or("auto"))?, models::load()?);
+    let method = method_named(method.as_deref().unwrap_or("auto"))?;
+    let model = models::load()?;
     if method == AdviceMethod::Ddpg && model.is_none() {
         let fault = Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "\"ddpg\" needs a trained policy");
         return Err(fault.in_argument("method").hint("Call stis_train() first."));

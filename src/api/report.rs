@@ -1,4 +1,4 @@
-//! `stis_report`: gathers what the caller could read through the other functions and views.
+//! Implements `stis_report`, which gathers what the caller could read through the other functions and views.
 
 use std::time::{Duration, Instant};
 
@@ -33,19 +33,22 @@ pub fn report(budget: Option<String>, time_limit: Option<Interval>) -> PgResult<
     let start = Instant::now();
     let budget_bytes = budget.as_deref().map(arguments::budget).transpose()?;
     let limit = time_limit.map_or(Ok(DEFAULT_TIME_LIMIT), |it| arguments::duration("time_limit", it))?;
-    let (sources, model, worker) = (advise::observed_sources()?, models::load()?, status::read()?);
+    let sources = advise::observed_sources()?;
+    let model = models::load()?;
+    let worker = status::read()?;
     let curves = model.as_ref().map(|it| it.model.curves.clone()).unwrap_or_default();
     let statements = statements(&sources);
     let request = AdviceRequest { sources, is_own_traffic: true, budget_bytes, deadline: start.checked_add(limit) };
-    let outlook = advise::outlook(request, model)?;
-    let (plans, now) = (plans(&outlook), pg::clock());
+    let advised = advise::advice_report(request, model)?;
+    let plans = plans(&advised);
+    let now = pg::clock();
     let page = sandbox::neutral(pg::current_role(), || {
         let single = |sql: &str| spi::single::<String>(sql, &[]).unwrap_or_default();
         let [used, budget] = [worker.used_bytes, budget_bytes.unwrap_or(worker.budget_bytes)].map(catalog::size_pretty);
-        let saved: f64 = outlook.advice.choices.iter().map(|it| it.time_saved).sum();
+        let saved: f64 = advised.advice.choices.iter().map(|it| it.time_saved).sum();
         let doing =
             worker.waiting_for.as_ref().map_or(worker.phase.name().into(), |what| format!("waiting for {what}"));
-        let cut_short = if outlook.advice.timed_out { ", found before time_limit" } else { "" };
+        let cut_short = if advised.advice.timed_out { ", found before time_limit" } else { "" };
         let step = |it: &advise::Step| StepRow {
             ddl: it.ddl.clone(),
             size: it.size_bytes.map(|bytes| catalog::size_pretty(bytes as u64)),
@@ -65,10 +68,10 @@ pub fn report(budget: Option<String>, time_limit: Option<Interval>) -> PgResult<
                 ("The advice saves", format!("{:.0}% of the time{cut_short}", 100.0 * saved + 0.0)),
             ],
             statements,
-            steps: outlook.steps.iter().map(step).collect(),
+            steps: advised.steps.iter().map(step).collect(),
             plans,
-            gains: outlook.gains.iter().map(|&(bytes, share)| (bytes as f64 / MEGABYTE, share)).collect(),
-            budget_megabytes: outlook.free_bytes as f64 / MEGABYTE,
+            gains: advised.gains.iter().map(|&(bytes, share)| (bytes as f64 / MEGABYTE, share)).collect(),
+            budget_megabytes: advised.free_bytes as f64 / MEGABYTE,
             drifts: worker.drifts.iter().map(|&(time, drift)| ((now - time) as f64 / 1e6, drift.into())).collect(),
             actions: spi::map(ACTIONS, &[], |row| HistoryRow {
                 seconds_ago: row.get(0),

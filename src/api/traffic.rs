@@ -1,4 +1,4 @@
-//! `stis_workload` and `stis_reset`.
+//! Implements `stis_workload` and `stis_reset`.
 
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;

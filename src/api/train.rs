@@ -1,4 +1,4 @@
-//! `stis_train`.
+//! Implements `stis_train`.
 
 use std::time::Instant;
 

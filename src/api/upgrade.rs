@@ -1,4 +1,4 @@
-//! Steps of the extension's scripts that SQL cannot take.
+//! Implements the steps of the extension's scripts that SQL cannot take.
 
 use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, store};
@@ -9,7 +9,7 @@ pub fn make_dump_table() -> PgResult<()> {
     Ok(())
 }
 
-/// The worker takes those that are in use now.
+/// Channels that are in use now are left for the worker to hand over.
 pub fn hand_over_channels() -> PgResult<()> {
     sandbox::as_owner(pg::current_role(), queue::hand_over_channels);
     worker::visit_at_commit();

@@ -1,4 +1,4 @@
-//! `stis_what_if` and `stis_explain`.
+//! Implements `stis_what_if` and `stis_explain`.
 
 use advisor::workload::CostCalibration;
 use itertools::Itertools;
@@ -20,13 +20,16 @@ pub fn what_if(
     rows: ResultSet,
 ) -> PgResult<()> {
     let mut context = WhatIfContext::new()?;
-    let (indexes, hidden) = (arguments::indexes(indexes, &mut context)?, arguments::hidden(hide)?);
+    let indexes = arguments::indexes(indexes, &mut context)?;
+    let hidden = arguments::hidden(hide)?;
     let indexes = indexes.iter().collect_vec();
     let scenario = Scenario::new(&indexes, &hidden);
     let mut workload = Workload::load(arguments::sources(queries, None)?, Vec::new(), &context, None);
-    // A model's timings are all of adding indexes to those that exist.
-    workload.consult(models::load_timed()?.filter(|_| hidden.is_empty()));
-    let (clock, changed) = (CostCalibration::calibrated_on(workload.statements.iter()), scenario.tables());
+    let model = models::load_timed()?;
+    // A model's timings are all of adding indexes to those that exist, so they do not apply when any is hidden.
+    workload.consult(if hidden.is_empty() { model } else { None });
+    let calibration = CostCalibration::calibrated_on(workload.statements.iter());
+    let changed = scenario.tables();
     let name = |oid| {
         scenario.find(oid).map(|index| text::decode(index.name.as_bytes())).or_else(|| catalog::relation_name(oid))
     };
@@ -34,7 +37,7 @@ pub fn what_if(
     let mut by_source = (0..workload.statements.len()).into_group_map_by(|&number| workload.origins[number].source);
     let mut skipped: rustc_hash::FxHashMap<_, _> = workload.skipped.iter().cloned().collect();
     for (place, source) in workload.sources.iter().enumerate() {
-        // Costs and times before and after, averaged over the statement's sets of values.
+        // The sums are the costs and times before and after, averaged over the statement's sets of values.
         let add = |(sums, mut used): ([f64; 4], Vec<String>), number: usize| {
             pg::check_for_interrupts();
             let (statement, origin) = (&workload.statements[number], &workload.origins[number]);
@@ -48,8 +51,8 @@ pub fn what_if(
             let figures = [
                 statement.price.cost,
                 price.cost,
-                clock.predict(statement, statement.price),
-                clock.predict(statement, price),
+                calibration.predict(statement, statement.price),
+                calibration.predict(statement, price),
             ];
             used.extend(oids.into_iter().filter_map(name));
             Ok((std::array::from_fn(|at| sums[at] + figures[at] * statement.share), used))
@@ -72,10 +75,13 @@ pub fn explain(
 ) -> PgResult<()> {
     let sql = arguments::one_statement(query)?;
     let mut context = WhatIfContext::new()?;
-    let (indexes, hidden) = (arguments::indexes(indexes, &mut context)?, arguments::hidden(hide)?);
+    let indexes = arguments::indexes(indexes, &mut context)?;
+    let hidden = arguments::hidden(hide)?;
     let indexes = indexes.iter().collect_vec();
     let scenario = Scenario::new(&indexes, &hidden);
     let plan = PlannableStatement::given(&sql).plan(scenario, |planned| Ok(planned.explain()));
-    plan.map_err(|fault| fault.in_argument("query"))?.lines().for_each(|line| rows.push(&[&line]));
+    for line in plan.map_err(|fault| fault.in_argument("query"))?.lines() {
+        rows.push(&[&line]);
+    }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! `stis_status`, `stis_apply`, `stis_revert` and `stis_keep`.
+//! Implements `stis_status`, `stis_apply`, `stis_revert` and `stis_keep`.
 
 use pgrx::pg_sys::Oid;
 
@@ -11,7 +11,9 @@ use crate::settings;
 use crate::worker::{requests, status};
 
 pub fn status(rows: ResultSet) -> PgResult<()> {
-    let (store, worker, model) = (capture::store(), status::read()?, crate::learn::models::summary()?);
+    let store = capture::store();
+    let worker = status::read()?;
+    let model = crate::learn::models::summary()?;
     let statements = store.map(|store| capture::visible_entries(store).len() as i64);
     let losses = store.map(|store| store.losses());
     rows.push(&[
