@@ -1,17 +1,18 @@
-//! Whether the traffic, the data or the schema has moved far enough from the last review to call for another.
+//! Detects when the traffic, the data or the schema has moved far enough from the last review to call for another.
 
 use crate::StatementStats;
 use crate::tracker::WorkloadTracker;
 
-/// The share of time that has moved between statements.
+/// The mix has changed once more than this share of the time has moved between statements.
 const MIX: f64 = 0.25;
-/// In the share of time that other indexes would save.
+/// The indexes are stale once the share of time that other indexes would save has risen by more than this.
 const HEADROOM: f64 = 0.1;
-/// In the share of time that goes to writes.
+/// Writes have drifted once their share of the time has changed by more than this.
 const WRITES: f64 = 0.15;
-/// A plan's cost has grown so many times, for a statement with at least `TELLING_SHARE` of the time.
+/// Costs have drifted once a plan's cost has grown by this factor, for a statement with at least `SIGNIFICANT_SHARE` of
+/// the time.
 const COST: f64 = 2.0;
-const TELLING_SHARE: f64 = 0.05;
+const SIGNIFICANT_SHARE: f64 = 0.05;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Drift {
@@ -30,7 +31,8 @@ pub enum Drift {
 }
 
 impl Drift {
-    /// Whether it can be mere noise around a steady state. The review must then find a large gain to act.
+    /// Returns whether this drift can be mere noise around a steady state. The review must then find a large gain to
+    /// act.
     pub fn may_be_noise(self) -> bool {
         matches!(self, Self::Mix | Self::Stale | Self::Writes | Self::Costs | Self::HitRate)
     }
@@ -53,8 +55,8 @@ impl Drift {
     }
 }
 
-/// A statement's share of the time at the last review and now. Both are by its present time a call, so that an index
-/// which makes it faster is not taken for drift.
+/// Holds a statement's share of the time at the last review and now. Both shares use its present time per call, so that
+/// an index which makes it faster is not taken for drift.
 struct Shares<'a> {
     stats: &'a StatementStats,
     then: f64,
@@ -62,12 +64,12 @@ struct Shares<'a> {
 }
 
 impl WorkloadTracker {
-    /// From 0 to 1: the share of time that has moved between statements since the last review.
+    /// Returns the share of time, from 0 to 1, that has moved between statements since the last review.
     pub fn distance(&self) -> f64 {
         self.shares().iter().map(|it| (it.now - it.then).max(0.0)).sum()
     }
 
-    /// Whether statements that no review has settled have taken `least_ms` between them.
+    /// Returns whether the statements that no review has settled have taken `least_ms` between them.
     pub(crate) fn has_arrivals(&self, least_ms: f64) -> bool {
         let new = self.expected().filter(|(_, stats)| !stats.is_settled);
         new.map(|(_, stats)| stats.calls * stats.ms_per_call()).sum::<f64>() >= least_ms
@@ -82,13 +84,20 @@ impl WorkloadTracker {
         let to_writes: f64 = shares.iter().filter(|it| it.stats.writes()).map(|it| it.now - it.then).sum();
         let is_costlier = |it: &Shares| {
             let costs = it.stats.reviewed.zip(it.stats.recent.cost_per_call());
-            it.now >= TELLING_SHARE && costs.is_some_and(|((_, then), now)| now > then * COST)
+            it.now >= SIGNIFICANT_SHARE && costs.is_some_and(|((_, then), now)| now > then * COST)
         };
         let to_headroom: f64 = shares.iter().map(|it| (it.now - it.then) * it.stats.headroom).sum();
-        None.or((to_writes.abs() > WRITES).then_some(Drift::Writes))
-            .or((self.distance() > MIX).then_some(Drift::Mix))
-            .or((to_headroom > HEADROOM).then_some(Drift::Stale))
-            .or(shares.iter().any(is_costlier).then_some(Drift::Costs))
+        if to_writes.abs() > WRITES {
+            Some(Drift::Writes)
+        } else if self.distance() > MIX {
+            Some(Drift::Mix)
+        } else if to_headroom > HEADROOM {
+            Some(Drift::Stale)
+        } else if shares.iter().any(is_costlier) {
+            Some(Drift::Costs)
+        } else {
+            None
+        }
     }
 
     fn shares(&self) -> Vec<Shares<'_>> {

@@ -1,4 +1,4 @@
-//! `stis.exclude`: the tables that the worker leaves alone.
+//! Parses `stis.exclude`, which names the tables that the worker leaves alone.
 
 use std::str::FromStr;
 
@@ -7,7 +7,7 @@ use regex_lite::Regex;
 
 const NAME: &str = r#""(?:[^"]|"")+"|[^\s".,;']+"#;
 
-/// Patterns for a schema, where one was given, and a table.
+/// Each entry has a pattern for the schema, if one was given, and a pattern for the table.
 #[derive(Clone, Debug, Default)]
 pub struct Exclusion(Vec<(Option<Regex>, Regex)>);
 

@@ -1,7 +1,7 @@
-//! The worker's judgement: when traffic has drifted, whether an index helped, and what makes room for another.
+//! Decides for the worker when traffic has drifted, whether an index helped, and which index makes room for another.
 //!
-//! Time is counted in cycles: looks at a database that found new traffic, at most one for each `stis.naptime`.
-//! docs/worker.md lists the main thresholds.
+//! Time is counted in cycles. A cycle is an observation of a database that found new traffic, and there is at most one
+//! for each `stis.naptime`. Each threshold is explained beside its constant.
 
 pub mod drift;
 pub mod exclusion;
@@ -20,7 +20,7 @@ pub use stats::StatementStats;
 pub use timing::TimingStats;
 
 pub type Cycle = u32;
-/// A fingerprint and a role.
+/// A statement is identified by its fingerprint and its role.
 pub type StatementId = (u64, u32);
 
 pub fn statement_id(identity: traffic::Identity) -> StatementId {

@@ -1,27 +1,28 @@
-//! What a build must repay, and which indexes give up their space for it.
+//! Decides what a build must repay, and which indexes give up their space for it.
 
 use itertools::Itertools;
 
-/// Traffic is taken to last so many times as long as it has been watched.
-const FORESIGHT: f64 = 10.0;
+/// Traffic is taken to last this many times as long as it has been observed.
+const PAYBACK_HORIZON: f64 = 10.0;
 
-/// The part of a build that its gain will repay, given what it would have saved so far. One or more is enough.
+/// Returns the share of a build's time that its gain will repay, given what the index would have saved so far. One or
+/// more is enough.
 pub fn repayment(would_have_saved_ms: f64, build_ms: f64) -> f64 {
-    would_have_saved_ms.max(0.0) * FORESIGHT / build_ms.max(1.0)
+    would_have_saved_ms.max(0.0) * PAYBACK_HORIZON / build_ms.max(1.0)
 }
 
-/// An index that the review did not choose.
+/// Describes an index that the review did not choose.
 #[derive(Clone, Copy, Debug)]
 pub struct Spare {
     pub bytes: u64,
-    /// Whether an expected statement still has it in its plan.
+    /// This is set if an expected statement still has the index in its plan.
     pub is_in_use: bool,
-    /// What it saved when it was wanted, in any unit.
+    /// The index saved this much when it was wanted. Any unit will do.
     pub worth: f64,
 }
 
-/// Places in `spares` that free `needed` bytes, none of which could stay; or all, if that is not enough. Those in use
-/// go last, and of the others first those worth the least for their size.
+/// Returns the positions of the spares that free `needed` bytes, none of which could stay, or of all if that is not
+/// enough. Indexes in use go last. Otherwise, those worth the least for their size go first.
 pub fn victims(spares: &[Spare], needed: u64) -> Vec<usize> {
     let density = |it: &Spare| it.worth / it.bytes.max(1) as f64;
     let order = |a: &Spare, b: &Spare| a.is_in_use.cmp(&b.is_in_use).then(density(a).total_cmp(&density(b)));

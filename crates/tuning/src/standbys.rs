@@ -1,4 +1,4 @@
-//! What a primary has heard from its standbys. Their counters run from their own starts, so only the growth is taken in.
+//! Accumulates what standbys report to a primary. Their counters run from their own starts, so only the growth counts.
 
 use std::collections::BTreeMap;
 
@@ -8,17 +8,17 @@ use traffic::{Entry, Microseconds, Usage};
 
 use crate::StatementId;
 
-/// Of `StandbyReport`.
+/// A `StandbyReport` is sent in this format.
 pub const FORMAT: Format = Format { mark: b"STISNEWS", version: 2 };
 
-/// For each relation, its own scans and those of its indexes.
+/// Maps each relation to its own scans and those of its indexes.
 pub type Scans = BTreeMap<u32, [u64; 2]>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ServerIdentity {
     pub system: u64,
     pub database: u32,
-    /// Tells the servers of one system apart.
+    /// The start time tells the servers of one system apart.
     pub started_at: Microseconds,
     pub is_standby: bool,
 }
@@ -26,30 +26,30 @@ pub struct ServerIdentity {
 #[derive(Serialize, Deserialize)]
 pub struct StandbyReport {
     pub origin: ServerIdentity,
-    /// Of its own stream from upstream, if it has one.
+    /// The standby's own stream from upstream is this old, if it has one.
     pub receiver_age: Option<Microseconds>,
     /// See `Streams::senders`.
     pub sender_ages: Vec<Option<Microseconds>>,
     pub entries: Vec<Entry>,
     pub scans: Scans,
-    /// The valid ones that it has replayed.
+    /// The standby has replayed these valid indexes.
     pub indexes: Vec<u32>,
-    /// Those whose drop has begun there, and that no transaction holds or expects.
+    /// The drop of these indexes has begun on the standby, and no transaction there holds or expects them.
     pub released: Vec<u32>,
 }
 
-/// When each end of the streams of WAL started, by the primary's clock. A stream's two ends share no name or address
-/// that both can see, but they start together.
+/// Records when each end of the streams of WAL started, by the primary's clock. A stream's two ends share no name or
+/// address that both can see, but they start together.
 #[derive(Default)]
 pub struct Streams {
-    /// At the latest. `None` is a slot that is not in use, and may be a standby's.
+    /// Each sender started at this time at the latest. `None` is a slot that is not in use, and may be a standby's.
     pub senders: Vec<Option<Microseconds>>,
-    /// At the earliest, on the named standbys.
+    /// Each receiver on a named standby started at this time at the earliest.
     pub receivers: Vec<Microseconds>,
 }
 
 impl Streams {
-    /// Whether some sender has no named standby at its other end.
+    /// Returns whether some sender has no named standby at its other end.
     pub fn reach_an_unnamed_standby(mut self) -> bool {
         /// A receiver starts and then connects. Clocks drift a little.
         const DELAY: std::ops::RangeInclusive<Microseconds> = -250_000..=30_000_000;
@@ -65,11 +65,11 @@ impl Streams {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Standbys {
-    /// As last heard, by the name of the foreign server.
+    /// These counters are from each standby's last report, keyed by the name of its foreign server.
     counted: BTreeMap<String, (BTreeMap<StatementId, Usage>, Scans)>,
-    /// On all of them, since each was first heard.
+    /// The scans are summed over all standbys, since each first reported.
     scans: Scans,
-    /// When the latest of them was first heard.
+    /// The newest standby first reported at this time.
     pub joined_at: Option<Microseconds>,
 }
 
@@ -78,14 +78,15 @@ impl Standbys {
         self.counted.contains_key(name)
     }
 
-    /// Returns the statements that have run since, each with only that usage as its total.
-    pub fn hear(&mut self, name: &str, report: StandbyReport) -> Vec<Entry> {
+    /// Returns the statements that have run since the standby's last report, each with only that usage as its total.
+    pub fn absorb(&mut self, name: &str, report: StandbyReport) -> Vec<Entry> {
         let totals = report.entries.iter().map(|it| (crate::statement_id(it.identity), it.total)).collect();
         let known = self.counted.insert(name.into(), (totals, report.scans.clone()));
-        let (is_first, (usage_before, scans_before)) = (known.is_none(), known.unwrap_or_default());
+        let is_first = known.is_none();
+        let (usage_before, scans_before) = known.unwrap_or_default();
         for (relation, counts) in report.scans {
-            let (before, sums) =
-                (scans_before.get(&relation).copied().unwrap_or_default(), self.scans.entry(relation).or_default());
+            let before = scans_before.get(&relation).copied().unwrap_or_default();
+            let sums = self.scans.entry(relation).or_default();
             *sums = [0, 1].map(|kind| sums[kind] + counts[kind].checked_sub(before[kind]).unwrap_or(counts[kind]));
         }
         let growth = |entry: Entry| {

@@ -1,14 +1,15 @@
-//! How one statement comes and goes.
+//! Tracks how often one statement runs, how long it takes, and when it expires.
 
 use serde::{Deserialize, Serialize};
 use traffic::Usage;
 
 use crate::{Cycle, TimingStats};
 
-/// A statement counts once it has run in so many cycles.
+/// A statement counts once it has run in this many cycles.
 const EVIDENCE_CYCLES: u32 = 5;
 
-// A silent statement is still expected for the longest of these.
+// A silent statement stays expected for the longest of four spans: a fixed number of cycles, a multiple of its usual
+// gap, a share of its tenure, and a multiple of its `costly_absence`.
 const SHORTEST_EXPIRY: f64 = 10.0;
 const USUAL_GAPS: f64 = 4.0;
 const SHARE_OF_TENURE: f64 = 0.1;
@@ -16,39 +17,41 @@ const COSTLY_ABSENCES: f64 = 2.0;
 /// Over a day and a night, the rate of a recurring statement rises and falls by less than this factor.
 const SWING: f64 = 2.0;
 
-/// What `recent` keeps at each cycle in which the statement runs.
-const KEPT: f64 = 0.85;
+/// `recent` decays by this factor at each cycle in which the statement runs.
+const DECAY: f64 = 0.85;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StatementStats {
-    /// The store's counters at the last look.
+    /// The store had these counters at the last observation.
     pub(crate) counted: Usage,
     first_seen: Cycle,
     pub(crate) last_seen: Cycle,
     busy_cycles: u32,
-    /// Since it was first seen.
+    /// Calls are counted from when the statement was first seen.
     pub calls: f64,
-    faded_calls: f64,
-    faded_seconds: f64,
+    decayed_calls: f64,
+    decayed_seconds: f64,
     pub recent: TimingStats,
-    /// Whether `recent` is from before a change of indexes.
+    /// This is set while `recent` dates from before a change of indexes.
     pub(crate) is_outdated: bool,
-    /// `recent` as it was under the costliest plan, which shows what it would take without stis's indexes.
+    /// This copy of `recent` is from the costliest plan, and shows the statement's time without stis's indexes.
     pub unaided: TimingStats,
-    /// The longest after which it came back to find that indexes had been dropped.
+    /// This is the longest silence, in cycles, after which the statement came back to find that indexes had been
+    /// dropped.
     pub(crate) costly_absence: Cycle,
     pub(crate) held_until: Cycle,
-    /// Whether a review has given it what it could.
+    /// This is set once a review has given the statement what it could.
     pub(crate) is_settled: bool,
-    /// Its rate and plan cost in the last review, if it was in it.
+    /// The statement had this rate and plan cost in the last review, if that review included it.
     pub(crate) reviewed: Option<(f64, f64)>,
-    /// The share of its time that other indexes were predicted to save, had the review given it all that it could use.
+    /// Other indexes were predicted to save this share of the statement's time, had the review given it all that it
+    /// could use.
     pub(crate) headroom: f64,
 }
 
 impl StatementStats {
     pub(crate) fn record(&mut self, now: Cycle, usage: Usage, seconds: f64, longest_expiry: f64) {
-        let kept = 1.0 - 1.0 / self.expiry(longest_expiry);
+        let decay = 1.0 - 1.0 / self.expiry(longest_expiry);
         if usage.calls > 0.0 {
             if self.busy_cycles == 0 {
                 self.first_seen = now;
@@ -60,21 +63,21 @@ impl StatementStats {
             self.last_seen = now;
         }
         if self.busy_cycles > 0 {
-            self.faded_calls = self.faded_calls * kept + usage.calls;
-            self.faded_seconds = self.faded_seconds * kept + seconds;
+            self.decayed_calls = self.decayed_calls * decay + usage.calls;
+            self.decayed_seconds = self.decayed_seconds * decay + seconds;
         }
     }
 
     pub(crate) fn time(&mut self, usage: Usage) {
-        self.recent.add(usage, if std::mem::take(&mut self.is_outdated) { 0.0 } else { KEPT });
+        self.recent.add(usage, if std::mem::take(&mut self.is_outdated) { 0.0 } else { DECAY });
         if self.recent.cost_per_call().unwrap_or(0.0) * 2.0 >= self.unaided.cost_per_call().unwrap_or(0.0) {
             self.unaided = self.recent;
         }
     }
 
-    /// So that the silence before a return does not count against its rate.
+    /// Resets the rate, so that the silence before a return does not count against it.
     pub(crate) fn start_afresh(&mut self) {
-        (self.faded_calls, self.faded_seconds) = (0.0, 0.0);
+        (self.decayed_calls, self.decayed_seconds) = (0.0, 0.0);
     }
 
     pub(crate) fn has_repeated(&self) -> bool {
@@ -85,7 +88,8 @@ impl StatementStats {
         self.busy_cycles >= EVIDENCE_CYCLES
     }
 
-    /// The cycles of silence that do not yet mean that it is gone. Its rate is an average over as many.
+    /// Returns for how many cycles the statement may be silent before it counts as gone. Its rate is an average over
+    /// the same span.
     pub(crate) fn expiry(&self, longest: f64) -> f64 {
         let tenure = f64::from(self.tenure());
         let usual_gap = tenure / f64::from(self.busy_cycles.max(2) - 1);
@@ -98,15 +102,16 @@ impl StatementStats {
     }
 
     pub fn calls_per_second(&self) -> f64 {
-        self.faded_calls / self.faded_seconds.max(1e-3)
+        self.decayed_calls / self.decayed_seconds.max(1e-3)
     }
 
-    /// For one that has an index to lose, so that the hour of a review does not decide between day and night.
+    /// Returns the rate to assume for a statement that has an index to lose, so that the hour of a review does not
+    /// decide between day and night.
     pub fn calls_per_second_at_peak(&self) -> f64 {
         self.calls_per_second() * if self.costly_absence > 0 { SWING } else { 1.0 }
     }
 
-    /// One that never finishes is taken to be slow.
+    /// A statement that never finishes is taken to be slow.
     pub(crate) fn ms_per_call(&self) -> f64 {
         self.recent.ms_per_call().unwrap_or(if self.recent.usage.calls > 0.0 { 1000.0 } else { 0.0 })
     }

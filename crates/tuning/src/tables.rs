@@ -1,14 +1,18 @@
-//! The tables' sizes, and how they are being scanned.
+//! Tracks the tables' sizes and how they are being scanned.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// One megabyte. Below it, a scan is cheap and so is an index.
+/// A table below this size, one megabyte, is cheap to scan and cheap to index.
 pub const SMALL_PAGES: u32 = 128;
-/// What the recent counts keep at each cycle.
-const KEPT: f64 = 0.9;
+/// The recent counts decay by this factor at each cycle.
+const DECAY: f64 = 0.9;
+/// A table that is scanned sequentially calls for a review once it has grown by this factor, because an index that did
+/// not pay at the old size may pay now.
 const GROWTH: u32 = 2;
+/// A review is due once the share of a table's scans that use an index has fallen by more than this, because its
+/// indexes may no longer fit the statements or their plans.
 const HIT_RATE_FALL: f64 = 0.25;
 /// Fewer recent sequential scans than this are no pattern.
 const LEAST_SCANS: f64 = 3.0;
@@ -25,7 +29,7 @@ struct TableActivity {
     counted: Counters,
     recent_sequential: f64,
     recent_indexed: f64,
-    /// `None` until a scan is seen.
+    /// This is `None` until a scan is seen.
     idle_seconds: Option<f64>,
     reviewed_pages: u32,
     reviewed_miss_rate: f64,
@@ -47,8 +51,8 @@ impl Tables {
             let before = std::mem::replace(&mut table.counted, now);
             let sequential = now.sequential_scans.saturating_sub(before.sequential_scans) as f64;
             let indexed = now.index_scans.saturating_sub(before.index_scans) as f64;
-            table.recent_sequential = table.recent_sequential * KEPT + sequential;
-            table.recent_indexed = table.recent_indexed * KEPT + indexed;
+            table.recent_sequential = table.recent_sequential * DECAY + sequential;
+            table.recent_indexed = table.recent_indexed * DECAY + indexed;
             table.idle_seconds =
                 if sequential + indexed > 0.0 { Some(0.0) } else { table.idle_seconds.map(|idle| idle + seconds) };
             (oid, table)
@@ -68,7 +72,7 @@ impl Tables {
         self.scanned().any(|it| it.miss_rate() > it.reviewed_miss_rate + HIT_RATE_FALL)
     }
 
-    pub(crate) fn note_review(&mut self) {
+    pub(crate) fn record_review(&mut self) {
         for table in self.0.values_mut() {
             (table.reviewed_pages, table.reviewed_miss_rate) = (table.counted.pages, table.miss_rate());
         }

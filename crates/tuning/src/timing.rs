@@ -1,28 +1,28 @@
-//! A statement's time over several cycles, and how far to trust it.
+//! Measures a statement's time over several cycles, and how far that time can be trusted.
 
 use serde::{Deserialize, Serialize};
 use traffic::Usage;
 
-/// Sums over the cycles in which the statement ran. A unit is a call, or a row where a call writes several.
+/// Holds sums over the cycles in which the statement ran. A unit is a call, or a row where a call writes several.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TimingStats {
     pub usage: Usage,
-    /// Those in which a call finished.
+    /// Only cycles in which a call finished are counted.
     pub cycles: f64,
     pub units: f64,
-    /// Of time by time, time by units, and units by units.
+    /// The products are time by time, time by units, and units by units.
     products: [f64; 3],
 }
 
 impl TimingStats {
-    /// What was there before counts for `kept` of what it did.
-    pub fn add(&mut self, cycle: Usage, kept: f64) {
+    /// Adds one cycle, after multiplying the earlier sums by `decay`.
+    pub fn add(&mut self, cycle: Usage, decay: f64) {
         let (time, units) = (cycle.milliseconds, cycle.finished.max(cycle.rows_written));
         let products = [time * time, time * units, units * units];
-        self.usage = self.usage.combine(cycle, |old, new| old * kept + new);
-        self.cycles = self.cycles * kept + f64::from(cycle.finished > 0.0);
-        self.units = self.units * kept + units;
-        self.products = std::array::from_fn(|at| self.products[at] * kept * kept + products[at]);
+        self.usage = self.usage.combine(cycle, |old, new| old * decay + new);
+        self.cycles = self.cycles * decay + f64::from(cycle.finished > 0.0);
+        self.units = self.units * decay + units;
+        self.products = std::array::from_fn(|at| self.products[at] * decay * decay + products[at]);
     }
 
     pub fn ms_per_unit(&self) -> Option<f64> {
@@ -41,9 +41,10 @@ impl TimingStats {
         (self.usage.finished > 0.0).then(|| sum / self.usage.finished)
     }
 
-    /// Of `ms_per_unit`, from how the cycles differ.
+    /// Returns the standard error of `ms_per_unit`, estimated from how the cycles differ.
     pub fn standard_error(&self) -> f64 {
-        let (mean, [time_time, time_units, units_units]) = (self.ms_per_unit().unwrap_or(0.0), self.products);
+        let mean = self.ms_per_unit().unwrap_or(0.0);
+        let [time_time, time_units, units_units] = self.products;
         let residuals = (time_time - 2.0 * mean * time_units + mean * mean * units_units).max(0.0);
         (residuals * self.cycles / (self.cycles - 1.0).max(1.0)).sqrt() / self.units.max(1e-9)
     }

@@ -1,8 +1,8 @@
-//! Which statements the indexes should be right for now.
+//! Decides which statements the indexes should be right for now.
 //!
-//! A statement is *expected* from its fifth cycle until it has been silent for longer than its statistics explains. One
-//! that comes back to find that indexes were dropped is known to recur: from then on it stays expected through such
-//! an absence, so a day and night cycle ends in one set of indexes for both.
+//! A statement is *expected* from its fifth cycle until it has been silent for longer than its history explains. One
+//! that comes back to find that indexes were dropped is known to recur: from then on it stays expected through such an
+//! absence, so a day and night cycle ends in one set of indexes for both.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,31 +13,32 @@ use crate::{Cycle, StatementId, StatementStats};
 
 /// A statement that lost its place less than this long ago does not take it back at once.
 const RECENT_ABSENCE: Cycle = 1000;
-/// It waits until most of those that took its place have been silent for this long,
+/// Such a statement is held back until most of those that took its place have been silent for this long.
 const SHIFT: Cycle = 15;
-/// or until it is plain that both are here to stay.
+/// The hold ends after this long in any case, since both sets of statements are then here to stay.
 const LONGEST_HOLD: Cycle = 200;
-/// A statement that the store no longer has is remembered for so many times its expiry.
-const STATE: f64 = 100.0;
+/// A statement that the store no longer has is remembered for this many times its expiry.
+const RETENTION: f64 = 100.0;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct WorkloadTracker {
     pub cycle: Cycle,
     pub(crate) statements: BTreeMap<StatementId, StatementStats>,
-    /// The most expiry that a long tenure earns.
+    /// A long tenure earns an expiry of at most this many cycles.
     longest_expiry: f64,
-    has_looked: bool,
-    /// Whether the calls since the last look met a build, and say nothing of before or after.
+    has_observed: bool,
+    /// This is set if the calls since the last observation overlapped a change of indexes, and so say nothing of before
+    /// or after.
     is_disturbed: bool,
     last_drop: Cycle,
     /// Traffic that left up to this cycle has been let back in, and so are its stragglers.
     readmitted_until: Cycle,
-    /// The statements that drops made room for.
+    /// Drops made room for these statements.
     rivals: BTreeSet<StatementId>,
 }
 
 impl WorkloadTracker {
-    /// Takes the store's totals, `seconds` after the last look. Returns the new usage that is fit for timing.
+    /// Takes the store's totals, `seconds` after the last observation. Returns the new usage that is fit for timing.
     pub fn observe(
         &mut self,
         totals: &BTreeMap<StatementId, Usage>,
@@ -45,45 +46,45 @@ impl WorkloadTracker {
         longest_expiry: f64,
     ) -> BTreeMap<StatementId, Usage> {
         self.longest_expiry = longest_expiry;
-        let mut news = self.take_news(totals);
-        // Traffic from before the first look has no known rate.
-        if !std::mem::replace(&mut self.has_looked, true) || news.is_empty() {
+        let mut deltas = self.take_deltas(totals);
+        // Traffic from before the first observation has no known rate.
+        if !std::mem::replace(&mut self.has_observed, true) || deltas.is_empty() {
             return BTreeMap::new();
         }
         self.cycle += 1;
         let is_any_held = self.statements.values().any(|stats| stats.held_until > self.cycle);
-        for &id in news.keys() {
-            self.welcome_back(id, is_any_held);
+        for &id in deltas.keys() {
+            self.handle_return(id, is_any_held);
         }
         for (id, stats) in &mut self.statements {
-            stats.record(self.cycle, news.get(id).copied().unwrap_or_default(), seconds, longest_expiry);
+            stats.record(self.cycle, deltas.get(id).copied().unwrap_or_default(), seconds, longest_expiry);
         }
         if std::mem::take(&mut self.is_disturbed) {
-            news.clear();
+            deltas.clear();
         }
-        for (id, &usage) in &news {
+        for (id, &usage) in &deltas {
             self.statements.entry(*id).or_default().time(usage);
         }
         self.release_after_shift();
-        news
+        deltas
     }
 
-    fn take_news(&mut self, totals: &BTreeMap<StatementId, Usage>) -> BTreeMap<StatementId, Usage> {
+    fn take_deltas(&mut self, totals: &BTreeMap<StatementId, Usage>) -> BTreeMap<StatementId, Usage> {
         self.statements.retain(|id, stats| {
-            let is_remembered = f64::from(self.cycle - stats.last_seen) < STATE * stats.expiry(0.0);
+            let is_remembered = f64::from(self.cycle - stats.last_seen) < RETENTION * stats.expiry(0.0);
             if !totals.contains_key(id) {
                 stats.counted = Usage::default();
             }
             totals.contains_key(id) || stats.has_evidence() && is_remembered
         });
-        let news = totals.iter().map(|(&id, &total)| {
+        let deltas = totals.iter().map(|(&id, &total)| {
             let before = std::mem::replace(&mut self.statements.entry(id).or_default().counted, total);
             (id, total.since(before))
         });
-        news.filter(|(_, usage)| usage.calls + usage.finished > 0.0).collect()
+        deltas.filter(|(_, usage)| usage.calls + usage.finished > 0.0).collect()
     }
 
-    fn welcome_back(&mut self, id: StatementId, is_any_held: bool) {
+    fn handle_return(&mut self, id: StatementId, is_any_held: bool) {
         let Some(stats) = self.statements.get_mut(&id) else { return };
         let absence = self.cycle - stats.last_seen;
         let overdue = f64::from(absence) / stats.expiry(self.longest_expiry);
@@ -123,19 +124,21 @@ impl WorkloadTracker {
         self.stats(id).is_some_and(|stats| self.expects(stats))
     }
 
-    /// Whether it is expected, or well on its way. A review keeps room for those, and builds nothing for them yet.
+    /// Returns whether the statement is expected, or well on its way. A review keeps room for the latter, and builds
+    /// nothing for them yet.
     pub fn is_likely(&self, id: StatementId) -> bool {
         self.stats(id).is_some_and(|stats| stats.has_repeated() && self.is_present(stats))
     }
 
-    /// Whether it is expected, and shows no sign of having left. Only such a statement is worth a build.
-    pub fn is_lively(&self, id: StatementId) -> bool {
+    /// Returns whether the statement is expected and shows no sign of having left. Only such a statement is worth a
+    /// build.
+    pub fn is_active(&self, id: StatementId) -> bool {
         let is_recent =
             |it: &StatementStats| 2.0 * f64::from(self.cycle - it.last_seen) <= it.expiry(self.longest_expiry);
         self.stats(id).is_some_and(|stats| self.expects(stats) && is_recent(stats))
     }
 
-    /// Whether it is silent now, and known to come back.
+    /// Returns whether the statement is silent now, and known to come back.
     pub fn is_awaited(&self, id: StatementId) -> bool {
         self.stats(id).is_some_and(|it| self.expects(it) && it.costly_absence > 0 && it.last_seen < self.cycle)
     }
@@ -148,27 +151,27 @@ impl WorkloadTracker {
         stats.held_until <= self.cycle && f64::from(self.cycle - stats.last_seen) <= stats.expiry(self.longest_expiry)
     }
 
-    /// Makes the expected traffic the mark that drift is measured from.
-    pub fn note_review(&mut self) {
+    /// Makes the expected traffic the baseline that drift is measured from.
+    pub fn record_review(&mut self) {
         let expected: BTreeSet<_> = self.expected().map(|(id, _)| id).collect();
         for (id, stats) in &mut self.statements {
-            let mark = (stats.calls_per_second(), stats.recent.cost_per_call().unwrap_or(0.0));
-            stats.reviewed = expected.contains(id).then_some(mark);
+            let baseline = (stats.calls_per_second(), stats.recent.cost_per_call().unwrap_or(0.0));
+            stats.reviewed = expected.contains(id).then_some(baseline);
             stats.is_settled |= expected.contains(id);
         }
     }
 
-    /// The next look will find traffic whose rate is not known.
-    pub fn note_gap(&mut self) {
-        self.has_looked = false;
+    /// Records that the next observation will find traffic whose rate is not known.
+    pub fn record_gap(&mut self) {
+        self.has_observed = false;
     }
 
-    pub fn note_headroom(&mut self, shares: &BTreeMap<StatementId, f64>) {
+    pub fn record_headroom(&mut self, shares: &BTreeMap<StatementId, f64>) {
         self.statements.iter_mut().for_each(|(id, stats)| stats.headroom = shares.get(id).copied().unwrap_or(0.0));
     }
 
     /// `affected` are the statements on the table whose indexes changed.
-    pub fn note_change(&mut self, affected: impl IntoIterator<Item = StatementId>) {
+    pub fn record_change(&mut self, affected: impl IntoIterator<Item = StatementId>) {
         self.is_disturbed = true;
         for id in affected {
             self.statements.entry(id).or_default().is_outdated = true;
@@ -176,9 +179,9 @@ impl WorkloadTracker {
     }
 
     /// `rivals` are the statements whose new indexes get the space.
-    pub fn note_drop(&mut self, rivals: impl IntoIterator<Item = StatementId>) {
+    pub fn record_drop(&mut self, rivals: impl IntoIterator<Item = StatementId>) {
         self.last_drop = self.cycle;
-        // Only of a frequent statement does a short silence say that it has left.
+        // A short silence shows that a statement has left only if the statement is frequent.
         let is_frequent =
             |id: &StatementId| self.statements.get(id).is_some_and(|it| self.cycle - it.last_seen < SHIFT / 3);
         let rivals: Vec<_> = rivals.into_iter().filter(is_frequent).collect();

@@ -1,4 +1,4 @@
-//! Whether a new index helped, by the times of live traffic.
+//! Judges whether a new index helped, by the times of live traffic.
 //!
 //! Each statement is compared with itself before the build, and weighted by its calls after it, so a change in the
 //! mix does not count. Statements that the index cannot touch show how far the whole machine has slowed.
@@ -11,61 +11,67 @@ use traffic::Usage;
 
 use crate::{Cycle, StatementId, TimingStats};
 
-/// A statement has been timed once it has finished in so many cycles.
+/// A statement has been timed once it has finished in this many cycles.
 const TIMED_CYCLES: f64 = 3.0;
-/// A finding that may be noise waits for so many.
+/// A finding that may be noise waits for this many timed cycles.
 const SURE_CYCLES: f64 = 10.0;
 /// After this long, a verdict does not wait for the rarer statements.
 const LONG_ENOUGH: Cycle = 30;
-const REPRIEVE: Cycle = 20;
-/// No review starts for this long, which would disturb the times.
+/// Where an index gains more than it loses, a statement that it slowed has this many cycles to get an index of its own
+/// before the first is reverted.
+const SLOWDOWN_GRACE: Cycle = 20;
+/// No review starts for this long after a build, because a review would disturb the times.
 const QUIET_CYCLES: Cycle = 5;
 
-/// Slower by this factor, by two standard errors, and by `FELT_MS` a call.
+/// A statement counts as slower if it has slowed by this factor, by two standard errors, and by `FELT_MS` per call.
 const SLOWER: f64 = 1.5;
 const SLOWER_WRITE: f64 = 1.2;
 const FELT_MS: f64 = 0.2;
-/// So much slower, and by `GROSS_MS` in all, that one call is proof.
+/// One call is enough evidence if it is slower by this factor and has lost `GROSS_MS` in all.
 const GROSS: f64 = 10.0;
 const GROSS_MS: f64 = 10_000.0;
-/// Time that a statement loses counts so many times against what others gain.
+/// Time that a statement loses counts this many times against what others gain.
 const HARM: f64 = 10.0;
-/// Writes may lose up to so many times the gain, which allows for noise in both.
+/// Writes may lose up to this many times the gain, which allows for noise in both.
 const WRITE_ALLOWANCE: f64 = 2.0;
+/// An index must speed up some statement by this factor, since a smaller gain may be noise and is not worth the index's
+/// space and upkeep.
 const LEAST_SPEED_UP: f64 = 1.05;
+/// The machine's slowdown is the median over statements that do not use the index. With fewer than this many, one
+/// erratic statement could decide it, so no slowdown is assumed.
 const LEAST_BYSTANDERS: usize = 3;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Trial {
-    /// One index, or the same on several partitions.
+    /// A trial covers one index, or the same index on several partitions.
     pub indexes: Vec<String>,
     pub started: Cycle,
     pub comparisons: BTreeMap<StatementId, Comparison>,
-    /// Its part in what the indexes built with it add to the table's writes.
+    /// The index has this share in what the indexes built with it add to the table's writes.
     pub share_of_upkeep: f64,
     seconds: f64,
-    /// Set by the verdict that it helped. From then on, only statements that were not yet timed are watched.
+    /// The verdict that the index helped sets this. From then on, only statements that were not yet timed are tracked.
     pub saved_ms_per_second: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Comparison {
-    pub part: TrialRole,
+    pub role: TrialRole,
     pub before: TimingStats,
     pub after: TimingStats,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum TrialRole {
-    /// The index was built for it.
+    /// The index was built for this statement.
     Helped,
     Writer,
     Reader,
-    /// On other tables.
+    /// The statement runs on other tables.
     Bystander,
 }
 
-/// Means a call, over the statements that decided the verdict.
+/// The times are means per call, over the statements that decided the verdict.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Figures {
     pub statements: Vec<StatementId>,
@@ -76,12 +82,12 @@ pub struct Figures {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
-    /// Without figures where no earlier time is known.
+    /// There are no figures if no earlier time is known.
     Helped(Option<Figures>),
     Slower(Figures),
-    /// By less than it saved the rest.
+    /// The index slowed some statements, by less than it saved the rest.
     SlowedOthers(Figures),
-    /// The figures count calls, and give the time before.
+    /// The figures count the unfinished calls, and give the time before the build.
     Unfinished(Figures),
     SlowedWrites(Figures),
     NoGain(Figures),
@@ -91,15 +97,15 @@ pub enum Verdict {
 type Compared<'a> = (&'a StatementId, &'a Comparison);
 
 impl Comparison {
-    pub fn new(part: TrialRole, before: TimingStats) -> Self {
-        Self { part, before, after: TimingStats::default() }
+    pub fn new(role: TrialRole, before: TimingStats) -> Self {
+        Self { role, before, after: TimingStats::default() }
     }
 
     fn ratio(&self) -> Option<f64> {
         Some(self.after.ms_per_unit()? / self.before.ms_per_unit()?.max(1e-6))
     }
 
-    /// In all the calls since the build; negative for a gain.
+    /// Returns the time lost in all the calls since the build, which is negative for a gain.
     fn lost_ms(&self, machine: f64) -> f64 {
         self.before
             .ms_per_unit()
@@ -114,7 +120,8 @@ impl Comparison {
         self.ratio().is_some_and(|ratio| ratio >= GROSS) && self.lost_ms(1.0) >= GROSS_MS
     }
 
-    /// As under a statement timeout. Calls that are still running look the same, hence the wide margin.
+    /// Detects calls that no longer finish, as under a statement timeout. Calls that are still running look the same,
+    /// hence the wide margin.
     fn stopped_finishing(&self) -> bool {
         let (before, after) = (self.before.usage, self.after.usage);
         before.finished >= 0.9 * before.calls.max(1.0) && after.calls >= 10.0 && after.finished < 0.2 * after.calls
@@ -132,10 +139,12 @@ impl Trial {
         Self { indexes: Vec::new(), started, comparisons, share_of_upkeep, seconds: 0.0, saved_ms_per_second: None }
     }
 
-    pub fn observe(&mut self, news: &BTreeMap<StatementId, Usage>, seconds: f64) {
-        self.seconds += if news.is_empty() { 0.0 } else { seconds };
+    pub fn observe(&mut self, deltas: &BTreeMap<StatementId, Usage>, seconds: f64) {
+        self.seconds += if deltas.is_empty() { 0.0 } else { seconds };
         for (id, comparison) in &mut self.comparisons {
-            news.get(id).inspect(|&&usage| comparison.after.add(usage, 1.0));
+            if let Some(&usage) = deltas.get(id) {
+                comparison.after.add(usage, 1.0);
+            }
         }
     }
 
@@ -150,13 +159,13 @@ impl Trial {
         self.saved_ms_per_second.is_none() && now - self.started < QUIET_CYCLES
     }
 
-    /// The statements whose plans `judge` needs. With none, there is nothing to judge yet.
+    /// Returns the statements whose plans `judge` needs. If there are none, there is nothing to judge yet.
     pub fn timed(&self) -> impl Iterator<Item = StatementId> {
-        self.comparisons.iter().filter(|(_, it)| it.part != TrialRole::Bystander && it.is_timed()).map(|(&id, _)| id)
+        self.comparisons.iter().filter(|(_, it)| it.role != TrialRole::Bystander && it.is_timed()).map(|(&id, _)| id)
     }
 
-    /// `users` are the statements whose plans have the index, each with the index's part in its gain or loss. `None`
-    /// while it is too early to say, or there is nothing new to say.
+    /// `users` are the statements whose plans have the index, each with the index's share in its gain or loss. Returns
+    /// `None` while it is too early to say, or there is nothing new to say.
     pub fn judge(&mut self, now: Cycle, users: &BTreeMap<StatementId, f64>, is_scanned: bool) -> Option<Verdict> {
         let timed = self.comparisons.iter().filter(|(_, it)| it.is_timed());
         let (using, others): (Vec<Compared>, Vec<Compared>) = timed.partition(|(id, _)| users.contains_key(id));
@@ -175,10 +184,10 @@ impl Trial {
             return Some(Verdict::Unfinished(Figures { calls, ms_before: before, ..figures(&unfinished) }));
         }
         if !slower.is_empty() && lost(&slower) * HARM > gain {
-            // Where it gains more than it loses, a review may yet give the losers an index of their own.
+            // Where the index gains more than it loses, a review may yet give the losers an index of their own.
             let is_net_gain = gain > lost(&slower);
             let verdict = if is_net_gain { Verdict::SlowedOthers } else { Verdict::Slower };
-            return (!is_net_gain || now - self.started >= REPRIEVE).then(|| verdict(figures(&slower)));
+            return (!is_net_gain || now - self.started >= SLOWDOWN_GRACE).then(|| verdict(figures(&slower)));
         }
         if self.saved_ms_per_second.is_some() {
             self.comparisons.retain(|_, it| !it.is_timed());
@@ -186,7 +195,7 @@ impl Trial {
         }
 
         let is_long = now - self.started >= LONG_ENOUGH;
-        let helped = || self.comparisons.values().filter(|it| it.part == TrialRole::Helped);
+        let helped = || self.comparisons.values().filter(|it| it.role == TrialRole::Helped);
         let are_all_timed = helped().all(Comparison::is_timed);
         let is_sure = |group: &[Compared]| group.iter().any(|(_, it)| it.after.cycles >= SURE_CYCLES);
         if !is_scanned || using.is_empty() {
@@ -200,7 +209,7 @@ impl Trial {
         }
         let compared = select(&using, |it| it.ratio().is_some());
         if compared.len() == using.len() {
-            let writes = select(&others, |it| it.part == TrialRole::Writer && it.is_slower(SLOWER_WRITE, machine));
+            let writes = select(&others, |it| it.role == TrialRole::Writer && it.is_slower(SLOWER_WRITE, machine));
             if lost(&writes) > WRITE_ALLOWANCE * gain {
                 return is_sure(&writes).then(|| Verdict::SlowedWrites(figures(&writes)));
             }
@@ -208,13 +217,14 @@ impl Trial {
                 return is_sure(&compared).then(|| Verdict::NoGain(figures(&compared)));
             }
         }
-        let (figures, net) = ((!compared.is_empty()).then(|| figures(&compared)), -lost(&compared));
+        let figures = (!compared.is_empty()).then(|| figures(&compared));
+        let net = -lost(&compared);
         self.conclude(figures, net)
     }
 
     fn conclude(&mut self, figures: Option<Figures>, saved_ms: f64) -> Option<Verdict> {
         self.saved_ms_per_second = Some(saved_ms / self.seconds.max(1e-3));
-        self.comparisons.retain(|_, it| it.part != TrialRole::Bystander && !it.is_timed());
+        self.comparisons.retain(|_, it| it.role != TrialRole::Bystander && !it.is_timed());
         Some(Verdict::Helped(figures))
     }
 }
@@ -223,9 +233,9 @@ fn select<'a>(group: &[Compared<'a>], wanted: impl Fn(&Comparison) -> bool) -> V
     group.iter().copied().filter(|(_, it)| wanted(it)).collect()
 }
 
-/// At least one: a machine that got faster may owe that to the index.
+/// Returns at least one, because a machine that got faster may owe that to the index.
 fn machine_slowdown(others: &[Compared]) -> f64 {
-    let untouched = others.iter().filter(|(_, it)| matches!(it.part, TrialRole::Bystander | TrialRole::Reader));
+    let untouched = others.iter().filter(|(_, it)| matches!(it.role, TrialRole::Bystander | TrialRole::Reader));
     let ratios = untouched.filter_map(|(_, it)| it.ratio()).sorted_by(f64::total_cmp).collect_vec();
     if ratios.len() < LEAST_BYSTANDERS { 1.0 } else { ratios[(ratios.len() - 1) / 2].max(1.0) }
 }

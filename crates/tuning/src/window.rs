@@ -1,4 +1,4 @@
-//! `stis.window`: the times of the week at which the worker may build.
+//! Parses `stis.window`, which gives the times of the week at which the worker may build.
 
 use std::str::FromStr;
 
@@ -9,12 +9,12 @@ const DAY: usize = 24 * 60;
 const WEEK: usize = 7 * DAY;
 const DAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
 
-/// Whether each minute of the week is open, from Monday on.
+/// Records whether each minute of the week is open, from Monday on.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Window(Vec<bool>);
 
 impl Window {
-    /// The minutes from the start of `minute` of the week until it closes; `None` if it never does.
+    /// Returns the minutes from the start of `minute` of the week until the window closes, or `None` if it never does.
     pub fn minutes_left(&self, minute: usize) -> Option<usize> {
         self.0.iter().cycle().skip(minute).take(WEEK).position(|&is_open| !is_open)
     }
@@ -25,9 +25,11 @@ impl FromStr for Window {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let pattern = r"^(?:([a-z]+)(?:\s*-\s*([a-z]+))?)?\s*(?:(\d\d?(?::\d\d)?)\s*-\s*(\d\d?(?::\d\d)?))?$";
-        let (pattern, text) = (Regex::new(pattern).expect("a valid pattern"), text.to_lowercase().replace('–', "-"));
+        let pattern = Regex::new(pattern).expect("a valid pattern");
+        let text = text.to_lowercase().replace('–', "-");
         let entries = text.split([',', ';']).map(str::trim).filter(|entry| !entry.is_empty()).collect_vec();
-        let (mut open, mut has_bare_day) = (vec![entries.is_empty(); WEEK], false);
+        let mut open = vec![entries.is_empty(); WEEK];
+        let mut has_bare_day = false;
         for entry in entries {
             let parts =
                 pattern.captures(entry).ok_or_else(|| format!("\"{entry}\" is not a range of days or times."))?;

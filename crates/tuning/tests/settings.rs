@@ -1,4 +1,4 @@
-//! `stis.window` and `stis.exclude` as people type them, and the choice of indexes to give up.
+//! Tests `stis.window` and `stis.exclude` as people type them, and the choice of indexes to give up.
 
 use proptest::prelude::*;
 use stis_tuning::exclusion::Exclusion;

@@ -1,11 +1,11 @@
-//! Drift, on simulated traffic.
+//! Tests the detection of drift on simulated traffic.
 
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 use stis_tuning::StatementId;
 use stis_tuning::drift::Drift;
-use stis_tuning::state::{FORMAT, Findings, Present, TunerState};
+use stis_tuning::state::{FORMAT, Findings, ReviewConditions, TunerState};
 use traffic::Usage;
 
 const DAY: [u64; 2] = [1, 2];
@@ -19,21 +19,21 @@ struct Database {
 }
 
 impl Database {
-    /// One cycle of these statements, each with its calls and its time a call. Reviews when there is drift.
+    /// Runs one cycle of these statements, each with its calls and its time per call, and reviews if there is drift.
     fn run(&mut self, traffic: impl IntoIterator<Item = (u64, f64, f64)>) -> Option<Drift> {
         for (statement, calls, ms) in traffic {
-            let news = Usage { calls, finished: calls, milliseconds: calls * ms, rows_written: 0.0, plan_cost: calls };
+            let usage = Usage { calls, finished: calls, milliseconds: calls * ms, rows_written: 0.0, plan_cost: calls };
             let total = self.totals.entry((statement, 0)).or_default();
-            *total = total.combine(news, |a, b| a + b);
+            *total = total.combine(usage, |a, b| a + b);
         }
         self.time += 1_000_000;
         self.state.tracker.observe(&self.totals, 1.0, 1e4);
-        let present =
-            Present { time: self.time, naptime: 1_000_000, catalog: 0, budget_bytes: 100, is_over_budget: false };
-        let drift = self.state.drift(present)?;
+        let conditions =
+            ReviewConditions { time: self.time, naptime: 1_000_000, catalog: 0, budget_bytes: 100, is_over_budget: false };
+        let drift = self.state.drift(conditions)?;
         self.state.start_review(self.time);
         self.state
-            .note_findings(present, Findings { is_short_of_space: true, has_changes: true, ..Findings::default() });
+            .record_findings(conditions, Findings { is_short_of_space: true, has_changes: true, ..Findings::default() });
         self.state.finish_review(None);
         Some(drift)
     }
@@ -42,10 +42,10 @@ impl Database {
         (0..cycles).filter_map(|_| self.run(statements.map(|it| (it, 10.0, 5.0)))).collect()
     }
 
-    /// As when its indexes take the place of the others'.
+    /// Runs a phase in which the indexes of these statements take the place of the others'.
     fn phase_with_drop(&mut self, statements: [u64; 2], cycles: usize) {
         self.phase(statements, cycles / 2);
-        self.state.tracker.note_drop(statements.map(|it| (it, 0)));
+        self.state.tracker.record_drop(statements.map(|it| (it, 0)));
         self.phase(statements, cycles / 2);
     }
 
@@ -139,7 +139,7 @@ fn a_small_shift_calls_for_a_review_only_toward_a_statement_with_headroom() {
     let drifts = |headroom: f64| {
         let mut database = Database::default();
         database.phase(DAY, 20);
-        database.state.tracker.note_headroom(&BTreeMap::from([((DAY[0], 0), headroom)]));
+        database.state.tracker.record_headroom(&BTreeMap::from([((DAY[0], 0), headroom)]));
         (0..40).find_map(|_| database.run([(DAY[0], 20.0, 5.0), (DAY[1], 10.0, 5.0)]))
     };
     assert_eq!([drifts(0.0), drifts(0.9)], [None, Some(Drift::Stale)]);
@@ -148,9 +148,9 @@ fn a_small_shift_calls_for_a_review_only_toward_a_statement_with_headroom() {
 #[test]
 fn training_waits_for_calm_and_takes_a_tenth_of_the_time_at_most() {
     let mut training = TunerState::default().training;
-    training.note_review(0.05);
+    training.record_review(0.05);
     assert_eq!(training.wait(1000, 1000, 1), None);
-    training.note_review(0.5);
+    training.record_review(0.5);
     assert_eq!(training.wait(1000, 1000, 1), Some(10));
     training.start(1010);
     training.want(false);

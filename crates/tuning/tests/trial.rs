@@ -1,4 +1,4 @@
-//! Verdicts, on simulated times.
+//! Tests the verdicts on simulated times.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use stis_tuning::TimingStats;
 use stis_tuning::trial::{Comparison, Trial, TrialRole, Verdict};
 use traffic::Usage;
 
-/// Its part, whether it uses the index, its calls in a cycle, and its time before and after.
+/// The fields are a statement's role, whether it uses the index, its calls in a cycle, and its time before and after.
 type Statement = (TrialRole, bool, f64, f64, f64);
 
 /// Times vary by up to 30% from cycle to cycle. A time of NaN is that of calls which do not finish.
@@ -19,10 +19,10 @@ fn verdict(statements: &[Statement]) -> Option<Verdict> {
         }
     };
     let numbered = || (0..).map(|number| (number, 0)).zip(statements);
-    let comparisons = numbered().map(|(id, &(part, _, calls, ms, _))| {
+    let comparisons = numbered().map(|(id, &(role, _, calls, ms, _))| {
         let mut before = TimingStats::default();
         (0..6).for_each(|_| before.add(usage(calls, ms), 0.85));
-        (id, Comparison::new(part, before))
+        (id, Comparison::new(role, before))
     });
     let mut trial = Trial::new(0, comparisons.collect(), 1.0);
     let users: BTreeMap<_, _> = numbered().filter(|(_, it)| it.1).map(|(id, _)| (id, 1.0)).collect();
