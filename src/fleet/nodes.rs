@@ -1,4 +1,4 @@
-//! Lists the other servers, and asks them.
+//! Lists the other servers, and queries them.
 
 use std::time::Duration;
 
@@ -27,7 +27,7 @@ pub struct RemoteServer {
     pub server: String,
     pub is_standby: bool,
     pub owner: Oid,
-    /// Any of the server's.
+    /// Any of the server's foreign tables will do to connect through.
     table: Oid,
     may_be_used: bool,
 }
@@ -44,8 +44,8 @@ pub fn all() -> PgResult<Vec<RemoteServer>> {
 }
 
 impl RemoteServer {
-    /// The rows of a view or a call there, as JSON, which lets its release have other columns. Once it has shown that it
-    /// is alive, it may take its time.
+    /// Returns the rows of a view or a call on the server as JSON, which lets its release have other columns. Once the
+    /// server has shown that it is alive, it may take its time.
     pub fn ask(&self, source: &str) -> PgResult<Vec<String>> {
         in_time(|| sandbox::attempt(|| self.query::<bool>("SELECT true")))?;
         sandbox::attempt(|| self.query(&format!("SELECT pg_catalog.to_jsonb(answer) FROM {source} answer")))
@@ -66,7 +66,7 @@ impl RemoteServer {
     }
 }
 
-/// For an exchange with a node. `work` must roll back what an error breaks.
+/// Limits an exchange with a node to `TIMEOUT`. `work` must roll back what an error breaks.
 pub fn in_time<T>(work: impl FnOnce() -> PgResult<T>) -> PgResult<T> {
     let late = || Err(Message::new(ERRCODE_CONNECTION_FAILURE, format!("it did not answer in {TIMEOUT:?}")));
     alarm::within(TIMEOUT, || foreign::connecting_within(TIMEOUT, work)).unwrap_or_else(late)

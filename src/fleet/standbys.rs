@@ -1,5 +1,5 @@
-//! The standbys that a primary has been told of. Each is a foreign table in the schema `stis_standby`, since
-//! postgres_fdw connects only for a table.
+//! Lists and polls the standbys that a primary has been told of. Each is a foreign table in the schema `stis_standby`,
+//! since postgres_fdw connects only for a table.
 
 use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys;
@@ -13,17 +13,17 @@ use crate::pg::types::{Bytes, Timestamp};
 use crate::pg::{self, catalog, index, spi, text, transaction};
 use crate::{capture, settings};
 
-/// What the named standbys say, and what that leaves unknown.
+/// Holds what the named standbys report, and what that leaves unknown.
 pub struct StandbyPoll {
     pub listed: Vec<String>,
-    /// Each by its name. One that has two names is here once.
-    pub heard: Vec<(String, StandbyReport)>,
-    /// The last that did not answer.
+    /// Each report comes with its standby's name. A standby that has two names is here once.
+    pub reports: Vec<(String, StandbyReport)>,
+    /// Of the standbys that did not answer, the last is kept with its error.
     pub silent: Option<(String, Message)>,
     pub has_unnamed: bool,
 }
 
-/// It must answer now, to the role that the worker has.
+/// Adds a standby, which must answer now to the role that the worker has.
 pub fn add(server: &str) -> PgResult<()> {
     let name = require_superuser(server)?;
     let lacks = "SELECT true FROM pg_foreign_server s WHERE srvname = $1::name AND NOT EXISTS (
@@ -60,7 +60,7 @@ pub fn remove(server: &str) -> PgResult<()> {
     Ok(())
 }
 
-/// Returns the name, quoted.
+/// Returns the server's name, quoted.
 fn require_superuser(server: &str) -> PgResult<String> {
     let fault = Message::new(ERRCODE_INSUFFICIENT_PRIVILEGE, "must be superuser to change the list of standbys");
     if catalog::is_superuser(pg::current_role()) { Ok(text::quote_identifier(server)) } else { Err(fault) }
@@ -70,20 +70,21 @@ fn all() -> PgResult<Vec<RemoteServer>> {
     Ok(nodes::all()?.into_iter().filter(|node| node.is_standby).collect())
 }
 
-/// For the worker, outside a transaction. A cancel ends it.
+/// The worker calls this outside a transaction. A cancel ends the poll.
 pub fn poll() -> PgResult<StandbyPoll> {
     let (nodes, ages) = transaction::run(|| all().map(|nodes| (nodes, sender_ages())))?;
     let starts = |ages: &[Option<Microseconds>]| ages.iter().map(|age| Some(pg::clock() - (*age)?)).collect::<Vec<_>>();
     let mut streams = Streams { senders: starts(&ages), receivers: Vec::new() };
-    let (mut heard, mut silent) = (Vec::<(String, StandbyReport)>::new(), None);
+    let mut reports = Vec::<(String, StandbyReport)>::new();
+    let mut silent = None;
     for node in &nodes {
         let asked_at = pg::clock();
         let fetch = || nodes::in_time(|| transaction::run(|| report_of(node)));
         match transaction::catching(fetch) {
-            Ok(Some(report)) if heard.iter().all(|known| known.1.origin != report.origin) => {
+            Ok(Some(report)) if reports.iter().all(|known| known.1.origin != report.origin) => {
                 streams.senders.extend(starts(&report.sender_ages));
                 streams.receivers.extend(report.receiver_age.map(|age| asked_at - age));
-                heard.push((node.server.clone(), report));
+                reports.push((node.server.clone(), report));
             }
             Ok(_) => {}
             Err(fault) if fault.is_cancel() => return Err(fault),
@@ -91,11 +92,11 @@ pub fn poll() -> PgResult<StandbyPoll> {
         }
     }
     let listed = nodes.into_iter().map(|node| node.server).collect();
-    Ok(StandbyPoll { listed, heard, silent, has_unnamed: streams.reach_an_unnamed_standby() })
+    Ok(StandbyPoll { listed, reports, silent, has_unnamed: streams.reach_an_unnamed_standby() })
 }
 
-/// `None` if the node is this server, as after a promotion.
-/// Its statements are planned with their roles' rights and its values are read as they are, so it must be trusted.
+/// Returns `None` if the node is this server, as after a promotion. A standby's statements are planned with their
+/// roles' rights and its values are read as they are, so the standby must be trusted.
 fn report_of(node: &RemoteServer) -> PgResult<Option<StandbyReport>> {
     if !catalog::is_superuser(node.owner) {
         return Err(refusal("its foreign server does not belong to a superuser"));
@@ -123,7 +124,8 @@ fn origin() -> ServerIdentity {
     ServerIdentity { system, database: pg::current_database().to_u32(), started_at, is_standby: pg::is_standby() }
 }
 
-/// What a standby tells its primary. A part of it would be taken for the whole, so it is all or an error.
+/// Encodes what a standby tells its primary. A partial report would be taken for the whole, so anything less is an
+/// error.
 pub fn own_report() -> PgResult<Vec<u8>> {
     let store = capture::store().ok_or_else(capture::not_preloaded)?;
     if !catalog::may_see_all_statements() {
@@ -145,15 +147,17 @@ pub fn own_report() -> PgResult<Vec<u8>> {
         let released = spi::map(&released, &[&Timestamp(i64::MAX)], |row| row.get::<pg_sys::Oid>(0).to_u32());
         let receiver_age =
             spi::single(&format!("SELECT {AGE} FROM pg_stat_wal_receiver JOIN pg_stat_activity a USING (pid)"), &[]);
-        let (origin, sender_ages) = (origin(), sender_ages());
+        let origin = origin();
+        let sender_ages = sender_ages();
         Ok(FORMAT.encode(&StandbyReport { origin, receiver_age, sender_ages, entries, scans, indexes, released }))
     })
 }
 
-/// Of a process with its row `a` in pg_stat_activity.
+/// Computes a process's age in microseconds from its row `a` in pg_stat_activity.
 const AGE: &str = "(extract(epoch FROM clock_timestamp() - a.backend_start) * 1e6)::int8";
 
-/// One for each standby that streams from this server, or may. Needs neutral settings.
+/// Returns one age for each standby that streams from this server, and `None` for each idle slot that a standby may
+/// use. The caller must have neutral settings.
 pub fn sender_ages() -> Vec<Option<Microseconds>> {
     let sql = format!(
         "SELECT {AGE} FROM pg_stat_replication r JOIN pg_stat_activity a USING (pid) WHERE r.replay_lsn IS NOT NULL AND a.datid IS NULL

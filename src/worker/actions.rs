@@ -1,4 +1,4 @@
-//! Builds and drops. Each is written down first, and done under a lock that keeps out other DDL and nothing else.
+//! Builds and drops indexes. Each action is written down first, and done under a lock that keeps out only other DDL.
 
 use std::hash::BuildHasher;
 use std::sync::atomic::Ordering::SeqCst;
@@ -24,18 +24,19 @@ use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{catalog, process, spi, text, transaction};
 use crate::whatif::Definition;
 
-/// A build gives up on a transaction that stays open for so many times the age at which it counts as old.
+/// A build gives up on a transaction that stays open for this many times the age at which it counts as old.
 const WAITS_IN_A_BUILD: u32 = 20;
 
-/// Why a step was not taken, if it was not.
+/// Says why a step was not taken, or is `None` if it was.
 type Obstacle = Option<String>;
 
 impl Tuner {
-    /// Returns why some of it was left undone.
+    /// Returns why a part of the plan was left undone.
     pub fn carry_out(&mut self, plan: ChangePlan, is_requested: bool) -> PgResult<Obstacle> {
-        let (mut succeeded, mut idle): (Vec<_>, Vec<_>) =
+        let (mut superseded, mut idle): (Vec<_>, Vec<_>) =
             plan.retirements.into_iter().partition(|it| it.awaits_successor);
-        let (mut free, mut blocker) = (plan.free_bytes, None);
+        let mut free = plan.free_bytes;
+        let mut blocker = None;
         idle.reverse();
         let rivals = plan.builds.iter().flat_map(|build| build.decision.statements.clone()).collect_vec();
         for build in &plan.builds {
@@ -46,14 +47,22 @@ impl Tuner {
                 }
                 let lock =
                     transaction::run(|| obstacles::before_build(table, bytes, build.milliseconds(bytes), is_requested));
-                let Ok(_lock) = lock.map_err(|obstacle| blocker = Some(obstacle)) else { continue };
-                while let Some(victim) = idle.pop_if(|_| free < bytes as i64) {
+                let _lock = match lock {
+                    Ok(lock) => lock,
+                    Err(obstacle) => {
+                        blocker = Some(obstacle);
+                        continue;
+                    }
+                };
+                while free < bytes as i64
+                    && let Some(victim) = idle.pop()
+                {
                     if self.retire(&victim, rivals.clone())? {
                         free += victim.index.bytes as i64;
                     }
                 }
 
-                if free + succeeded.iter().map(|it| it.index.bytes as i64).sum::<i64>() < bytes as i64 {
+                if free + superseded.iter().map(|it| it.index.bytes as i64).sum::<i64>() < bytes as i64 {
                     blocker = Some("room in the budget".into());
                 } else if let Some(built) = self.build(build, table, &mut trial)? {
                     free -= built as i64;
@@ -63,9 +72,9 @@ impl Tuner {
             }
         }
         if blocker.is_some() {
-            succeeded.clear();
+            superseded.clear();
         }
-        for victim in idle.iter().rev().chain(&succeeded) {
+        for victim in idle.iter().rev().chain(&superseded) {
             let is_due = !victim.is_for_room || free < 0 && blocker.is_none();
             if is_due && self.retire(victim, rivals.clone())? {
                 free += victim.index.bytes as i64;
@@ -74,7 +83,7 @@ impl Tuner {
         Ok(blocker)
     }
 
-    /// Returns its size, or `None` if it is no longer right to build it. The caller has locked the table.
+    /// Returns the index's size, or `None` if it is no longer right to build it. The caller has locked the table.
     fn build(
         &mut self,
         build: &PlannedBuild,
@@ -90,7 +99,7 @@ impl Tuner {
             trial.indexes.push(name.clone());
             self.state.trials.push(trial.clone());
         }
-        self.state.tracker.note_change(build.affected.iter().copied());
+        self.state.tracker.record_change(build.affected.iter().copied());
         self.state.indexes.entry(name.clone()).or_default().serves.extend(&build.decision.statements);
         state::save(&self.state)?;
 
@@ -121,11 +130,18 @@ impl Tuner {
         if !sandbox::neutral(row.relowner, resolve).unwrap_or(false) {
             return None;
         }
-        // No name that a user or a restore is about to take.
+        // The random suffix avoids any name that a user or a restore is about to take.
         let name = index_name(&row, &build.index, &format!("{:06x}", fastrand::u32(..1 << 24)))?;
-        let (full_name, definition) = (catalog::qualified(row.relnamespace, &name), build.index.definition());
-        let (family, lead, gain) = (build.index.table.into(), build.lead.as_deref(), build.gain);
-        self.ledger.intend(&Intent { name: &full_name, table, family, definition: &definition, lead, gain });
+        let full_name = catalog::qualified(row.relnamespace, &name);
+        let definition = build.index.definition();
+        self.ledger.intend(&Intent {
+            name: &full_name,
+            table,
+            family: build.index.table.into(),
+            definition: &definition,
+            leading_key: build.leading_key.as_deref(),
+            gain: build.gain,
+        });
         self.ledger.record(
             &full_name,
             IndexState::Building,
@@ -152,7 +168,7 @@ impl Tuner {
         Ok(())
     }
 
-    /// Returns whether it could.
+    /// Returns `false` if the table is locked, or the index is no longer the worker's.
     pub fn finish_interrupted_build(&mut self, index: &Owned) -> PgResult<bool> {
         let Some(_lock) = SessionLock::against_changes(index.table) else { return Ok(false) };
         let is_own = transaction::run(|| owned::is_own(index.oid));
@@ -162,23 +178,23 @@ impl Tuner {
         Ok(is_own)
     }
 
-    /// Inside a transaction.
+    /// The caller must be in a transaction.
     pub fn abandon(&self, name: &str, reason: &str) {
         if self.ledger.decide(name, IndexState::Dropping, &Decision::new(Action::Abandon, reason)) {
             self.ledger.back_off(name);
         }
     }
 
-    /// Returns whether it is out of use.
+    /// Returns whether the index is out of use.
     pub fn retire(&mut self, retirement: &Retirement, rivals: Vec<tuning::StatementId>) -> PgResult<bool> {
         let Retirement { index, reason, .. } = retirement;
         // A drop that had to wait could come long after the traffic that it was decided on.
         let Some(_lock) = SessionLock::against_changes(index.table) else { return Ok(false) };
         let served = self.state.indexes.get(&index.name).map(|it| it.serves.clone()).unwrap_or_default();
         if retirement.is_for_room || !served.iter().all(|&id| self.state.tracker.is_expected(id)) {
-            self.state.tracker.note_drop(rivals);
+            self.state.tracker.record_drop(rivals);
         }
-        self.state.tracker.note_change(served);
+        self.state.tracker.record_change(served);
         state::save(&self.state)?;
         transaction::run(|| {
             self.ledger.decide(&index.name, IndexState::Dropping, &Decision::new(Action::Drop, reason))
@@ -186,13 +202,15 @@ impl Tuner {
         self.finish_drop(index)
     }
 
-    /// Carries out the decision to drop it that is in the ledger, as far as it can. Returns whether it is out of use.
+    /// Carries out the ledger's decision to drop the index, as far as is possible now. Returns whether the index is out
+    /// of use.
     pub fn finish_drop(&mut self, index: &Owned) -> PgResult<bool> {
         self.set_activity(Activity::Dropping);
         if let Some(known) = self.state.indexes.get(&index.name) {
             self.state.trials.iter_mut().for_each(|trial| trial.excuse(&known.serves));
         }
-        let (old, poll) = (self.old_age(), &mut self.poll);
+        let old = self.old_age();
+        let poll = &mut self.poll;
         let progress = transaction::catching(|| dropping::advance(index, old, poll));
         let progress = self.tolerate(progress)?.unwrap_or(DropProgress::Blocked);
         transaction::run(|| match &progress {

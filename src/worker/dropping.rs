@@ -1,7 +1,7 @@
-//! Drops an index in three steps, each as soon as it can harm no one: it is no longer used, no longer kept up, and gone.
+//! Drops an index in three steps, each as soon as it can harm no one: it is made invalid, made dead, and removed.
 //!
-//! The last step takes a lock that every standby replays, which cancels whoever has the index open there. And a dump that
-//! has seen an index fails to restore if that goes before the dump has asked for its definition.
+//! The last step takes a lock that every standby replays, which cancels whoever has the index open there. And a dump
+//! that has seen an index fails to restore if the index goes before the dump has asked for its definition.
 
 use std::time::{Duration, Instant};
 
@@ -19,18 +19,18 @@ use crate::pg::{self, index, process, spi, text, transaction};
 const BRIEF_WAIT: Duration = Duration::from_secs(1);
 
 pub enum DropProgress {
-    /// Someone has its table locked, and nothing was done.
+    /// Someone has the index's table locked, and nothing was done.
     Blocked,
-    /// It is no longer the worker's, or something has come to rely on it.
+    /// The index is no longer the worker's, or something has come to rely on it.
     Spared,
     OutOfUse(Delay),
     Gone,
 }
 
 pub struct Delay {
-    /// Completes "waiting for ...".
+    /// The text completes "waiting for ...".
     pub what: String,
-    /// Whether it lasts until someone acts.
+    /// This is set if the delay lasts until someone acts.
     pub is_open_ended: bool,
 }
 
@@ -40,8 +40,8 @@ impl Delay {
     }
 }
 
-/// Takes the steps that it can. It waits for the transactions that have the table open, but only until they are `old`.
-/// `poll` is taken when it is first needed.
+/// Takes the steps that are possible now. It waits for the transactions that have the table open, but only until they
+/// are `old`. `poll` is filled when it is first needed.
 pub fn advance(index: &Owned, old: Duration, poll: &mut Option<StandbyPoll>) -> PgResult<DropProgress> {
     let Some(_locks) = SessionLock::against_changes(index.table).zip(SessionLock::against_changes(index.oid)) else {
         return Ok(DropProgress::Blocked);
@@ -78,7 +78,7 @@ pub fn advance(index: &Owned, old: Duration, poll: &mut Option<StandbyPoll>) -> 
     transaction::run_alone(&format!("DROP INDEX CONCURRENTLY {}", index.name)).map(|()| DropProgress::Gone)
 }
 
-/// Those that may still be reading it, and would miss rows once it is no longer kept up.
+/// Returns a delay if someone may still be reading the index, and would miss rows once it is no longer maintained.
 fn scanners(index: &Owned, old: Duration) -> Option<Delay> {
     let feedback =
         "SELECT FROM pg_index i, pg_stat_replication r LEFT JOIN pg_replication_slots s ON s.active_pid = r.pid
@@ -107,7 +107,7 @@ fn on_this_server(index: &Owned, old: Duration, began: Timestamp) -> Option<Dela
 }
 
 fn on_standbys(index: Oid, poll: &StandbyPoll) -> Option<Delay> {
-    let holder = poll.heard.iter().find(|(_, report)| !report.released.contains(&index.to_u32())).map(|it| &it.0);
+    let holder = poll.reports.iter().find(|(_, report)| !report.released.contains(&index.to_u32())).map(|it| &it.0);
     if let Some(name) = holder.or(poll.silent.as_ref().map(|it| &it.0)) {
         Delay::until(transaction::run(|| format!("standby {} to let go", text::quote_identifier(name))))
     } else if poll.has_unnamed {

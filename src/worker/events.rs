@@ -1,4 +1,4 @@
-//! Catalog changes that the worker must hear of, in whichever process they happen.
+//! Tells the worker of the catalog changes that concern it, in whichever process they happen.
 
 use std::cell::{Cell, RefCell};
 use std::sync::atomic::Ordering::SeqCst;
@@ -16,7 +16,7 @@ thread_local! {
     static IS_BUILDING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// A tuner that came sooner would not see what the transaction did.
+/// Posts the request at commit, since a tuner that came sooner would not see what the transaction did.
 pub(super) fn post_at_commit(database: Oid, request: LauncherRequest) {
     let subtransaction = pg::current_subtransaction();
     AT_COMMIT.with_borrow_mut(|requests| {
@@ -67,7 +67,8 @@ pub fn on_catalog_change(change: CatalogChange) {
 /// DROP DATABASE ... WITH (FORCE) fails at once if it meets a process that its role may not end.
 fn send_tuner_away(database: Oid) {
     let Some(slot) = shared().and_then(|shared| shared.slot_in(database)) else { return };
-    let (pid, deadline) = (slot.pid.load(SeqCst), Instant::now() + Duration::from_secs(5));
+    let pid = slot.pid.load(SeqCst);
+    let deadline = Instant::now() + Duration::from_secs(5);
     while (slot.pid.load(SeqCst) == pid || process::is_present(pid)) && pid != 0 && Instant::now() < deadline {
         if slot.pid.load(SeqCst) == pid {
             slot.stop(Stop::Database as _);

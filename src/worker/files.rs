@@ -1,4 +1,5 @@
-//! The files that the worker keeps for a database. They are not synced: a torn one fails its checksum, and counts as none.
+//! The worker keeps these files for a database. They are not synced: a torn one fails its checksum, and counts as
+//! missing.
 
 use std::fs;
 use std::time::SystemTime;
@@ -13,9 +14,9 @@ use crate::pg::sandbox::PgResult;
 #[derive(Clone, Copy)]
 pub enum File {
     State,
-    /// What a tuner has handed to the trainer.
+    /// A tuner has handed this job to the trainer.
     Job(TrainingKind),
-    /// How far the trainer has got with it.
+    /// The trainer records here how far it has got with the job.
     Checkpoint(TrainingKind),
 }
 
@@ -51,7 +52,7 @@ impl File {
     }
 
     pub fn remove(self, database: Oid) {
-        // Most databases have none.
+        // Most databases have no such file.
         let _ = fs::remove_file(self.path(database));
     }
 }

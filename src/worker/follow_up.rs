@@ -1,7 +1,7 @@
-//! Follows up the DDL that no dependency tells of, and that would leave an automatic index in the way of a later statement.
+//! Follows up DDL that no dependency reports, and that would leave an automatic index in a later statement's way.
 //!
-//! `DdlFollowUp::of` runs before event triggers, so it takes no lock. An error of the statement jumps over its result, so
-//! that has no destructor.
+//! `DdlFollowUp::of` runs before event triggers, so it takes no lock. An error in the statement jumps over the value
+//! that it returns, so `DdlFollowUp` has no destructor.
 
 use pgrx::pg_sys::{self, AlterTableType, ObjectType, Oid, RangeVar};
 
@@ -33,7 +33,7 @@ pub enum DdlFollowUp {
 }
 
 impl DdlFollowUp {
-    /// Before a utility statement.
+    /// Returns the follow-up that a utility statement will need. The caller has not run the statement yet.
     pub fn of(statement: Node) -> Option<Self> {
         if let Some(create) = statement.cast::<pg_sys::CreateStmt>() {
             let clauses = create.list(|it| it.tableElts).of_type::<pg_sys::TableLikeClause>();
@@ -67,10 +67,10 @@ impl DdlFollowUp {
 
     fn relabelled(index: Ptr<RangeVar>) -> Option<Self> {
         let has_prefix = index.string(|it| it.relname)?.to_bytes().starts_with(advisor::NAME_PREFIX.as_bytes());
-        has_prefix.then(|| Self::Relabelled(find(index)))
+        if has_prefix { Some(Self::Relabelled(find(index))) } else { None }
     }
 
-    /// After the statement, in its transaction.
+    /// Runs after the statement, in its transaction.
     pub fn settle(self) {
         if catalog::extension(c"stis").is_none() || pg::is_being_upgraded() {
             return;
@@ -93,7 +93,7 @@ impl DdlFollowUp {
     }
 }
 
-/// A copy would be no one's, and would stay when its table's columns change.
+/// Drops the copies that `LIKE` made. A copy would be no one's, and would stay when its table's columns change.
 fn drop_copies(table: Oid, sources: Ptr<pg_sys::List>) {
     for original in own_indexes(sources.oids().collect(), "i.indislive", &[]) {
         let Some(wanted) = pg::index::plain_definition(original.oid) else { continue };
@@ -104,7 +104,7 @@ fn drop_copies(table: Oid, sources: Ptr<pg_sys::List>) {
     }
 }
 
-/// Of this table, or of all that the transaction has moved.
+/// Drops the indexes left in the old tablespace of this table, or of every table that the transaction has moved.
 fn drop_those_left_behind(table: Option<Oid>) {
     let sql = "SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock' AND relation IS NOT NULL";
     let locked = || sandbox::as_owner(pg::current_role(), || spi::change(sql, &[], |row| row.get(0)));
@@ -117,7 +117,8 @@ fn drop_those_left_behind(table: Option<Oid>) {
     owned::loosen_all();
 }
 
-/// Only a superuser owns a function of an automatic index.
+/// Drops the indexes whose functions writers may no longer execute. Only a superuser owns a function of an automatic
+/// index, so no other role's REVOKE matters.
 fn drop_forbidden() {
     if !catalog::is_superuser(pg::current_role()) {
         return;
@@ -131,7 +132,7 @@ fn drop_forbidden() {
     };
     for (index, hazard) in sandbox::neutral(pg::current_role(), find).unwrap_or_default() {
         let Hazard::Forbidden(function) = hazard else { continue };
-        // REVOKE itself locks no table, so one that is in use is left to the worker.
+        // REVOKE itself locks no table, so a table that is in use is left to the worker.
         if !index.is_relied_on && pg::locks::try_to_keep_everyone_out_of(index.table) {
             drop_index(index.oid, &format!("which would have every writer execute {function}()"));
         } else {

@@ -1,5 +1,5 @@
 //! Starts a tuner where a database needs one, and stops it when it is in anyone's way. The server does that only for
-//! autovacuum, and a build cannot look for itself.
+//! autovacuum, and a running build cannot check for itself.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::SeqCst;
@@ -20,19 +20,19 @@ use crate::pg::{self, locks, transaction};
 use crate::queue::journal;
 use crate::{capture, settings};
 
-/// How often a running tuner is checked on.
-const WATCH_INTERVAL: Duration = Duration::from_millis(40);
+/// A running tuner is checked on at this interval.
+const SUPERVISION_INTERVAL: Duration = Duration::from_millis(40);
 /// A tuner that was cut short may have left an invalid index, so the next comes after this long at most.
 const RETRY: Duration = Duration::from_secs(5);
 
 struct Schedule {
-    /// From then on, new traffic brings a tuner.
-    next_look: Instant,
-    /// Then one comes regardless.
+    /// From this time on, new traffic brings a tuner.
+    next_check: Instant,
+    /// At this time a tuner comes even without traffic.
     next_visit: Option<Instant>,
     naptime: Option<Duration>,
-    /// Whether it has the extension, and the mode is not off.
-    is_watched: bool,
+    /// This is set if the database has the extension, and the mode is not off.
+    is_enabled: bool,
     activity: u64,
     requesters: VecDeque<Oid>,
     has_revert: bool,
@@ -53,12 +53,17 @@ pub fn main(_: u64) {
     process::on_exit(leave);
     process::connect(Oid::INVALID);
     while shared.slots.iter().any(|slot| slot.pid.load(SeqCst) != 0) {
-        process::wait(WATCH_INTERVAL);
+        process::wait(SUPERVISION_INTERVAL);
     }
     shared.launcher.store(process::own_pid(), SeqCst);
-    let (schedules, tuners, trainings, is_short_of_workers) = Default::default();
-    let mut launcher =
-        Launcher { shared, schedules, next_listing: Instant::now(), tuners, trainings, is_short_of_workers };
+    let mut launcher = Launcher {
+        shared,
+        schedules: BTreeMap::new(),
+        next_listing: Instant::now(),
+        tuners: Default::default(),
+        trainings: TrainingQueue::default(),
+        is_short_of_workers: false,
+    };
     loop {
         let before = settings::worker_signature();
         if process::reload_settings() && settings::worker_signature() != before {
@@ -69,12 +74,12 @@ pub fn main(_: u64) {
         launcher.start_tuners();
         launcher.make_way();
         launcher.trainings.advance();
-        launcher.watch_tuners();
+        launcher.supervise_tuners();
         process::wait(launcher.time_to_sleep());
     }
 }
 
-/// No tuner may run unwatched.
+/// Ends the tuners when the launcher exits, since none may run unsupervised.
 fn leave() {
     if let Some(shared) = shared() {
         shared.launcher.store(0, SeqCst);
@@ -94,9 +99,10 @@ impl Launcher {
             let database = slot.database.load(SeqCst);
             let Some(schedule) = stopped.and(self.schedules.get_mut(&database)) else { continue };
             self.trainings.look_in(database.into());
-            schedule
-                .requesters
-                .extend(Some(Oid::from(slot.requester.load(SeqCst))).filter(|&role| role != Oid::INVALID));
+            let requester = Oid::from(slot.requester.load(SeqCst));
+            if requester != Oid::INVALID {
+                schedule.requesters.push_back(requester);
+            }
             schedule.naptime = Some(Duration::from_millis(slot.naptime.load(SeqCst))).filter(|it| !it.is_zero());
             let (now, naptime) = (Instant::now(), schedule.naptime());
             let visit = match slot.next_visit.load(SeqCst) {
@@ -104,22 +110,23 @@ impl Launcher {
                 0 => Some(now + naptime.min(RETRY)),
                 milliseconds => Some(now + Duration::from_millis(milliseconds)),
             };
-            // A note may have come while it ran.
+            // A request may have come while the tuner ran.
             schedule.next_visit = schedule.next_visit.into_iter().chain(visit).min();
-            schedule.is_watched = visit.is_some();
-            schedule.next_look = schedule.next_look.min(now + naptime);
+            schedule.is_enabled = visit.is_some();
+            schedule.next_check = schedule.next_check.min(now + naptime);
         }
     }
 
     fn read_requests(&mut self) {
-        let (requests, now) = (self.shared.take_requests(), Instant::now());
+        let requests = self.shared.take_requests();
+        let now = Instant::now();
         if !requests.is_empty() || now >= self.next_listing {
             self.list_databases();
         }
         for (target, request) in requests {
             let is_meant = |database: u32| target == Oid::INVALID || target.to_u32() == database;
             for (_, schedule) in self.schedules.iter_mut().filter(|(database, _)| is_meant(**database)) {
-                (schedule.next_visit, schedule.next_look) = (Some(now), now);
+                (schedule.next_visit, schedule.next_check) = (Some(now), now);
                 schedule.has_revert |= request == LauncherRequest::Revert;
                 if let LauncherRequest::Apply(role) = request
                     && !schedule.requesters.contains(&role)
@@ -139,20 +146,20 @@ impl Launcher {
         }
     }
 
-    /// Each gets one visit in any case, since a crash or a copy may have left work in it.
+    /// Each database gets one visit in any case, since a crash or a copy may have left work in it.
     fn list_databases(&mut self) {
-        let (databases, now) = (transaction::run(process::databases), Instant::now());
+        let databases = transaction::run(process::databases);
+        let now = Instant::now();
         let mut known = std::mem::take(&mut self.schedules);
         for database in databases.into_iter().map(Oid::to_u32) {
-            let (naptime, activity, requesters, has_revert) = Default::default();
             let new = Schedule {
-                next_look: now,
+                next_check: now,
                 next_visit: Some(now),
-                is_watched: true,
-                naptime,
-                activity,
-                requesters,
-                has_revert,
+                is_enabled: true,
+                naptime: None,
+                activity: 0,
+                requesters: VecDeque::new(),
+                has_revert: false,
             };
             self.schedules.insert(database, known.remove(&database).unwrap_or(new));
         }
@@ -160,7 +167,7 @@ impl Launcher {
         self.next_listing = now + settings::naptime();
     }
 
-    /// Those without a tuner, the one that has waited longest first.
+    /// Returns the databases that are due and have no tuner, the one that has waited longest first.
     fn due(&self, now: Instant) -> Vec<(u32, &Schedule)> {
         let busy = self.busy_slots().map(|(_, database)| database).collect_vec();
         let due = self
@@ -178,8 +185,8 @@ impl Launcher {
         let activity = activity_by_database();
         let calls = |database: u32| activity.get(&database).copied().unwrap_or(0);
         for (&database, it) in &mut self.schedules {
-            if it.next_look <= now && calls(database) == it.activity {
-                it.next_look = now + it.naptime();
+            if it.next_check <= now && calls(database) == it.activity {
+                it.next_check = now + it.naptime();
             }
         }
         while let Some(place) = self.tuners.iter().position(Option::is_none) {
@@ -189,8 +196,8 @@ impl Launcher {
             };
             let Some(schedule) = self.schedules.get_mut(&database) else { return };
             let (calls, naptime) = (calls(database), schedule.naptime());
-            if schedule.next_look <= now {
-                schedule.next_look = now + naptime;
+            if schedule.next_check <= now {
+                schedule.next_check = now + naptime;
             }
             let slot = &self.shared.slots[place];
             slot.database.store(database, SeqCst);
@@ -202,9 +209,8 @@ impl Launcher {
             if !locks::is_database_claimed(database.into()) {
                 let argument = (process::own_pid() as u64) << 32 | place as u64;
                 self.tuners[place] = Child::start(process::describe("stis tuner", "stis_tuner_main"), argument);
-                if !std::mem::replace(&mut self.is_short_of_workers, self.tuners[place].is_none())
-                    && self.is_short_of_workers
-                {
+                let was_short = std::mem::replace(&mut self.is_short_of_workers, self.tuners[place].is_none());
+                if self.is_short_of_workers && !was_short {
                     let fault = Message::plain("stis cannot start a tuner: no background worker is free");
                     fault.hint("Raise max_worker_processes.").log();
                 }
@@ -234,18 +240,23 @@ impl Launcher {
             .busy_slots()
             .filter_map(|(slot, _)| Some((Activity::at(slot).priority()?, slot)))
             .max_by_key(|it| it.0);
-        if let Some((_, (_, slot))) = waiting.zip(running).filter(|(waiting, running)| waiting.displaces(running.0)) {
+        if let Some(waiting) = waiting
+            && let Some((priority, slot)) = running
+            && waiting.displaces(priority)
+        {
             slot.stop(Stop::UrgentWork as _);
         }
     }
 
-    fn watch_tuners(&self) {
+    fn supervise_tuners(&self) {
         for (slot, database) in self.busy_slots() {
             let (pid, deadline) = (slot.pid.load(SeqCst), slot.deadline.load(SeqCst));
             let waiters = locks::waiters().into_iter().filter(|&waiter| waiter != pid).collect_vec();
             let is_blocked = |waiter: &i32| locks::blocks(pid, *waiter);
             if pid == 0 {
-            } else if locks::is_database_claimed(database.into()) {
+                continue;
+            }
+            if locks::is_database_claimed(database.into()) {
                 slot.stop(Stop::Database as _);
             } else if deadline != 0 && pg::clock() >= deadline {
                 slot.deadline.store(0, SeqCst);
@@ -260,7 +271,7 @@ impl Launcher {
 
     fn time_to_sleep(&self) -> Duration {
         let due = self.schedules.values().filter_map(Schedule::due).fold(self.next_listing, Instant::min);
-        if self.busy_slots().next().is_some() { WATCH_INTERVAL } else { due.saturating_duration_since(Instant::now()) }
+        if self.busy_slots().next().is_some() { SUPERVISION_INTERVAL } else { due.saturating_duration_since(Instant::now()) }
     }
 }
 
@@ -278,7 +289,7 @@ impl Schedule {
     }
 
     fn due(&self) -> Option<Instant> {
-        self.next_visit.into_iter().chain(self.is_watched.then_some(self.next_look)).min()
+        self.next_visit.into_iter().chain(self.is_enabled.then_some(self.next_check)).min()
     }
 }
 

@@ -1,5 +1,5 @@
-//! The views `stis_ledger` and `stis_log`: what the worker means to do with each index, and what it has done.
-//! Everything here needs a transaction and neutral settings.
+//! `stis_ledger` holds what the worker means to do with each index, and `stis_log` holds what it has done. Everything
+//! here needs a transaction and neutral settings.
 
 use std::time::Duration;
 
@@ -15,15 +15,17 @@ use crate::settings;
 
 const HISTORY_ROWS: u32 = 10_000;
 const DAYS_OF_USE: u32 = 35;
-/// With this many against its first key, no index that starts with it is tried.
-pub const DISQUALIFYING_STRIKES: i32 = 2;
+/// Once the penalties against a leading key add up to this, no index that starts with that key is tried. The ledger
+/// keeps the penalty in its column `strikes`, and the leading key in `lead`.
+pub const BLOCKING_PENALTY: i32 = 2;
 
-/// Of a table `t`. It differs after a change of a column's type or of its tablespace, and in a restored copy.
+/// Hashes the shape of a table `t`. The hash differs after a change of a column's type or of the tablespace, and in a
+/// restored copy.
 const SHAPE: &str = "
     (SELECT md5(concat(t.oid, array_agg((atttypid, atttypmod, attcollation) ORDER BY attnum), nullif(t.reltablespace, 0)))
      FROM pg_attribute WHERE attrelid = t.oid AND attnum > 0)";
 
-/// In a schema of their own, which a database's owner cannot rename to put other tables in their place.
+/// Both are in a schema of their own, which a database's owner cannot rename to put other tables in their place.
 const LEDGER: &str = "stis_internal.stis_ledger";
 const LOG: &str = "stis_internal.stis_log";
 
@@ -65,22 +67,22 @@ pub struct Decision {
     pub action: Action,
     pub reason: String,
     pub statements: Vec<StatementId>,
-    /// Of one call, before and after.
+    /// The times are those of one call, before and after.
     pub milliseconds: Option<(f64, f64)>,
 }
 
-/// The speed-up of the statements that use an index, and the milliseconds that it saves in an hour.
+/// Holds the speed-up of the statements that use an index, and the milliseconds that the index saves in an hour.
 #[derive(Clone, Copy)]
 pub struct Gain(pub f64, pub f64);
 
 pub struct Intent<'a> {
     pub name: &'a str,
     pub table: Oid,
-    /// The table as statements name it.
+    /// Statements name this table, which may be a parent of `table`.
     pub family: Oid,
     pub definition: &'a str,
-    /// See `Blocklist`.
-    pub lead: Option<&'a str>,
+    /// Penalties count against this key: see `Blocklist`.
+    pub leading_key: Option<&'a str>,
     pub gain: Option<Gain>,
 }
 
@@ -89,19 +91,18 @@ pub struct LedgerRow {
     pub state: IndexState,
     pub is_own: bool,
     pub exists: bool,
-    /// Whether its table is there, with the same columns.
+    /// This is set if the index's table is still there, with the same columns.
     pub has_same_table: bool,
     pub predicted_ms_per_hour: f64,
 }
 
-/// What is not to be tried again yet, each with its table's name.
+/// Lists what is not to be tried again yet. Each entry starts with its table's name.
 #[derive(Default, Hash)]
 pub struct Blocklist {
-    /// Definitions whose builds failed or gave way.
+    /// The builds of these definitions failed or gave way.
     back_offs: Vec<(String, String)>,
     definitions: Vec<(String, String)>,
-    /// First keys.
-    leads: Vec<(String, String)>,
+    leading_keys: Vec<(String, String)>,
 }
 
 impl Decision {
@@ -126,7 +127,7 @@ fn finite(value: Option<f64>) -> Option<f64> {
 }
 
 impl Ledger {
-    /// `None` where the extension is not installed.
+    /// Returns `None` where the extension is not installed.
     pub fn find() -> Option<Self> {
         catalog::own_table("stis_ledger").map(|table| Self { table })
     }
@@ -140,7 +141,7 @@ impl Ledger {
         self.query(sql, arguments, |_| ());
     }
 
-    /// Those whose indexes may exist.
+    /// Returns the rows whose indexes may exist.
     pub fn rows(&self) -> Vec<LedgerRow> {
         let sql = format!(
             "SELECT l.index_name, l.state, own.oid IS NOT NULL, to_regclass(l.index_name) IS NOT NULL,
@@ -164,8 +165,9 @@ impl Ledger {
         !self.query(&sql, &[], |_| ()).is_empty()
     }
 
-    /// Gives each of the worker's indexes a row that is up to date, as after a restore. Returns those that had none.
-    pub fn take_stock(&self) -> Vec<String> {
+    /// Gives each of the worker's indexes a row that is up to date, as is needed after a restore. Returns the names of
+    /// those that had none.
+    pub fn sync_with_catalog(&self) -> Vec<String> {
         let own = owned::source();
         let sql = format!(
             "WITH own AS MATERIALIZED (
@@ -196,13 +198,13 @@ impl Ledger {
              SELECT $1, t.oid::regclass::text, {SHAPE}, $3::regclass::text, $4, $5, 'building', $6, $7
              FROM pg_class t WHERE t.oid = $2"
         );
-        let Intent { name, table, family, definition, lead, gain } = intent;
+        let Intent { name, table, family, definition, leading_key, gain } = intent;
         let (speed_up, saved) = (finite(gain.map(|it| it.0)), finite(gain.map(|it| it.1)));
-        self.run(&sql, &[name, table, family, definition, lead, &speed_up, &saved]);
+        self.run(&sql, &[name, table, family, definition, leading_key, &speed_up, &saved]);
     }
 
-    /// Writes a decision down, to be published once it has been carried out. One to drop the index is not overturned,
-    /// unless it is for keeping it.
+    /// Writes a decision down, to be published once it has been carried out. A decision to drop or keep the index gives
+    /// way only to the states `Kept` and `Gone`. Returns whether the decision was written.
     pub fn decide(&self, index: &str, state: IndexState, decision: &Decision) -> bool {
         let sql = format!(
             "UPDATE {LEDGER} SET ({DECIDED}, state) = ($1, $2, $3, $4, $5, $7)
@@ -221,7 +223,7 @@ impl Ledger {
         self.append(&select, &[&index]);
     }
 
-    /// As `publish`, for the decision to drop it, which may take several cycles to carry out.
+    /// Publishes the decision to drop an index only once, though the drop may take several cycles to carry out.
     pub fn publish_once(&self, index: &str) {
         let sql =
             format!("UPDATE {LEDGER} SET ended_at = now() WHERE index_name = $1 AND ended_at IS NULL RETURNING true");
@@ -230,14 +232,14 @@ impl Ledger {
         }
     }
 
-    /// For a decision that needs no more than writing down.
+    /// Writes down and publishes a decision that needs no further action.
     pub fn record(&self, index: &str, state: IndexState, decision: &Decision) {
         if self.decide(index, state, decision) {
             self.publish(index);
         }
     }
 
-    /// Something that the worker would do, and may not.
+    /// Logs something that the worker would do, and may not.
     pub fn advise(&self, table: Oid, index: Option<&str>, definition: &str, decision: &Decision) {
         let select = "SELECT t.oid::regclass::text, $7, nullif($8, ''), NULL::float8, NULL::float8, $1, $2, $3, $4, $5
                       FROM pg_class t WHERE t.oid = $6";
@@ -256,7 +258,7 @@ impl Ledger {
         self.run(&format!("DELETE FROM {LOG} WHERE at <= ({oldest})"), &[]);
     }
 
-    /// The index is no more. Its row stays for as long as it may count against another try.
+    /// Marks the index as gone. Its row stays for as long as it may count against another try.
     pub fn close(&self, index: &str) {
         self.run(&format!("UPDATE {LEDGER} SET state = 'gone', ended_at = now() WHERE index_name = $1"), &[&index]);
         let sql = format!(
@@ -267,14 +269,14 @@ impl Ledger {
         self.run(&sql, &[&(settings::expiry() * 10)]);
     }
 
-    pub fn note_gain(&self, index: &str, gain: Gain) {
+    pub fn record_gain(&self, index: &str, gain: Gain) {
         let sql =
             format!("UPDATE {LEDGER} SET (measured_speedup, measured_ms_per_hour) = ($2, $3) WHERE index_name = $1");
         self.run(&sql, &[&index, &finite(Some(gain.0)), &finite(Some(gain.1))]);
     }
 
     /// A row that someone has locked misses these scans.
-    pub fn note_scans(&self, scans: Vec<(String, i64)>) {
+    pub fn record_scans(&self, scans: Vec<(String, i64)>) {
         let sql = format!(
             "UPDATE {LEDGER} l SET scans = l.scans + new.scans, last_used = now(), scans_by_day = (
                  SELECT jsonb_object_agg(day, total) FROM (
@@ -289,12 +291,13 @@ impl Ledger {
         store::skipping_locked_rows(|| spi::run(&sql, &[&names, &counts]));
     }
 
-    /// Bars it for `settings::expiry`, and twice as long for each time that it was struck before.
-    pub fn strike(&self, index: &str, strikes: i32) {
-        self.block(index, strikes, "$3 * 2 ^ least(earlier, 6)", settings::expiry());
+    /// Blocks the index's definition for `settings::expiry`, and twice as long for each earlier penalty.
+    pub fn penalize(&self, index: &str, penalty: i32) {
+        self.block(index, penalty, "$3 * 2 ^ least(earlier, 6)", settings::expiry());
     }
 
-    /// After a build that failed or gave way: two naptimes and as long as it ran, and more each time.
+    /// Blocks a definition whose build failed or gave way. The block lasts for two naptimes plus as long as the build
+    /// ran, and longer each time.
     pub fn back_off(&self, index: &str) {
         self.block(
             index,
@@ -304,7 +307,7 @@ impl Ledger {
         );
     }
 
-    fn block(&self, index: &str, strikes: i32, length: &str, unit: Duration) {
+    fn block(&self, index: &str, penalty: i32, length: &str, unit: Duration) {
         let sql = format!(
             "UPDATE {LEDGER} l SET strikes = $2, barred_until = (
                  SELECT now() + {length} FROM (
@@ -312,35 +315,35 @@ impl Ledger {
                      WHERE (o.table_name, o.definition, o.strikes > 0) = (l.table_name, l.definition, $2 > 0)) record)
              WHERE index_name = $1"
         );
-        self.run(&sql, &[&index, &strikes, &unit]);
+        self.run(&sql, &[&index, &penalty, &unit]);
     }
 
     pub fn blocklist(&self) -> Blocklist {
-        let barred = format!("FROM {LEDGER} WHERE barred_until > now()");
+        let blocked = format!("FROM {LEDGER} WHERE barred_until > now()");
         let pairs = |sql: String| self.query(&sql, &[], |row| (row.get(0), row.get(1)));
         Blocklist {
-            back_offs: pairs(format!("SELECT DISTINCT table_name, definition {barred} AND strikes = 0 ORDER BY 1, 2")),
-            definitions: pairs(format!("SELECT DISTINCT family, definition {barred} AND strikes > 0 ORDER BY 1, 2")),
-            leads: pairs(format!(
-                "SELECT family, lead FROM (SELECT DISTINCT family, lead, definition, strikes {barred} AND lead IS NOT NULL) tries
-                 GROUP BY 1, 2 HAVING sum(strikes) >= {DISQUALIFYING_STRIKES}  ORDER BY 1, 2"
+            back_offs: pairs(format!("SELECT DISTINCT table_name, definition {blocked} AND strikes = 0 ORDER BY 1, 2")),
+            definitions: pairs(format!("SELECT DISTINCT family, definition {blocked} AND strikes > 0 ORDER BY 1, 2")),
+            leading_keys: pairs(format!(
+                "SELECT family, lead FROM (SELECT DISTINCT family, lead, definition, strikes {blocked} AND lead IS NOT NULL) tries
+                 GROUP BY 1, 2 HAVING sum(strikes) >= {BLOCKING_PENALTY}  ORDER BY 1, 2"
             )),
         }
     }
 }
 
 impl Blocklist {
-    pub fn lead_of(index: &advisor::Index) -> String {
+    pub fn leading_key_of(index: &advisor::Index) -> String {
         index.keys[0].operand.sql.to_string()
     }
 
-    pub fn put_off(&self, table: Oid, index: &advisor::Index) -> bool {
+    pub fn is_backed_off(&self, table: Oid, index: &advisor::Index) -> bool {
         self.back_offs.contains(&(catalog::relation_name(table).unwrap_or_default(), index.definition()))
     }
 
-    pub fn rule_out(&self, family: Oid, index: &advisor::Index) -> bool {
+    pub fn is_blocked(&self, family: Oid, index: &advisor::Index) -> bool {
         let family = catalog::relation_name(family).unwrap_or_default();
         self.definitions.contains(&(family.clone(), index.definition()))
-            || self.leads.contains(&(family, Self::lead_of(index)))
+            || self.leading_keys.contains(&(family, Self::leading_key_of(index)))
     }
 }

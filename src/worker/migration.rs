@@ -1,8 +1,9 @@
-//! Keeps the worker's indexes from breaking the DDL that would make them anew or adopt them. One that would is dropped in
-//! the user's own transaction, so a rollback brings it back. DDL that drops what an index needs takes it along by its
-//! dependencies: see `owned::fit_dependencies`.
+//! Keeps the worker's indexes from breaking the DDL that would make them anew or adopt them. One that would is dropped
+//! in the user's own transaction, so a rollback brings it back. DDL that drops what an index needs takes it along by
+//! its dependencies: see `owned::fit_dependencies`.
 //!
-//! This is an event trigger. It starts with each statement's own first steps: its check of rights, and its locks.
+//! An event trigger runs this code. For each statement it first takes the statement's own first steps: the check of
+//! rights, and the locks.
 
 use itertools::Itertools;
 use pgrx::pg_sys::{self, AlterTableStmt, AlterTableType, Oid};
@@ -48,8 +49,8 @@ fn before_index(create: Ptr<pg_sys::IndexStmt>) {
     }
 }
 
-/// It goes by the latest commits. `condition` is as for `owned::select`, and its arguments count from `$2`. An index that
-/// is part of a parent's is no longer the worker's to drop.
+/// Returns the worker's indexes on these tables, as of the latest commits. `condition` is as for `owned::select`, and
+/// its arguments count from `$2`. An index that is part of a parent's is no longer the worker's to drop.
 pub fn own_indexes(tables: Vec<Oid>, condition: &str, arguments: &[&dyn ToSql]) -> Vec<Owned> {
     let find = || {
         sandbox::see_latest_commits();
@@ -67,7 +68,8 @@ pub fn drop_index(index: Oid, why: &str) {
 }
 
 fn drop_misfits(alter: Ptr<AlterTableStmt>, target: Oid) {
-    let (_pause, commands) = (Pause::new(), || alter.commands(AlterTableType::AT_AlterColumnType));
+    let _pause = Pause::new();
+    let commands = || alter.commands(AlterTableType::AT_AlterColumnType);
     // If a type does not resolve, the statement is about to say so itself.
     let Ok(changes) = sandbox::attempt(|| Ok(commands().filter_map(TypeChange::of).collect_vec())) else { return };
     let cascades = commands().any(|command| command.behavior == pg_sys::DropBehavior::DROP_CASCADE);
@@ -88,7 +90,7 @@ fn drop_misfits(alter: Ptr<AlterTableStmt>, target: Oid) {
     }
 }
 
-/// Those that were made `OF` this composite type.
+/// Returns the tables that were made `OF` this composite type.
 fn typed_tables(composite: Oid) -> Vec<Oid> {
     let sql =
         "SELECT t.oid FROM pg_class c JOIN pg_class t ON t.reloftype = c.reltype WHERE c.oid = $1 AND c.relkind = 'c'";
@@ -110,7 +112,7 @@ impl TypeChange {
         Some(Self { column, type_oid, modifier, collation })
     }
 
-    /// In the catalog alone, so no row may be read until the sandbox has rolled it back.
+    /// Changes the type in the catalog alone, so no row may be read until the sandbox has rolled the change back.
     fn pretend(&self, table: Oid) {
         let sql = "UPDATE pg_attribute SET (atttypid, atttypmod, attcollation, attlen, attbyval, attalign, attstorage, atthasmissing) =
                        (t.oid, $4, $5, typlen, typbyval, typalign, typstorage, false)
@@ -119,7 +121,8 @@ impl TypeChange {
     }
 }
 
-/// Whether the server can make it from its definition with the new types, and the worker would then build it.
+/// Returns whether the server can make the index from its definition with the new types, and the worker would then
+/// build it.
 fn survives(index: &Owned, changes: &[TypeChange]) -> PgResult<bool> {
     sandbox::attempt(|| {
         let (sql, classes) = sandbox::as_owner(pg_sys::BOOTSTRAP_SUPERUSERID.into(), || {
@@ -127,7 +130,8 @@ fn survives(index: &Owned, changes: &[TypeChange]) -> PgResult<bool> {
             changes.iter().for_each(|change| change.pretend(index.table));
             (sql.unwrap_or_default(), Classes::load())
         });
-        let (owner, memory) = (catalog::relation(index.table).map_or(Oid::INVALID, |row| row.relowner), Memory::new());
+        let owner = catalog::relation(index.table).map_or(Oid::INVALID, |row| row.relowner);
+        let memory = Memory::new();
         sandbox::neutral(owner, || {
             Ok(Definition::resolve(&sql, Some(index.table), &classes, &memory)?.hazards.is_empty())
         })

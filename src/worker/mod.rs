@@ -1,4 +1,5 @@
-//! The background worker: a launcher, and the tuners and the trainer that it starts. docs/worker.md says what they do and when.
+//! The background worker consists of a launcher, and the tuners and the trainer that it starts. docs/worker.md says
+//! what they do and when.
 
 mod actions;
 mod dropping;
@@ -39,7 +40,7 @@ worker_main!(stis_launcher_main, launcher::main);
 worker_main!(stis_tuner_main, tuner::main);
 worker_main!(stis_trainer_main, trainer::main);
 
-/// Has a tuner look at this database, once it can see what the transaction did.
+/// Has a tuner visit this database, once it can see what the transaction did.
 pub fn visit_at_commit() {
     events::post_at_commit(crate::pg::current_database(), shared::LauncherRequest::Visit);
 }

@@ -1,4 +1,4 @@
-//! What a build must not start behind. Each answer completes "waiting for ...". All need a transaction.
+//! Finds what a build must wait for. Each answer completes "waiting for ...". The checks need a transaction.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -12,14 +12,14 @@ use crate::settings;
 
 /// A transaction is old, and a standby lags, after three naptimes within these limits.
 const OLD: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(60)];
-/// The index, its sort and its WAL.
+/// A build needs this many times the index's size, for the index, its sort and its WAL.
 const SPACE_FOR_A_BUILD: u64 = 3;
-/// The lesser of these stays free.
+/// The lesser of the disk's size divided by this and `RESERVED_BYTES` stays free.
 const RESERVED_SHARE: u64 = 20;
 const RESERVED_BYTES: u64 = 10 << 30;
 
 impl Tuner {
-    /// If there is none, this tuner is now the one that may build.
+    /// Returns what any build must wait for. If there is nothing, this tuner is now the one that may build.
     pub fn obstacle(&mut self, is_requested: bool) -> Option<String> {
         let left = if is_requested { None } else { time_in_window() };
         if left == Some(Duration::ZERO) {
@@ -52,7 +52,7 @@ impl Tuner {
         Some(obstacle)
     }
 
-    /// Of a transaction. This one needs none.
+    /// Returns the age at which a transaction counts as old. The caller need not be in a transaction.
     pub fn old_age(&self) -> Duration {
         let times = self.state.tracker.expected().filter_map(|(_, stats)| stats.recent.ms_per_call());
         old().max(3 * Duration::from_secs_f64(times.fold(0.0, f64::max) / 1000.0))
@@ -69,7 +69,7 @@ pub fn old() -> Duration {
     (settings::naptime() * 3).clamp(OLD[0], OLD[1])
 }
 
-/// Zero while it is closed, and `None` if it never is.
+/// Returns the time until `stis.window` closes: zero while it is closed, and `None` if it never closes.
 pub fn time_in_window() -> Option<Duration> {
     let sql = "SELECT (extract(isodow FROM now) - 1) * 86400 + extract(epoch FROM now::time)::float8 FROM clock_timestamp() now";
     let second = spi::single::<f64>(sql, &[]).unwrap_or_default() as u64;
@@ -83,7 +83,7 @@ fn lagging_standby() -> Option<String> {
     spi::single(sql, &[&old()])
 }
 
-/// The lock to build under, or what stands in the way of this one build.
+/// Returns the lock to build under, or what stands in the way of this one build.
 pub fn before_build(table: Oid, bytes: u64, milliseconds: f64, is_requested: bool) -> Result<SessionLock, String> {
     let name = catalog::relation_name(table).unwrap_or_default();
     if !is_requested && time_in_window().is_some_and(|left| left.as_secs_f64() * 1000.0 < milliseconds) {

@@ -16,12 +16,12 @@ use crate::pg::{self, process, transaction};
 use crate::queue::{self, Channel, journal, policy};
 use crate::settings;
 
-/// A channel is trained when it has so many new deliveries, and its model is so many naptimes old.
+/// A channel is trained when it has this many new deliveries, and its model is `NAPTIMES_A_POLICY` naptimes old.
 const NEW_DELIVERIES: usize = 1000;
 const NAPTIMES_A_POLICY: u32 = 60;
 
 impl Tuner {
-    /// One at a time. Channels come first, since their training is short and seldom due.
+    /// Starts at most one training. Channels come first, since their training is short and seldom due.
     pub fn train_other_models(&mut self, snapshot: &DatabaseSnapshot) -> PgResult<()> {
         self.has_table_models = transaction::run(models::are_any)?;
         if TrainingKind::Other.is_under_way() || self.state.other_training.rest(pg::clock()) > 0 {
@@ -57,9 +57,11 @@ impl Tuner {
     pub fn collect_other_model(&mut self) -> PgResult<()> {
         if TrainingKind::Other.is_over() {
             let trained = TrainingKind::Other.result();
-            TrainingKind::Other.call_off();
+            TrainingKind::Other.cancel();
             self.state.other_training.end(pg::clock());
-            trained.iter().try_for_each(|trained| transaction::run(|| self.store(trained)))?;
+            if let Some(trained) = &trained {
+                transaction::run(|| self.store(trained))?;
+            }
         }
         Ok(())
     }
@@ -70,7 +72,7 @@ impl Tuner {
                 policy::store(table.into(), trained).map(drop)
             }
             Subject::Table(table, id) => {
-                // It may have been dropped or trained again since the job began.
+                // The model may have been dropped or trained again since the job began.
                 let is_waiting = |it: &models::StoredModel| {
                     it.spec.id == id && it.trained_at < Some(self.state.other_training.started_at())
                 };
@@ -84,7 +86,7 @@ impl Tuner {
     }
 }
 
-/// The oldest first.
+/// Returns the stale models, the oldest first.
 fn stale_models(snapshot: &DatabaseSnapshot) -> PgResult<Vec<models::StoredModel>> {
     models::tidy()?;
     let is_stale = |it: &models::StoredModel| {
@@ -95,7 +97,7 @@ fn stale_models(snapshot: &DatabaseSnapshot) -> PgResult<Vec<models::StoredModel
     Ok(models::list(None)?.into_iter().filter(is_stale).collect())
 }
 
-/// For the one whose model is oldest.
+/// Returns a job for the channel whose model is oldest among those that are due.
 fn channel_job() -> PgResult<Option<Job>> {
     let recently = pg::clock() - (settings::naptime() * NAPTIMES_A_POLICY).as_micros() as i64;
     let if_due = |(table, deliveries): (Oid, Vec<Delivery>)| {

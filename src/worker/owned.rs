@@ -1,4 +1,4 @@
-//! The worker's own indexes. It knows them by a name prefix and a comment, which outlive a table rewrite and a dump.
+//! The worker knows its own indexes by a name prefix and a comment, which outlive a table rewrite and a dump.
 
 use advisor::NAME_PREFIX;
 use pgrx::pg_sys::{self, Oid};
@@ -17,19 +17,19 @@ const KEPT: &str = "Built by the stis worker, and kept: the worker will not drop
 pub struct Owned {
     pub oid: Oid,
     pub table: Oid,
-    /// Quoted, with its schema.
+    /// The name is quoted, and includes the schema.
     pub name: String,
     pub bytes: u64,
     pub is_valid: bool,
-    /// Until the second step of its drop.
+    /// An index is live until the second step of its drop.
     pub is_live: bool,
-    /// Whether CLUSTER, a parent's index or anything else has come to rely on it.
+    /// This is set if CLUSTER, a parent's index or anything else has come to rely on the index.
     pub is_relied_on: bool,
     pub is_on_partition: bool,
     pub scans: u64,
 }
 
-/// A query for the worker's indexes: each one's OID, table, name and validity.
+/// Returns a query for the OID, table, name and validity of each of the worker's indexes.
 pub fn source() -> String {
     format!(
         "SELECT x.oid, i.indrelid, x.oid::regclass::text AS index_name, i.indisvalid
@@ -40,7 +40,7 @@ pub fn source() -> String {
     )
 }
 
-/// Needs neutral settings. An index that someone has locked gets its size from the last vacuum.
+/// The caller must have neutral settings. An index that someone has locked gets its size from the last vacuum.
 pub fn all() -> Vec<Owned> {
     select("true", &[])
 }
@@ -73,7 +73,7 @@ pub fn select(condition: &str, arguments: &[&dyn ToSql]) -> Vec<Owned> {
     spi::map(&sql, arguments, read)
 }
 
-/// The valid ones that could do harm, each with the worst. One whose table is locked is passed over.
+/// Returns the valid indexes that could do harm, each with its worst hazard. An index whose table is locked is skipped.
 pub fn with_hazards(mut indexes: Vec<Owned>) -> Vec<(Owned, Hazard)> {
     indexes.retain(|index| index.is_valid);
     if indexes.is_empty() {
@@ -89,7 +89,7 @@ pub fn with_hazards(mut indexes: Vec<Owned>) -> Vec<(Owned, Hazard)> {
     indexes.into_iter().filter_map(worst).collect()
 }
 
-/// By the newest catalog, whatever the transaction's snapshot.
+/// Reads the newest catalog, whatever the transaction's snapshot.
 pub fn is_own(index: Oid) -> bool {
     is_named_as_own(index) && catalog::comment(index).as_deref() == Some(OWN)
 }
@@ -99,7 +99,7 @@ fn is_named_as_own(index: Oid) -> bool {
     catalog::relation(index).filter(is_index).is_some_and(|row| catalog::name_of(&row.relname).starts_with(NAME_PREFIX))
 }
 
-/// For a relation that is being created.
+/// Marks a relation that is being created, if it is an index with the worker's prefix. Returns whether it is.
 pub fn mark_if_named_as_own(relation: Oid) -> bool {
     // The server does the same right after the hook that calls this.
     pg::command_counter_increment();
@@ -111,7 +111,7 @@ pub fn mark_if_named_as_own(relation: Oid) -> bool {
     is_meant
 }
 
-/// Takes it out of the worker's hands. The caller has locked it.
+/// Takes the index out of the worker's hands. The caller has locked it.
 pub fn release(index: Oid) {
     catalog::set_comment(index, KEPT);
     // 0.1.0 made its indexes depend on extensions in this way.
@@ -119,15 +119,17 @@ pub fn release(index: Oid) {
     fit_dependencies(index);
 }
 
-/// What an index of the worker's needs can be dropped all the same, and takes the index along: a function, a collation, an
-/// operator class, an attribute of a type, or an extension with any of them. Any other index stands in the way as usual.
+/// Lets an object that one of the worker's indexes needs be dropped all the same, and take the index along. The object
+/// may be a function, a collation, an operator class, an attribute of a type, or an extension with any of them. Any
+/// other index stands in the way as usual.
 pub fn fit_dependencies(index: Oid) {
     pg::command_counter_increment();
     let change = if is_own(index) { TO_AUTOMATIC } else { TO_NORMAL };
     change_dependencies("$1", &[&index], change);
 }
 
-/// A restore, and a change of a column's type, make an index anew with the usual dependencies.
+/// Makes the dependencies automatic again, since a restore or a change of a column's type makes an index anew with the
+/// usual ones.
 pub fn loosen_all() {
     change_dependencies(&format!("SELECT oid FROM ({}) own", source()), &[], TO_AUTOMATIC);
 }
@@ -136,7 +138,7 @@ pub fn loosen_all() {
 const TO_AUTOMATIC: [char; 2] = ['n', 'a'];
 const TO_NORMAL: [char; 2] = ['a', 'n'];
 
-/// Those on the index's own table stay as they are.
+/// Dependencies on the index's own table stay as they are.
 fn change_dependencies(indexes: &str, arguments: &[&dyn ToSql], [from, to]: [char; 2]) {
     let sql = format!(
         "UPDATE pg_depend d SET deptype = '{to}' FROM pg_index i

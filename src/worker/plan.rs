@@ -1,4 +1,4 @@
-//! From the set that a review chose to the builds and drops that are worth doing now.
+//! Turns the set that a review chose into the builds and drops that are worth doing now.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,47 +21,47 @@ use crate::pg::{self, catalog};
 use crate::whatif::{Hypothetical, Scenario};
 
 const BYSTANDERS: usize = 20;
-/// For so long after a statement first ran, no index is given up for it while others without evidence yet have this
-/// share of the time.
+/// For this many cycles after a statement first ran, no index is given up for it while statements that are not yet
+/// expected have more than `UNPROVEN_SHARE` of the time.
 const ARRIVAL_CYCLES: Cycle = 25;
 const UNPROVEN_SHARE: f64 = 0.2;
-/// Starting the executor and one descent.
+/// No call is faster than this, the time to start the executor and descend an index once.
 const LEAST_MS: f64 = 0.01;
 
 #[derive(Default)]
 pub struct ChangePlan {
     pub builds: Vec<PlannedBuild>,
-    /// In the order in which to give them up.
+    /// The indexes are listed in the order in which to give them up.
     pub retirements: Vec<Retirement>,
-    /// Of the budget; negative if it is overspent.
+    /// This much of the budget is free. The figure is negative if the budget is overspent.
     pub free_bytes: i64,
-    /// When a build that does not repay itself yet may do so.
-    pub look_again: Option<Cycle>,
-    /// For each of the worker's indexes, the statements that have it in their plans.
+    /// After this many cycles, a build that does not repay itself yet may do so.
+    pub review_again_in: Option<Cycle>,
+    /// Maps each of the worker's indexes to the statements that have it in their plans.
     pub users: FxHashMap<Oid, BTreeSet<StatementId>>,
-    /// For each statement, the share of its time under the plan that other indexes would save.
+    /// Maps each statement to the share of its time under the plan that other indexes would save.
     pub headroom: BTreeMap<StatementId, f64>,
 }
 
 pub struct PlannedBuild {
     pub index: Index,
-    /// With its size on each.
+    /// Each table comes with the index's size on it.
     pub tables: Vec<(Oid, u64)>,
     pub decision: Decision,
     pub gain: Option<Gain>,
-    /// `None` if it succeeds an index with the same lead, which must stay possible.
-    pub lead: Option<String>,
-    /// `None` for one that other partitions have already.
+    /// This is `None` if the index succeeds one with the same leading key, which must not be blocked.
+    pub leading_key: Option<String>,
+    /// There is no trial for an index that other partitions have already.
     pub trial: Option<Trial>,
-    /// The statements on its table.
+    /// These statements use the index's table.
     pub affected: Vec<StatementId>,
     whole_ms: f64,
-    /// By the workload's calls, and by all calls watched so far.
+    /// The first saving is over the workload's calls, and the second over all calls observed so far.
     saves_ms: f64,
     would_have_saved_ms: f64,
 }
 
-/// A statement's predicted time a call with the indexes that exist, and with those chosen.
+/// Holds a statement's predicted time per call with the indexes that exist (`now`), and with those chosen (`then`).
 #[derive(Clone, Copy)]
 struct Times {
     now: f64,
@@ -70,7 +70,7 @@ struct Times {
 }
 
 impl PlannedBuild {
-    /// For one of its tables.
+    /// Returns the build time for one of the tables, given the index's size on it.
     pub fn milliseconds(&self, bytes: u64) -> f64 {
         self.whole_ms * bytes as f64 / self.bytes().max(1) as f64
     }
@@ -85,20 +85,21 @@ impl PlannedBuild {
 }
 
 impl Review<'_> {
-    /// Inside the review's transaction.
+    /// The caller must be in the review's transaction.
     pub fn plan(&self, drift: Drift, rows: &[LedgerRow]) -> ChangePlan {
         let mut plan = ChangePlan {
             free_bytes: self.scope.budget_bytes as i64 - self.scope.snapshot.used_bytes as i64,
             ..ChangePlan::default()
         };
         let times = self.times(&mut plan.users);
-        let (mut seen, mut displaces) = (FxHashSet::default(), self.advice.displaces);
+        let mut seen = FxHashSet::default();
+        let mut displaces = self.advice.displaces;
         for (choice, index) in self.advice.choices.iter().zip(&self.chosen) {
             let mut tables = self.scope.missing(index);
-            // Its place is kept. Otherwise a lesser index would be built in its stead.
-            let is_put_off =
-                |it: &mut (Oid, u64)| !self.scope.is_requested() && self.scope.blocklist.put_off(it.0, &choice.index);
-            displaces &= tables.extract_if(.., is_put_off).count() == 0;
+            // An index that is backed off keeps its place. Otherwise a lesser index would be built in its stead.
+            let is_backed_off =
+                |it: &mut (Oid, u64)| !self.scope.is_requested() && self.scope.blocklist.is_backed_off(it.0, &choice.index);
+            displaces &= tables.extract_if(.., is_backed_off).count() == 0;
             // Statements may name a partition as well as its parent.
             tables.retain(|&(table, _)| seen.insert((table, choice.index.definition())));
             if !tables.is_empty() {
@@ -116,7 +117,9 @@ impl Review<'_> {
         if plan.builds.iter().map(PlannedBuild::bytes).sum::<u64>() as i64 > plan.free_bytes
             && self.is_still_arriving(&plan, &times)
         {
-            (plan.builds, plan.look_again, displaces) = (Vec::new(), Some(ARRIVAL_CYCLES / 5), false);
+            plan.builds = Vec::new();
+            plan.review_again_in = Some(ARRIVAL_CYCLES / 5);
+            displaces = false;
         }
         for (number, statement) in self.workload.statements.iter().enumerate() {
             let left = self.advice.least_adjusted_costs[number] / self.advice.prices[number].adjusted_cost.max(1e-3);
@@ -128,20 +131,23 @@ impl Review<'_> {
     }
 
     fn times(&self, users: &mut FxHashMap<Oid, BTreeSet<StatementId>>) -> Vec<Times> {
-        let (workload, clock) = (&self.workload, CostCalibration::calibrated_on(self.workload.statements.iter()));
+        let workload = &self.workload;
+        let calibration = CostCalibration::calibrated_on(workload.statements.iter());
         let times = workload.statements.iter().enumerate().map(|(number, statement)| {
             pg::check_for_interrupts();
-            let plan =
-                || workload.plannable(number).plan(Scenario::default(), |it| Ok((it.price(), it.indexes()))).ok();
-            let (price, indexes) =
-                (!workload.hidden.is_empty()).then(plan).flatten().unwrap_or((statement.price, Vec::new()));
+            let planned = if workload.hidden.is_empty() {
+                None
+            } else {
+                workload.plannable(number).plan(Scenario::default(), |it| Ok((it.price(), it.indexes()))).ok()
+            };
+            let (price, indexes) = planned.unwrap_or((statement.price, Vec::new()));
             let uses = indexes.iter().filter_map(|index| self.scope.as_named.get(index)).unique();
             let price = workload.corrected(number, uses, price);
             for index in indexes.into_iter().filter(|index| workload.hidden.contains(index)) {
                 users.entry(index).or_default().insert(self.id(number));
             }
             let [now, then] =
-                [price, self.advice.prices[number]].map(|price| clock.predict(statement, price).max(LEAST_MS));
+                [price, self.advice.prices[number]].map(|price| calibration.predict(statement, price).max(LEAST_MS));
             Times { now, then, cost_now: price.cost }
         });
         times.collect()
@@ -169,18 +175,18 @@ impl Review<'_> {
                 self.advice.choices.iter().filter(|other| other.helps.iter().any(|help| help.statement == it));
             (times[it].now - times[it].then) / helpers.count() as f64
         };
-        let watched = |it: usize| {
+        let observed_calls = |it: usize| {
             let (tracker, id) = (&scope.state.tracker, self.id(it));
-            if tracker.is_lively(id) {
+            if tracker.is_active(id) {
                 tracker.stats(id).map_or(0.0, |stats| stats.calls) * statements[it].share
             } else {
                 0.0
             }
         };
         let calls = sum(&|it| statements[it].calls).max(1e-9);
-        let (before, after) =
-            (sum(&|it| statements[it].calls * times[it].now), sum(&|it| statements[it].calls * times[it].then));
-        let (before, after, saves_ms) = (before / calls, after / calls, sum(&|it| statements[it].calls * saving(it)));
+        let before = sum(&|it| statements[it].calls * times[it].now) / calls;
+        let after = sum(&|it| statements[it].calls * times[it].then) / calls;
+        let saves_ms = sum(&|it| statements[it].calls * saving(it));
 
         let held = index.extents.keys().flat_map(|&table| scope.incumbents_on(table)).map(|it| &it.0).collect_vec();
         let is_extension = held.iter().any(|it| it.same_but_for_table(&choice.index));
@@ -209,14 +215,14 @@ impl Review<'_> {
                 ..Decision::new(Action::Start, format!("{finding}. Reviewed because {}.", drift.description()))
             },
             gain: (!is_extension).then_some(Gain(before / after, per_hour)),
-            lead: Some(Blocklist::lead_of(&choice.index))
-                .filter(|lead| held.iter().all(|it| Blocklist::lead_of(it) != *lead)),
-            affected: comparisons.iter().filter(|(_, it)| it.part != TrialRole::Bystander).map(|(&id, _)| id).collect(),
+            leading_key: Some(Blocklist::leading_key_of(&choice.index))
+                .filter(|leading_key| held.iter().all(|it| Blocklist::leading_key_of(it) != *leading_key)),
+            affected: comparisons.iter().filter(|(_, it)| it.role != TrialRole::Bystander).map(|(&id, _)| id).collect(),
             trial: (!is_extension).then(|| Trial::new(scope.state.tracker.cycle, comparisons, choice.upkeep)),
             whole_ms: tables.iter().map(build_ms).sum(),
             tables,
             saves_ms,
-            would_have_saved_ms: sum(&|it| watched(it) * saving(it)),
+            would_have_saved_ms: sum(&|it| observed_calls(it) * saving(it)),
         }
     }
 
@@ -226,25 +232,28 @@ impl Review<'_> {
         helped: &[StatementId],
         times: &[Times],
     ) -> BTreeMap<StatementId, Comparison> {
-        let (mut comparisons, mut bystanders, table) = (BTreeMap::new(), 0, choice.index.table);
+        let table = choice.index.table;
+        let mut comparisons = BTreeMap::new();
+        let mut bystanders = 0;
         for (number, statement) in self.workload.statements.iter().enumerate() {
             let id = self.id(number);
-            let part = match () {
+            let role = match () {
                 () if helped.contains(&id) => TrialRole::Helped,
                 () if statement.writes.iter().any(|write| write.table == table) => TrialRole::Writer,
                 () if statement.scans.iter().any(|scan| scan.table == table) => TrialRole::Reader,
                 () if bystanders < BYSTANDERS && statement.writes.is_empty() => TrialRole::Bystander,
                 () => continue,
             };
-            bystanders += usize::from(part == TrialRole::Bystander);
-            // Where it gives up a faster index on purpose, its old time is no measure.
+            bystanders += usize::from(role == TrialRole::Bystander);
+            // Where a statement gives up a faster index on purpose, its old time is no measure.
             let is_sacrificed =
-                self.advice.displaces && times[number].then > times[number].now * 0.9 && part != TrialRole::Writer;
+                self.advice.displaces && times[number].then > times[number].now * 0.9 && role != TrialRole::Writer;
             // Nor is a time from a much cheaper plan, as when an index has just gone.
             let is_like_now =
                 |it: &TimingStats| it.cost_per_call().is_none_or(|cost| cost * 4.0 >= times[number].cost_now);
-            let before = Some(self.recent_times(id)).filter(|it| !is_sacrificed && is_like_now(it)).unwrap_or_default();
-            comparisons.entry(id).or_insert(Comparison::new(part, before));
+            let recent = self.recent_times(id);
+            let before = if !is_sacrificed && is_like_now(&recent) { recent } else { TimingStats::default() };
+            comparisons.entry(id).or_insert(Comparison::new(role, before));
         }
         comparisons
     }
@@ -264,7 +273,7 @@ impl Review<'_> {
         let total = |figure: fn(&PlannedBuild) -> f64| plan.builds.iter().map(figure).sum::<f64>();
         let is_proven = |build: &PlannedBuild| {
             build.decision.statements.is_empty()
-                || build.decision.statements.iter().any(|&id| self.scope.state.tracker.is_lively(id))
+                || build.decision.statements.iter().any(|&id| self.scope.state.tracker.is_active(id))
         };
         let stands_as_one = displaces
             && plan.builds.iter().all(is_proven)
@@ -293,11 +302,12 @@ impl Review<'_> {
             (f64::from(tenures.max().unwrap_or(0).max(1)) * (1.0 / repayment(build).max(0.5) - 1.0) * 1.1).ceil()
                 as Cycle
         };
-        plan.look_again = deferred.iter().map(cycles_to_go).min();
+        plan.review_again_in = deferred.iter().map(cycles_to_go).min();
         deferred.is_empty()
     }
 
-    /// Whether a new mix has only begun to show, so that what would be given up for it might be wanted back at once.
+    /// Returns whether a new mix has only begun to show, so that what would be given up for it might be wanted back at
+    /// once.
     fn is_still_arriving(&self, plan: &ChangePlan, times: &[Times]) -> bool {
         let (tracker, statements) = (&self.scope.state.tracker, &self.workload.statements);
         let time = |wanted: &dyn Fn(StatementId) -> bool| {
@@ -312,13 +322,15 @@ impl Review<'_> {
             && time(&|id| !tracker.is_expected(id)) > UNPROVEN_SHARE * time(&|_| true)
     }
 
-    /// Turns each trial's predicted upkeep into its part of all that is added to the table.
+    /// Turns each trial's predicted upkeep into its share of all that is added to the table.
     fn share_out_upkeep(&self, builds: &mut [PlannedBuild]) {
         let upkeep = |build: &PlannedBuild| build.trial.as_ref().map_or(0.0, |trial| trial.share_of_upkeep) + 1e-12;
         let totals = builds.iter().map(|build| (build.index.table, upkeep(build))).into_grouping_map().sum();
         for build in builds {
             let share = upkeep(build) / totals[&build.index.table];
-            build.trial.iter_mut().for_each(|trial| trial.share_of_upkeep = share);
+            if let Some(trial) = &mut build.trial {
+                trial.share_of_upkeep = share;
+            }
         }
     }
 }

@@ -2,7 +2,7 @@
 //! of their own.
 
 use super::dropping::{self, DropProgress};
-use super::ledger::{Action, DISQUALIFYING_STRIKES, Decision, IndexState, Ledger, LedgerRow};
+use super::ledger::{Action, BLOCKING_PENALTY, Decision, IndexState, Ledger, LedgerRow};
 use super::owned;
 use super::tuner::Tuner;
 use crate::pg::report::Message;
@@ -17,7 +17,7 @@ impl Tuner {
             store::finish_restore();
             queue::hand_over_channels();
             owned::loosen_all();
-            for name in self.ledger.take_stock() {
+            for name in self.ledger.sync_with_catalog() {
                 self.ledger.record(
                     &name,
                     IndexState::Active,
@@ -29,7 +29,7 @@ impl Tuner {
         let mut is_done = true;
         for row in rows {
             let Some(index) = own.iter().find(|index| row.is_own && index.name == row.name) else {
-                transaction::run(|| note_absence(&self.ledger, &row));
+                transaction::run(|| record_absence(&self.ledger, &row));
                 continue;
             };
             match (row.state, index.is_valid) {
@@ -53,7 +53,7 @@ impl Tuner {
     }
 }
 
-fn note_absence(ledger: &Ledger, row: &LedgerRow) {
+fn record_absence(ledger: &Ledger, row: &LedgerRow) {
     match (row.state, row.exists) {
         (IndexState::Kept, true) => return,
         (IndexState::Kept, false) => {}
@@ -70,7 +70,7 @@ fn note_absence(ledger: &Ledger, row: &LedgerRow) {
             ledger.record(&row.name, IndexState::Gone, &Decision::new(Action::Abandon, "The build was interrupted."));
         }
         _ if row.has_same_table => {
-            ledger.strike(&row.name, DISQUALIFYING_STRIKES);
+            ledger.penalize(&row.name, BLOCKING_PENALTY);
             let reason = "Someone dropped or renamed it, so it is not built again soon.";
             ledger.record(&row.name, IndexState::Gone, &Decision::new(Action::Lose, reason));
         }
@@ -83,13 +83,15 @@ fn note_absence(ledger: &Ledger, row: &LedgerRow) {
     ledger.close(&row.name);
 }
 
-/// Where the extension was dropped during a build or a drop. Returns whether nothing is left that it can do.
+/// Removes the invalid indexes that are left if the extension was dropped during a build or a drop. Returns whether the
+/// worker has nothing more to do.
 pub fn sweep_without_ledger() -> PgResult<bool> {
     let invalid = transaction::run(owned::all).into_iter().filter(|index| !index.is_valid && !index.is_relied_on);
-    let (mut is_done, mut poll) = (true, None);
+    let mut is_done = true;
+    let mut poll = None;
     for index in invalid {
-        let log = |news: &str| {
-            Message::plain(format!("stis: abandon {}: The extension was dropped. {news}", index.name)).log()
+        let log = |outcome: &str| {
+            Message::plain(format!("stis: abandon {}: The extension was dropped. {outcome}", index.name)).log()
         };
         match dropping::advance(&index, super::obstacles::old(), &mut poll)? {
             DropProgress::Gone => log("So is the index."),

@@ -1,9 +1,9 @@
-//! What a user can ask of the worker. Each takes effect when the caller's transaction commits.
+//! Handles a user's requests to the worker. Each takes effect when the caller's transaction commits.
 
 use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys::Oid;
 
-use super::ledger::{Action, DISQUALIFYING_STRIKES, Decision, IndexState, Ledger};
+use super::ledger::{Action, BLOCKING_PENALTY, Decision, IndexState, Ledger};
 use super::shared::{LauncherRequest, shared};
 use super::{events, owned};
 use crate::pg::report::Message;
@@ -37,7 +37,7 @@ pub fn revert(index: Oid) -> PgResult<()> {
             IndexState::Dropping,
             &Decision::new(Action::Revert, format!("{caller} called stis_revert().")),
         ) {
-            ledger.strike(name, DISQUALIFYING_STRIKES);
+            ledger.penalize(name, BLOCKING_PENALTY);
         }
         events::post_at_commit(pg::current_database(), LauncherRequest::Revert);
         Ok(())
@@ -59,7 +59,8 @@ pub fn keep(index: Oid) -> PgResult<()> {
 
 /// `change` gets the ledger, the index's name and the caller's.
 fn with_own(index: Oid, change: impl FnOnce(&Ledger, &str, &str) -> PgResult<()>) -> PgResult<()> {
-    let (caller, missing) = (pg::current_role(), || Message::new(ERRCODE_UNDEFINED_OBJECT, "the index does not exist"));
+    let caller = pg::current_role();
+    let missing = || Message::new(ERRCODE_UNDEFINED_OBJECT, "the index does not exist");
     let name = catalog::relation_name(index).ok_or_else(missing)?;
     if !catalog::owns(index, caller) {
         return Err(Message::new(ERRCODE_INSUFFICIENT_PRIVILEGE, format!("must be owner of {name}")));
@@ -73,7 +74,7 @@ fn with_own(index: Oid, change: impl FnOnce(&Ledger, &str, &str) -> PgResult<()>
     }
     let ledger = sandbox::neutral(caller, || Ledger::find().ok_or_else(missing))?;
     sandbox::as_owner(ledger.table.owner, || {
-        ledger.take_stock();
+        ledger.sync_with_catalog();
         change(&ledger, &name, &catalog::role_name(caller))
     })
 }

@@ -1,4 +1,4 @@
-//! Which of the worker's indexes go after a review, and why.
+//! Decides which of the worker's indexes go after a review, and why.
 
 use advisor::Index;
 use itertools::Itertools;
@@ -15,9 +15,9 @@ pub struct Retirement {
     pub index: Owned,
     pub reason: String,
     pub is_for_room: bool,
-    /// Whether its statements need it until a build of this plan has taken over.
+    /// This is set if the index's statements need it until a build of this plan has taken over.
     pub awaits_successor: bool,
-    /// Whether another index can do all that it does.
+    /// This is set if another index can do all that this one does.
     pub is_covered: bool,
 }
 
@@ -47,7 +47,7 @@ impl Review<'_> {
         let needless = |index: &Owned| {
             let served = &scope.state.indexes.get(&index.name)?.serves;
             let definition = &scope.incumbents_on(index.table).find(|it| it.1.oid == index.oid)?.0;
-            let is_heard = !served.is_empty() && served.iter().all(|id| self.ids.contains(id));
+            let are_all_reviewed = !served.is_empty() && served.iter().all(|id| self.ids.contains(id));
             let successors = chosen.iter().filter(|(it, _)| {
                 it.table == index.table && row(it).is_some_and(|row| row.state == IndexState::Active)
             });
@@ -58,10 +58,10 @@ impl Review<'_> {
                 other.oid.to_u32() > index.oid.to_u32()
                     && plan.users.get(&other.oid).is_some_and(|users| served.is_subset(users))
             };
-            let heir = if is_heard && !is_in_use(index) { successors.clone().find(has_its_statements) } else { None };
-            let reason = match covering.or(heir) {
+            let replacement = if are_all_reviewed && !is_in_use(index) { successors.clone().find(has_its_statements) } else { None };
+            let reason = match covering.or(replacement) {
                 Some((other, _)) => format!("{} has taken over its statements.", other.name),
-                None if displaces && is_heard && is_in_use(index) => "It costs more than it saves.".into(),
+                None if displaces && are_all_reviewed && is_in_use(index) => "It costs more than it saves.".into(),
                 None => return None,
             };
             Some(Retirement { is_covered: covering.is_some(), ..Retirement::new(index, reason) })

@@ -1,5 +1,5 @@
-//! The search, as the worker runs it: on the expected traffic, among safe indexes, with its own indexes hidden so that
-//! they compete with new ones for the budget.
+//! Runs the search for the worker: on the expected traffic, among safe indexes, and with the worker's own indexes
+//! hidden so that they compete with new ones for the budget.
 
 use std::time::{Duration, Instant};
 
@@ -28,36 +28,37 @@ const TIME_LIMIT: Duration = Duration::from_secs(300);
 pub struct Review<'a> {
     pub scope: Scope<'a>,
     pub workload: Workload,
-    /// For each of the workload's sources.
+    /// There is one id for each of the workload's sources.
     pub ids: Vec<StatementId>,
     pub advice: Advice,
-    /// For each of the advice's choices.
+    /// There is one index for each of the advice's choices.
     pub chosen: Vec<Hypothetical>,
     skipped: usize,
 }
 
-/// What the worker may build, and what it has.
+/// Describes what the worker may build, and which indexes it has.
 pub struct Scope<'a> {
     pub snapshot: &'a DatabaseSnapshot,
     pub state: &'a TunerState,
     pub blocklist: &'a Blocklist,
     pub budget_bytes: u64,
-    /// The roles that asked; with none, the worker acts by itself.
+    /// These roles asked for the review. If there are none, the worker acts by itself.
     requesters: &'a [Oid],
     inventory: Inventory,
-    /// The worker's indexes that compete, by table.
+    /// Maps each table to those of the worker's indexes that compete for the budget.
     incumbents: FxHashMap<Oid, Vec<(Index, &'a Owned)>>,
-    /// The same, each on the table that statements name.
+    /// Maps each of those indexes to its definition on the table that statements name.
     pub as_named: FxHashMap<Oid, Index>,
-    /// Those that serve expected statements which could not be planned. They stay, and are off the budget already.
+    /// These indexes serve expected statements that could not be planned. They stay, and their size has been taken off
+    /// the budget already.
     pub protected: FxHashSet<Oid>,
 }
 
-/// With the statement behind each of the workload's sources.
+/// Pairs a session with the statement behind each of its workload's sources.
 pub type PreparedReview<'a> = (AdvisorSession<Scope<'a>>, Vec<StatementId>);
 
 impl<'a> Review<'a> {
-    /// Inside a transaction.
+    /// The caller must be in a transaction.
     pub fn run((mut session, ids): PreparedReview<'a>) -> PgResult<Self> {
         session.workload.consult(models::load()?);
         let (advice, planner) = session.search(AdviceMethod::Auto);
@@ -67,11 +68,11 @@ impl<'a> Review<'a> {
         Ok(Self { scope, workload, ids, advice, chosen, skipped })
     }
 
-    /// Those that do not depend on what the worker does about it.
+    /// Returns the findings that do not depend on what the worker does about the advice.
     pub fn findings(&self) -> Findings {
         let statements = &self.workload.statements;
-        let clock = CostCalibration::calibrated_on(statements.iter());
-        let time = |it: usize| statements[it].calls * clock.predict(&statements[it], statements[it].price);
+        let calibration = CostCalibration::calibrated_on(statements.iter());
+        let time = |it: usize| statements[it].calls * calibration.predict(&statements[it], statements[it].price);
         let readers = (0..statements.len()).filter(|&it| !statements[it].scans.is_empty());
         let unknown: f64 = readers.clone().filter(|&it| !self.advice.is_known[it]).map(time).sum();
         Findings {
@@ -83,7 +84,7 @@ impl<'a> Review<'a> {
     }
 }
 
-/// Inside a transaction.
+/// The caller must be in a transaction.
 pub fn prepare<'a>(
     snapshot: &'a DatabaseSnapshot,
     state: &'a TunerState,
@@ -91,7 +92,8 @@ pub fn prepare<'a>(
     requesters: &'a [Oid],
     budget_bytes: u64,
 ) -> PgResult<PreparedReview<'a>> {
-    let (deadline, mut context) = (Some(Instant::now() + TIME_LIMIT), WhatIfContext::new()?);
+    let deadline = Some(Instant::now() + TIME_LIMIT);
+    let mut context = WhatIfContext::new()?;
     let competing =
         snapshot.own.iter().filter(|it| it.is_valid && !it.is_relied_on && may_change(snapshot, requesters, it.table));
     let competing: FxHashMap<Oid, &Owned> = competing.map(|it| (it.oid, it)).collect();
@@ -102,8 +104,8 @@ pub fn prepare<'a>(
         hidden.into_iter().filter_map(|(table, it)| Some((table, (it.index?, competing[&it.oid])))).into_group_map();
 
     let planned: FxHashSet<_> = workload.origins.iter().map(|origin| ids[origin.source]).collect();
-    let is_unheard = |id: &StatementId| state.tracker.is_expected(*id) && !planned.contains(id);
-    let is_protected = |it: &&&Owned| state.indexes.get(&it.name).is_some_and(|it| it.serves.iter().any(is_unheard));
+    let is_unplanned = |id: &StatementId| state.tracker.is_expected(*id) && !planned.contains(id);
+    let is_protected = |it: &&&Owned| state.indexes.get(&it.name).is_some_and(|it| it.serves.iter().any(is_unplanned));
     let protected: FxHashSet<Oid> = competing.values().filter(is_protected).map(|it| it.oid).collect();
     let at_stake: u64 = competing.values().filter(|it| !protected.contains(&it.oid)).map(|it| it.bytes).sum();
     let mut scope = Scope {
@@ -130,7 +132,8 @@ pub fn prepare<'a>(
     Ok((AdvisorSession { context, workload, filter: scope, existing, incumbents, budget_bytes, deadline }, ids))
 }
 
-/// On request, all the captured traffic, as `stis_recommend()` takes it. Calls are those of an hour.
+/// Returns the likely statements, with the calls of an hour. On request, it returns all the captured traffic, as
+/// `stis_recommend()` takes it.
 fn sources(snapshot: &DatabaseSnapshot, state: &TunerState, is_requested: bool) -> Vec<(StatementId, Source)> {
     let wanted = snapshot.entries.iter().filter(|(id, _)| is_requested || state.tracker.is_likely(**id));
     let served: FxHashSet<_> =
@@ -171,8 +174,8 @@ impl<'a> Scope<'a> {
         self.incumbents_on(table).find(|(held, _)| held.same_but_for_table(index)).map(|it| it.1)
     }
 
-    /// The tables that lack it and should get it, with its size there. Of partitions, those are the ones that are
-    /// scanned, and the small ones, since a new partition is best indexed before it fills.
+    /// Returns the tables that lack the index and should get it, each with the index's size there. A partition should
+    /// get it if it is scanned or small, since a new partition is best indexed before it fills.
     pub fn missing(&self, index: &Hypothetical) -> Vec<(Oid, u64)> {
         let Definition { table: family, index: wanted, .. } = &index.definition;
         let is_needed = |table: Oid| {
@@ -187,7 +190,7 @@ impl<'a> Scope<'a> {
         };
         let lacking = index.extents.iter().filter(|&(&table, _)| !is_served(table) && is_needed(table));
         let lacking = lacking.map(|(&table, extent)| (table, extent.size.bytes())).sorted_by_key(|it| it.0.to_u32());
-        if self.blocklist.rule_out(*family, wanted) { Vec::new() } else { lacking.collect() }
+        if self.blocklist.is_blocked(*family, wanted) { Vec::new() } else { lacking.collect() }
     }
 }
 

@@ -1,4 +1,4 @@
-//! What backends, the launcher and the tuners tell each other, in shared memory. Each field has its own writer, or is
+//! Backends, the launcher and the tuners communicate through this shared memory. Each field has its own writer, or is
 //! claimed by compare-and-swap; there is no lock.
 
 use std::cell::Cell;
@@ -11,19 +11,19 @@ use pgrx::pg_sys::Oid;
 use crate::pg::process;
 use crate::pg::shared::{self, Segment};
 
-/// Two, so that a long build in one database does not keep the others from being watched.
+/// There are two slots, so that a long build in one database does not keep the others from being tuned.
 pub const SLOTS: usize = 2;
 
 #[repr(C)]
 pub struct SharedState {
-    /// Its pid; zero while there is none.
+    /// Holds the launcher's pid, or zero while there is none.
     pub launcher: AtomicI32,
-    /// The pid of the one tuner that may build.
+    /// Holds the pid of the one tuner that may build.
     pub builder: AtomicI32,
-    /// The pid of the one trainer.
+    /// Holds the pid of the one trainer.
     pub trainer: AtomicI32,
     pub slots: [WorkerSlot; SLOTS],
-    /// A database and a `LauncherRequest` in each; zero is free.
+    /// Each word holds a database and a `LauncherRequest`. A word of zero is free.
     requests: [AtomicU64; 256],
     has_lost_requests: AtomicBool,
 }
@@ -32,19 +32,20 @@ pub struct SharedState {
 pub struct WorkerSlot {
     // The launcher writes these.
     pub database: AtomicU32,
-    /// The role that called `stis_apply()`, or zero. The tuner clears it once it has saved it.
+    /// Holds the role that called `stis_apply()`, or zero. The tuner clears the field once it has saved the request.
     pub requester: AtomicU32,
-    /// A `Stop`, or the pid of the process that the tuner was in the way of.
+    /// Holds a `Stop`, or the pid of the process that the tuner was in the way of.
     pub stopped_for: AtomicI32,
 
     // The tuner writes these.
     pub pid: AtomicI32,
     pub activity: AtomicU32,
-    /// When the window closes on a build, or zero.
+    /// The window closes on a build at this time. Zero means that there is no deadline.
     pub deadline: AtomicI64,
-    /// The database's own `stis.naptime`, in milliseconds.
+    /// Holds the database's own `stis.naptime`, in milliseconds.
     pub naptime: AtomicU64,
-    /// In milliseconds: when to come back even without traffic. Zero is soon, and `NOT_WANTED` never.
+    /// A tuner is to come back after this many milliseconds, even without traffic. Zero means soon, and `NOT_WANTED`
+    /// never.
     pub next_visit: AtomicU64,
 }
 
@@ -60,7 +61,7 @@ pub enum Stop {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum LauncherRequest {
-    /// Something there needs a look.
+    /// Something in the database needs a tuner's attention.
     Visit,
     /// What a running tuner is doing may no longer be wanted.
     Restart,
@@ -74,12 +75,12 @@ thread_local! {
 }
 
 pub fn reserve_shared_memory() {
-    // SAFETY: the words are enough and aligned, and all zeros are a board.
+    // SAFETY: the segment is large enough and aligned, and all zeros are a valid `SharedState`.
     let on_start = |words: &'static [AtomicU64]| SHARED.set(unsafe { words.as_ptr().cast::<SharedState>().as_ref() });
     shared::reserve(Segment { name: c"stis worker", words: size_of::<SharedState>().div_ceil(8), on_start });
 }
 
-/// `None` without preloading.
+/// Returns `None` if the library was not preloaded.
 pub fn shared() -> Option<&'static SharedState> {
     SHARED.get()
 }
@@ -115,7 +116,7 @@ impl SharedState {
         self.requests.iter().map(|slot| slot.swap(0, SeqCst)).filter(|&word| word != 0).map(read).chain(lost).collect()
     }
 
-    /// That of the tuner which is in this database now.
+    /// Returns the slot of the tuner that is in this database now.
     pub fn slot_in(&self, database: Oid) -> Option<&WorkerSlot> {
         self.slots.iter().find(|slot| slot.pid.load(SeqCst) != 0 && slot.database.load(SeqCst) == database.to_u32())
     }

@@ -1,4 +1,4 @@
-//! One look at a database: its traffic, its tables and the worker's indexes.
+//! Reads a database's traffic, its tables and the worker's indexes, once for each cycle.
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
@@ -20,15 +20,15 @@ use crate::{capture, settings};
 pub struct DatabaseSnapshot {
     pub entries: BTreeMap<StatementId, Entry>,
     pub tables: Vec<(u32, Counters)>,
-    /// By `stis.exclude`, or as part of an extension.
+    /// These tables are excluded by `stis.exclude`, or are part of an extension.
     pub off_limits: FxHashSet<Oid>,
     pub own: Vec<Owned>,
     pub budget_bytes: u64,
-    /// By all indexes with stis's prefix.
+    /// All indexes with stis's prefix count toward this.
     pub used_bytes: u64,
-    /// One whose use of indexes is not seen.
+    /// This is set if there is a standby whose use of indexes is not seen.
     pub has_standby: bool,
-    /// Changes with the schema and the settings.
+    /// The signature changes with the schema and the settings.
     pub signature: u64,
 }
 
@@ -42,9 +42,11 @@ const TABLES: &str = "
     WHERE t.relkind IN ('r', 'm', 'p') AND t.oid >= 16384 AND t.relpersistence <> 't' ORDER BY t.oid";
 
 impl DatabaseSnapshot {
-    /// Inside a transaction.
+    /// The caller must be in a transaction.
     pub fn take(standbys: &Standbys, has_standby: bool) -> PgResult<Self> {
-        let (exclusion, mut off_limits, mut schema) = (settings::exclusion(), FxHashSet::default(), Vec::new());
+        let exclusion = settings::exclusion();
+        let mut off_limits = FxHashSet::default();
+        let mut schema = Vec::new();
         let tables = spi::map(TABLES, &[], |row| {
             let table: Oid = row.get(0);
             if row.get(6) || exclusion.covers(&row.get::<String>(1), &row.get::<String>(2)) {
@@ -56,14 +58,14 @@ impl DatabaseSnapshot {
             (table.to_u32(), Counters { pages: row.get::<i32>(3) as u32, sequential_scans, index_scans })
         });
         // A new extension may allow a new kind of index, and a column's first statistics change its plans.
-        let knowledge = spi::single::<i64>(
+        let catalog_rows = spi::single::<i64>(
             "SELECT (SELECT count(*) FROM pg_opclass) + count(*) FROM pg_statistic WHERE starelid >= 16384",
             &[],
         );
         let entries = capture::store().map(capture::visible_entries).unwrap_or_default();
         let mut own = owned::all();
         own.iter_mut().for_each(|index| index.scans += standbys.scans_of(index.oid.to_u32())[0]);
-        // Their drop may be put off for good, so their space is not free.
+        // Such a standby may put off the drop of an invalid index for good, so that index's space is not free.
         let stuck: u64 = own.iter().filter(|it| has_standby && !it.is_valid).map(|it| it.bytes).sum();
         Ok(Self {
             entries: entries.into_iter().map(|entry| (tuning::statement_id(entry.identity), entry)).collect(),
@@ -75,14 +77,14 @@ impl DatabaseSnapshot {
             has_standby,
             signature: rustc_hash::FxBuildHasher.hash_one((
                 schema,
-                knowledge,
+                catalog_rows,
                 has_standby,
                 settings::worker_signature(),
             )),
         })
     }
 
-    /// The real indexes in the plans of a statement's recent calls.
+    /// Returns the real indexes in the plans of a statement's recent calls.
     pub fn indexes_in_plans(&self, id: StatementId) -> Vec<Oid> {
         pg::check_for_interrupts();
         let variants = self.entries.get(&id).map(|entry| advise::captured_source(entry.clone()).variants);

@@ -1,4 +1,4 @@
-//! What the worker is doing in this database.
+//! Reports what the worker is doing in this database.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -31,7 +31,8 @@ impl Activity {
         Self::from_repr(slot.activity.load(SeqCst)).unwrap_or(Self::Observing)
     }
 
-    /// Of long work that a more urgent job may cut short. With two slots, a build never has to be.
+    /// Returns the priority of long work that a more urgent job may cut short. With two slots, a build never has to be
+    /// cut short.
     pub fn priority(self) -> Option<JobPriority> {
         match self {
             Self::Reviewing => Some(JobPriority::Tuning),
@@ -83,7 +84,8 @@ pub struct Status {
 }
 
 pub fn read() -> PgResult<Status> {
-    let (slot, state) = (shared().and_then(|shared| shared.slot_in(pg::current_database())), state::load());
+    let slot = shared().and_then(|shared| shared.slot_in(pg::current_database()));
+    let state = state::load();
     let phase = match (shared(), slot) {
         (None, _) => WorkerPhase::NotPreloaded,
         (_, Some(slot)) => WorkerPhase::Busy(Activity::at(slot)),
@@ -100,7 +102,7 @@ pub fn read() -> PgResult<Status> {
         tuner: slot.map(|slot| slot.pid.load(SeqCst)),
         drift: state.reviews.ended_at.map(|_| state.tracker.distance()),
         drifts: state.drifts,
-        last_look: state.looked_at,
+        last_look: state.observed_at,
         last_review: state.reviews.ended_at,
         expected_statements: state.tracker.expected().count(),
         skipped_statements: state.reviews.skipped_statements,

@@ -1,4 +1,5 @@
-//! The background worker that sees one database's job through. It connects to no database, so it is in no one's way.
+//! The trainer is a background worker that runs one database's job. It connects to no database, so it is in no one's
+//! way.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -15,7 +16,8 @@ use crate::pg::sandbox::PgResult;
 use crate::trainer;
 
 pub fn main(argument: u64) {
-    let (shared, database) = (shared().expect("workers start only when preloaded"), Oid::from(argument as u32));
+    let shared = shared().expect("workers start only when preloaded");
+    let database = Oid::from(argument as u32);
     let kind = TrainingKind::ALL[(argument >> 32) as usize];
     process::on_exit(tuner::leave);
     process::connect(Oid::INVALID);
@@ -35,7 +37,7 @@ pub fn main(argument: u64) {
     shared.post(database, LauncherRequest::Visit);
 }
 
-/// It goes on from where an earlier trainer got to, and stops when the job is withdrawn.
+/// Resumes from an earlier trainer's checkpoint, and stops when the job is withdrawn.
 fn train(database: Oid, kind: TrainingKind, is_wanted: &dyn Fn() -> bool) -> PgResult<()> {
     let job = File::Job(kind).read(database).and_then(|bytes| FORMAT.decode::<Job>(&bytes).ok());
     let mut job = job.ok_or_else(|| Message::plain("its job cannot be read"))?;
@@ -47,7 +49,7 @@ fn train(database: Oid, kind: TrainingKind, is_wanted: &dyn Fn() -> bool) -> PgR
         }
         File::Checkpoint(kind).write(database, &FORMAT.encode(checkpoint))
     };
-    // So that a training which fails at once also leaves a sign of when it ended.
+    // The start is saved so that a training which fails at once also leaves a sign of when it ended.
     save(&job.start)?;
     trainer::see_through(job, save).map(drop)
 }

@@ -1,4 +1,4 @@
-//! The tuner's part in training the index model: it draws the samples, adds the times that it has watched, and stores the result.
+//! To train the index model, the tuner draws the samples, adds the times that it has observed, and stores the result.
 
 use std::time::Duration;
 
@@ -21,17 +21,18 @@ use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, process, transaction};
 use crate::settings;
 
-/// A time counts once it is from so many cycles, which have faded somewhat.
+/// A time counts once it covers this many cycles. The count decays, hence the fraction.
 const LEAST_CYCLES: f64 = 2.5;
 
 impl Tuner {
     /// Stores what the trainer has finished, and notices a model that was changed or lost.
     pub fn collect_index_model(&mut self) -> PgResult<()> {
-        let (is_over, training) = (TrainingKind::Indexes.is_over(), &mut self.state.training);
+        let is_over = TrainingKind::Indexes.is_over();
+        let training = &mut self.state.training;
         transaction::run(|| {
             if models::stamp()? != training.model_stamp {
                 // A model that someone stored meanwhile is newer than the job's.
-                TrainingKind::Indexes.call_off();
+                TrainingKind::Indexes.cancel();
                 if models::load()?.is_none() {
                     training.want(true);
                 }
@@ -42,15 +43,16 @@ impl Tuner {
         })?;
         if is_over {
             training.end(pg::clock());
-            TrainingKind::Indexes.call_off();
+            TrainingKind::Indexes.cancel();
         }
         training.model_stamp = transaction::run(models::stamp)?;
         Ok(())
     }
 
-    /// `None` while none is wanted, or one is under way.
+    /// Returns `None` while no training is wanted, or one is under way.
     pub fn time_to_training(&self) -> Option<Duration> {
-        let (reviewed_at, naptime) = (self.state.reviews.ended_at?, settings::naptime().as_micros() as i64);
+        let reviewed_at = self.state.reviews.ended_at?;
+        let naptime = settings::naptime().as_micros() as i64;
         let wait = self.state.training.wait(pg::clock(), reviewed_at, naptime)?;
         (!TrainingKind::Indexes.is_under_way()).then(|| Duration::from_micros(wait as u64))
     }
@@ -69,10 +71,11 @@ impl Tuner {
             Ok(transaction::run(|| {
                 sandbox::leave_no_statistics();
                 let (mut session, ids) = review::prepare(snapshot, &self.state, blocklist, &[], snapshot.budget_bytes)?;
-                let ((model, seed), incumbents) = (learn::start_on(&session)?, session.incumbents.clone());
+                let (model, seed) = learn::start_on(&session)?;
+                let incumbents = session.incumbents.clone();
                 learn::prepare(&mut session, model, seed, |planner, TrainingSet { candidates, .. }, history| {
                     let built = candidates.iter().positions(|it| incumbents.contains(&it.0)).collect_vec();
-                    self.note_watched_times(planner, &built, &ids, history);
+                    self.record_observed_times(planner, &built, &ids, history);
                     Ok(())
                 })
             }))
@@ -89,8 +92,8 @@ impl Tuner {
         }
     }
 
-    /// Each statement's time with the worker's indexes, against its time before them.
-    fn note_watched_times(
+    /// Records each statement's time with the worker's indexes, relative to its time before them.
+    fn record_observed_times(
         &self,
         planner: &mut WhatIfPlanner,
         built: &[CandidateId],
@@ -98,7 +101,7 @@ impl Tuner {
         history: &mut PlanHistory,
     ) {
         let workload = planner.workload;
-        // Only if the plans that ran cost about what the planner now says.
+        // A time counts only if the plans that ran cost about what the planner now says.
         let time = |timing: TimingStats, cost: f64| {
             let observed = Observation { milliseconds: timing.ms_per_call()?, cost: timing.cost_per_call()? };
             if timing.cycles < LEAST_CYCLES { None } else { Some(observed.spread_over(&[cost])?[0]) }
@@ -111,14 +114,16 @@ impl Tuner {
                     .tracker
                     .stats(ids[workload.origins[number].source])
                     .filter(|it| it.recent != it.unaided)?;
-                let (before, plan) =
-                    (time(stats.unaided, statement.price.cost)?, learn::outline(planner, number, &signature, built)?);
+                let before = time(stats.unaided, statement.price.cost)?;
+                let plan = learn::outline(planner, number, &signature, built)?;
                 let after = time(stats.recent, statement.price.scaled(plan.ratios).cost)?;
                 // A slowdown may be the load's doing, and is for the trial to judge.
                 Some(Timing { plan, latency: (after / before) as f32 })
                     .filter(|it| it.latency > 0.0 && it.latency <= 1.0)
             };
-            timing().into_iter().for_each(|timing| history.note_timing(&signature, timing));
+            if let Some(timing) = timing() {
+                history.note_timing(&signature, timing);
+            }
         }
     }
 }

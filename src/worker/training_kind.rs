@@ -1,4 +1,4 @@
-//! The two kinds of training that a database can have under way. Each has its own files, so neither waits for the other.
+//! A database can have two kinds of training under way. Each has its own files, so neither waits for the other.
 
 use neural::job::{Checkpoint, FORMAT, Job};
 use pgrx::pg_sys::Oid;
@@ -10,7 +10,7 @@ use crate::pg::{self, sandbox::PgResult};
 #[derive(Clone, Copy, PartialEq)]
 pub enum TrainingKind {
     Indexes,
-    /// Of a table's model, or a channel's.
+    /// This kind trains a table's model or a channel's.
     Other,
 }
 
@@ -25,7 +25,7 @@ impl TrainingKind {
         File::Checkpoint(self).read(database).and_then(|bytes| FORMAT.decode(&bytes).ok())
     }
 
-    /// The launcher finds it when this tuner has left.
+    /// Writes the job's file, which the launcher finds when this tuner has exited.
     pub fn hand_over(self, job: &Job) -> PgResult<()> {
         File::Job(self).write(pg::current_database(), &FORMAT.encode(job))
     }
@@ -34,7 +34,7 @@ impl TrainingKind {
         self.files().iter().any(|file| file.exists(pg::current_database()))
     }
 
-    /// Whether the trainer is done with it, and the result has not been collected.
+    /// Returns whether the trainer is done with the job, and the result has not been collected.
     pub fn is_over(self) -> bool {
         !File::Job(self).exists(pg::current_database()) && self.is_under_way()
     }
@@ -43,14 +43,17 @@ impl TrainingKind {
         self.checkpoint(pg::current_database()).filter(|it| it.round.is_last())
     }
 
-    /// The trainer notices at the end of its round.
-    pub fn call_off(self) {
+    /// Removes the job's files. The trainer notices at the end of its round.
+    pub fn cancel(self) {
         self.files().into_iter().for_each(|file| file.remove(pg::current_database()));
     }
 
     pub fn progress(self) -> Option<String> {
         let database = pg::current_database();
-        let checkpoint = File::Job(self).exists(database).then(|| self.checkpoint(database))?;
+        if !File::Job(self).exists(database) {
+            return None;
+        }
+        let checkpoint = self.checkpoint(database);
         Some(checkpoint.map_or("waiting for the trainer".into(), |it| it.round.to_string()))
     }
 

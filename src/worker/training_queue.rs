@@ -1,4 +1,4 @@
-//! The launcher's line of jobs for the one trainer.
+//! The launcher queues jobs here for the one trainer.
 
 use pgrx::pg_sys::Oid;
 use schedule::jobs;
@@ -12,7 +12,7 @@ type TrainingJob = (Oid, TrainingKind);
 #[derive(Default)]
 pub struct TrainingQueue {
     running: Option<(Child, TrainingJob)>,
-    /// The oldest first.
+    /// The oldest job comes first.
     waiting: Vec<TrainingJob>,
 }
 

@@ -1,5 +1,5 @@
-//! One cycle in one database. The process then exits, since a worker cannot disconnect. Any error ends the cycle, and
-//! the next one picks up from the ledger.
+//! A tuner runs one cycle in one database. The process then exits, since a worker cannot disconnect. Any error ends the
+//! cycle, and the next one picks up from the ledger.
 
 use std::ffi::CStr;
 use std::hash::BuildHasher;
@@ -10,10 +10,10 @@ use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashSet;
 use tuning::drift::Drift;
-use tuning::state::{Findings, Present, TunerState};
+use tuning::state::{Findings, ReviewConditions, TunerState};
 
 use super::ledger::Ledger;
-use super::listening::Heard;
+use super::listening::StandbyContact;
 use super::plan::ChangePlan;
 use super::review::{self, Review};
 use super::shared::{NOT_WANTED, SharedState, WorkerSlot, shared};
@@ -29,7 +29,7 @@ use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, guc, process, spi, transaction, version};
 use crate::settings::{self, Mode};
 
-/// A database's owner can set these for it, and the tuner is a superuser.
+/// These settings are pinned because a database's owner can set them for the database, and the tuner is a superuser.
 const PINNED: [(&CStr, &CStr); 8] = [
     (c"role", c"none"),
     (c"session_replication_role", c"origin"),
@@ -41,11 +41,12 @@ const PINNED: [(&CStr, &CStr); 8] = [
     (c"array_nulls", c"on"),
 ];
 
-/// A database without traffic still gets a look this often, to count the time that its indexes lie idle.
+/// A database without traffic still gets a visit this often, to count the time that its indexes lie idle.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(3600);
-/// Or this often if it has models of tables, since the server counts changed rows only some time later.
+/// A database with models of tables gets a visit after this many naptimes, since the server counts changed rows only
+/// some time later.
 const NAPTIMES_WITH_MODELS: u32 = 10;
-/// A visit that comes sooner than this share of a naptime after the last look does not count as a cycle.
+/// A visit sooner than this share of a naptime after the last observation does not count as a cycle.
 const SHORTEST_CYCLE: f64 = 0.7;
 
 pub struct Tuner {
@@ -54,20 +55,21 @@ pub struct Tuner {
     pub ledger: Ledger,
     pub state: TunerState,
     pub analysed: FxHashSet<Oid>,
-    /// Unless it has looked and found none.
+    /// This is true unless the tuner has checked and found no models.
     pub has_table_models: bool,
-    /// Their traffic brings no tuner, so one comes every naptime.
+    /// Traffic on standbys brings no tuner, so one comes every naptime.
     pub has_standbys: bool,
-    /// For the drops of this cycle.
+    /// The drops of this cycle share this poll.
     pub poll: Option<StandbyPoll>,
     pub has_unfinished_drop: bool,
-    /// Shown where nothing else is waited for.
+    /// The status shows this if nothing else is waited for.
     pub drop_waits_for: Option<String>,
 }
 
 pub fn main(argument: u64) {
     let shared = shared().expect("workers start only when preloaded");
-    let (slot, launcher) = (&shared.slots[argument as u32 as usize], (argument >> 32) as i32);
+    let slot = &shared.slots[argument as u32 as usize];
+    let launcher = (argument >> 32) as i32;
     process::on_exit(leave);
     if shared.launcher.load(SeqCst) != launcher {
         return;
@@ -107,7 +109,9 @@ pub fn leave() {
 fn visit(shared: &'static SharedState, slot: &'static WorkerSlot) -> PgResult<u64> {
     let (ledger, is_read_only) = transaction::run(|| {
         sandbox::NEUTRAL_SETTINGS.iter().chain(&PINNED).for_each(|(name, value)| process::pin(name, value));
-        version::TRANSACTION_TIMEOUT.into_iter().for_each(|name| process::pin(name, c"0"));
+        if let Some(name) = version::TRANSACTION_TIMEOUT {
+            process::pin(name, c"0");
+        }
         (Ledger::find(), spi::single("SELECT current_setting('transaction_read_only')::bool", &[]).unwrap_or(false))
     });
     if is_read_only {
@@ -140,7 +144,7 @@ fn visit(shared: &'static SharedState, slot: &'static WorkerSlot) -> PgResult<u6
 
     let is_done = tuner.recover()?;
     if settings::mode() == Mode::Off {
-        TrainingKind::ALL.into_iter().for_each(TrainingKind::call_off);
+        TrainingKind::ALL.into_iter().for_each(TrainingKind::cancel);
         tuner.state.requests.clear();
         tuner.state.waiting_for = None;
         state::save(&tuner.state)?;
@@ -169,8 +173,8 @@ fn longest_absence() -> Duration {
 impl Tuner {
     /// Returns whether there is more to do soon.
     fn cycle(&mut self) -> PgResult<bool> {
-        let heard = self.listen_to_standbys()?;
-        let has_standby = !matches!(heard, Heard::All { is_any_unseen: false });
+        let contact = self.listen_to_standbys()?;
+        let has_standby = !matches!(contact, StandbyContact::All { is_any_unseen: false });
         let snapshot = transaction::run(|| DatabaseSnapshot::take(&self.state.standbys, has_standby))?;
         self.collect_index_model()?;
         self.collect_other_model()?;
@@ -178,7 +182,7 @@ impl Tuner {
             return Ok(true);
         }
         // Nothing may be dropped, so an index that did harm could not be reverted either.
-        if let Heard::NotFrom(what) = heard {
+        if let StandbyContact::WaitingFor(what) = contact {
             self.state.waiting_for = Some(what);
             return self.train_other_models(&snapshot).map(|()| false);
         }
@@ -189,15 +193,15 @@ impl Tuner {
         }
         let is_requested = !self.state.requests.is_empty();
         let blocklist = transaction::run(|| self.ledger.blocklist());
-        let present = Present {
+        let conditions = ReviewConditions {
             time: pg::clock(),
             naptime: settings::naptime().as_micros() as i64,
             catalog: rustc_hash::FxBuildHasher.hash_one((snapshot.signature, &blocklist)),
             budget_bytes: snapshot.budget_bytes,
             is_over_budget: self.state.is_over_budget(snapshot.used_bytes, snapshot.budget_bytes),
         };
-        let Some(drift) = self.state.drift(present) else {
-            self.state.note_calm();
+        let Some(drift) = self.state.drift(conditions) else {
+            self.state.clear_waiting();
             self.train_if_due(&snapshot, &blocklist)?;
             return self.train_other_models(&snapshot).map(|()| false);
         };
@@ -208,10 +212,10 @@ impl Tuner {
         }
 
         let requesters = self.state.requests.iter().copied().map(Oid::from).collect_vec();
-        self.state.start_review(present.time);
+        self.state.start_review(conditions.time);
         state::save(&self.state)?;
-        let mut plan = self.review(&snapshot, blocklist, &requesters, drift, present)?;
-        let look_again = plan.look_again;
+        let mut plan = self.review(&snapshot, blocklist, &requesters, drift, conditions)?;
+        let review_again_in = plan.review_again_in;
         if snapshot.has_standby {
             // A statement on a standby can only gain from a wider index.
             for retirement in plan.retirements.extract_if(.., |it| it.is_for_room || !it.is_covered).collect_vec() {
@@ -225,29 +229,30 @@ impl Tuner {
             None
         };
         match blocker {
-            None => self.state.finish_review(look_again),
+            None => self.state.finish_review(review_again_in),
             Some(_) => self.state.waiting_for = blocker,
         }
         self.state.blocked_since = None;
         Ok(false)
     }
 
-    /// Inside a transaction.
+    /// The caller must be in a transaction.
     fn observe(&mut self, snapshot: &DatabaseSnapshot) {
-        let (now, naptime) = (pg::clock(), settings::naptime().as_secs_f64());
-        let seconds = self.state.looked_at.map_or(naptime, |then| (now - then).abs() as f64 / 1e6);
+        let now = pg::clock();
+        let naptime = settings::naptime().as_secs_f64();
+        let seconds = self.state.observed_at.map_or(naptime, |then| (now - then).abs() as f64 / 1e6);
         if seconds < naptime * SHORTEST_CYCLE {
             return;
         }
-        self.state.looked_at = Some(now);
+        self.state.observed_at = Some(now);
         let totals = snapshot.entries.iter().map(|(&id, entry)| (id, entry.total)).collect();
-        let news = self.state.tracker.observe(&totals, seconds, settings::expiry().as_secs_f64() / naptime);
-        self.state.trials.iter_mut().for_each(|trial| trial.observe(&news, seconds));
+        let deltas = self.state.tracker.observe(&totals, seconds, settings::expiry().as_secs_f64() / naptime);
+        self.state.trials.iter_mut().for_each(|trial| trial.observe(&deltas, seconds));
         // A longer gap is one in which the server was down, or the worker off.
-        let watched = seconds.min(2.0 * longest_absence().as_secs_f64());
-        self.state.tables.observe(snapshot.tables.iter().copied(), watched);
-        self.count_scans(&snapshot.own, watched);
-        self.state.note_drift(now);
+        let observed_seconds = seconds.min(2.0 * longest_absence().as_secs_f64());
+        self.state.tables.observe(snapshot.tables.iter().copied(), observed_seconds);
+        self.count_scans(&snapshot.own, observed_seconds);
+        self.state.record_drift(now);
     }
 
     fn review(
@@ -256,10 +261,11 @@ impl Tuner {
         blocklist: super::ledger::Blocklist,
         requesters: &[Oid],
         drift: Drift,
-        present: Present,
+        conditions: ReviewConditions,
     ) -> PgResult<ChangePlan> {
         self.set_activity(Activity::Reviewing);
-        let (start, rows) = (Instant::now(), transaction::run(|| self.ledger.rows()));
+        let start = Instant::now();
+        let rows = transaction::run(|| self.ledger.rows());
         process::show_activity(&format!("stis: reviewing the indexes, because {}", drift.description()));
         let (plan, findings) = transaction::run(|| {
             sandbox::leave_no_statistics();
@@ -270,7 +276,7 @@ impl Tuner {
             };
             // A small excess is no reason for a change, but a change that is made anyway ends it.
             let DatabaseSnapshot { used_bytes, budget_bytes, .. } = *snapshot;
-            if used_bytes > budget_bytes && !present.is_over_budget {
+            if used_bytes > budget_bytes && !conditions.is_over_budget {
                 let lenient = under(used_bytes)?;
                 if lenient.0.builds.is_empty() {
                     return Ok(lenient);
@@ -284,8 +290,8 @@ impl Tuner {
         }
         let has_changes = !plan.builds.is_empty() || !plan.retirements.is_empty();
         let milliseconds = start.elapsed().as_secs_f64() * 1000.0;
-        self.state.note_findings(present, Findings { milliseconds, has_changes, ..findings });
-        self.state.tracker.note_headroom(&plan.headroom);
+        self.state.record_findings(conditions, Findings { milliseconds, has_changes, ..findings });
+        self.state.tracker.record_headroom(&plan.headroom);
         Message::plain(format!("stis: reviewed in {milliseconds:.0} ms, because {}", drift.description())).debug();
         Ok(plan)
     }

@@ -7,7 +7,7 @@ use pgrx::pg_sys::Oid;
 use tuning::StatementId;
 use tuning::trial::{Figures, Verdict};
 
-use super::ledger::{Action, DISQUALIFYING_STRIKES, Decision, Gain, IndexState};
+use super::ledger::{Action, BLOCKING_PENALTY, Decision, Gain, IndexState};
 use super::owned::{self, Owned};
 use super::retirement::Retirement;
 use super::snapshot::DatabaseSnapshot;
@@ -22,10 +22,10 @@ const EMPTY_INDEX_BYTES: u64 = 80 << 10;
 pub const STANDBY: &str = "A standby may be using it.";
 
 impl Tuner {
-    /// Inside a transaction.
+    /// The caller must be in a transaction.
     pub fn count_scans(&mut self, own: &[Owned], seconds: f64) {
         self.state.indexes.retain(|name, _| own.iter().any(|index| index.name == *name));
-        let mut news = Vec::new();
+        let mut new_scans = Vec::new();
         for index in own {
             let known = self.state.indexes.entry(index.name.clone()).or_default();
             let before = std::mem::replace(&mut known.scans, index.scans);
@@ -33,19 +33,20 @@ impl Tuner {
             let scans = index.scans.checked_sub(before).unwrap_or(index.scans);
             known.idle_seconds = if scans > 0 { 0.0 } else { known.idle_seconds + seconds };
             if scans > 0 {
-                news.push((index.name.clone(), scans as i64));
+                new_scans.push((index.name.clone(), scans as i64));
             }
         }
-        if !news.is_empty() {
-            self.ledger.note_scans(news);
+        if !new_scans.is_empty() {
+            self.ledger.record_scans(new_scans);
         }
     }
 
-    /// Returns whether it dropped anything.
+    /// Judges the running trials. Returns whether an index was dropped.
     pub fn verify(&mut self, snapshot: &DatabaseSnapshot) -> PgResult<bool> {
         let members =
             |names: &[String]| snapshot.own.iter().filter(|it| it.is_valid && names.contains(&it.name)).collect_vec();
-        let (now, longest) = (self.state.tracker.cycle, settings::expiry().div_duration_f64(settings::naptime()));
+        let now = self.state.tracker.cycle;
+        let longest = settings::expiry().div_duration_f64(settings::naptime());
         self.state.trials.retain(|trial| {
             let is_over = trial.comparisons.is_empty() || f64::from(now - trial.started) > longest;
             !(members(&trial.indexes).is_empty() || trial.saved_ms_per_second.is_some() && is_over)
@@ -67,11 +68,10 @@ impl Tuner {
             let users: BTreeMap<_, _> =
                 plans.iter().filter(|it| has(it.1, group)).map(|(&id, plan)| (id, share(plan))).collect();
             let is_scanned = group.iter().any(|index| index.scans > 0) || !counts_scans && !users.is_empty();
-            let verdict = trial.judge(now, &users, is_scanned);
-            verdicts.extend(
-                verdict
-                    .map(|it| (group, it, trial.saved_ms_per_second, trial.comparisons.keys().copied().collect_vec())),
-            );
+            if let Some(verdict) = trial.judge(now, &users, is_scanned) {
+                let affected = trial.comparisons.keys().copied().collect_vec();
+                verdicts.push((group, verdict, trial.saved_ms_per_second, affected));
+            }
         }
 
         let mut has_dropped = false;
@@ -84,8 +84,8 @@ impl Tuner {
                     .iter()
                     .for_each(|index| self.advise_drop(index, &format!("No statement here uses it. {STANDBY}")));
                 self.state.trials.retain(|trial| !trial.indexes.contains(&group[0].name));
-            } else if self.note_verdict(group, verdict, saved) {
-                self.state.tracker.note_change(affected);
+            } else if self.record_verdict(group, verdict, saved) {
+                self.state.tracker.record_change(affected);
                 state::save(&self.state)?;
                 for index in group {
                     has_dropped |= self.finish_drop(index)?;
@@ -96,31 +96,31 @@ impl Tuner {
     }
 
     /// Returns whether the index is to go.
-    fn note_verdict(&self, group: &[&Owned], verdict: Verdict, saved_ms_per_second: Option<f64>) -> bool {
-        let (figures, reason, strikes) = explain(verdict);
+    fn record_verdict(&self, group: &[&Owned], verdict: Verdict, saved_ms_per_second: Option<f64>) -> bool {
+        let (figures, reason, penalty) = explain(verdict);
         let decision = Decision {
             statements: figures.as_ref().map(|it| it.statements.clone()).unwrap_or_default(),
             milliseconds: figures.as_ref().map(|it| (it.ms_before, it.ms_after)),
-            ..Decision::new(if strikes == 0 { Action::Verify } else { Action::Revert }, reason)
+            ..Decision::new(if penalty == 0 { Action::Verify } else { Action::Revert }, reason)
         };
-        let saved = if strikes == 0 { saved_ms_per_second.map_or(f64::NAN, |saved| saved * 3600.0) } else { f64::NAN };
+        let saved = if penalty == 0 { saved_ms_per_second.map_or(f64::NAN, |saved| saved * 3600.0) } else { f64::NAN };
         transaction::run(|| {
             for Owned { name, .. } in group {
                 if let Some(figures) = &figures {
-                    self.ledger.note_gain(name, Gain(figures.ms_before / figures.ms_after, saved));
+                    self.ledger.record_gain(name, Gain(figures.ms_before / figures.ms_after, saved));
                 }
-                if strikes == 0 {
+                if penalty == 0 {
                     self.ledger.record(name, IndexState::Active, &decision);
                 } else if self.ledger.decide(name, IndexState::Dropping, &decision) {
-                    self.ledger.strike(name, strikes);
+                    self.ledger.penalize(name, penalty);
                 }
             }
         });
-        strikes > 0
+        penalty > 0
     }
 
-    /// Those that it would not build today: an earlier release's, and those whose table or functions have changed.
-    /// Returns whether it dropped anything.
+    /// Drops the indexes that the worker would not build today: an earlier release's, and those whose table or
+    /// functions have changed. Returns whether an index was dropped.
     pub fn retire_unsafe(&mut self, snapshot: &DatabaseSnapshot) -> PgResult<bool> {
         let mut has_dropped = false;
         for (index, hazard) in transaction::run(|| owned::with_hazards(snapshot.own.clone())) {
@@ -134,7 +134,7 @@ impl Tuner {
         Ok(has_dropped)
     }
 
-    /// Returns whether it dropped anything.
+    /// Drops the indexes that have had no scan for `settings::expiry`. Returns whether an index was dropped.
     pub fn retire_idle(&mut self, snapshot: &DatabaseSnapshot) -> PgResult<bool> {
         let horizon = settings::expiry().as_secs_f64();
         let is_idle = |index: &&Owned| {
@@ -171,17 +171,17 @@ impl Tuner {
     }
 }
 
-/// With the strikes that it earns; none if it stays.
+/// Returns the verdict's figures, its reason and its penalty. The penalty is zero if the index stays.
 fn explain(verdict: Verdict) -> (Option<Figures>, String, i32) {
-    let timed = |figures: Figures, finding: &str, strikes| {
+    let timed = |figures: Figures, finding: &str, penalty| {
         let [before, after] = [figures.ms_before, figures.ms_after].map(rounded);
         let reason = format!("{finding}: from {before} to {after} ms a call, over {} calls.", figures.calls);
-        (Some(figures), reason, strikes)
+        (Some(figures), reason, penalty)
     };
     match verdict {
         Verdict::Helped(Some(figures)) => timed(figures, "It helps", 0),
         Verdict::Helped(None) => (None, "It is in use. There is no earlier time to compare with.".into(), 0),
-        Verdict::Slower(figures) => timed(figures, "It made statements slower", DISQUALIFYING_STRIKES),
+        Verdict::Slower(figures) => timed(figures, "It made statements slower", BLOCKING_PENALTY),
         Verdict::SlowedOthers(figures) => timed(figures, "It helped some statements, and made others slower", 1),
         Verdict::SlowedWrites(figures) => timed(figures, "It cost the table's writes more than it saved", 1),
         Verdict::NoGain(figures) => timed(figures, "It did not help", 1),
@@ -189,7 +189,7 @@ fn explain(verdict: Verdict) -> (Option<Figures>, String, i32) {
         Verdict::Unfinished(figures) => {
             let (calls, before) = (figures.calls, rounded(figures.ms_before));
             let reason = format!("It made statements slower: {calls} calls that took {before} ms each did not finish.");
-            (Some(Figures { ms_after: f64::NAN, ..figures }), reason, DISQUALIFYING_STRIKES)
+            (Some(Figures { ms_after: f64::NAN, ..figures }), reason, BLOCKING_PENALTY)
         }
     }
 }
