@@ -1,4 +1,4 @@
-//! Draws the sample that a model is trained on. It runs no user's function.
+//! Draws the sample that a model is trained on, without running any user-defined function.
 
 use approx::model::SampleOrigin;
 use approx::sample::{SampleColumn, TableSample};
@@ -24,14 +24,17 @@ const MOST_ROWS: usize = 400_000;
 const MOST_VALUES: usize = 4_000_000;
 const MOST_BYTES: usize = 256 << 20;
 pub const LEAST_ROWS: usize = 1000;
+/// This many sampled rows are looked up at each query, to see a change before the server's statistics do, since those
+/// can lag by seconds.
 const PROBES: usize = 128;
 
-/// It reads every row of the table's part on this server once. `None` if that has too few.
+/// Makes a training job, for which it reads every row of the table's part on this server once. Returns `None` if that
+/// part has too few rows.
 pub fn job(spec: &Spec, table: &TableLayout) -> PgResult<Option<Job>> {
     let seed = trainer::seed()?;
     let sample = sandbox::neutral(pg::current_role(), || {
         sandbox::leave_no_statistics();
-        // The table's pages and counters are of now.
+        // The table's page counts and counters are current, so the snapshot must be too.
         sandbox::see_latest_commits();
         sample(spec, table, &mut Rng::with_seed(seed))
     })?;
@@ -62,8 +65,10 @@ fn sample(spec: &Spec, table: &TableLayout, random: &mut Rng) -> PgResult<Option
         Heap::read(table.oid, in_leaf[0].0.into(), &numbers, |heap| {
             for &(_, place) in in_leaf {
                 heap.row(place, &mut evaluator, |row| {
-                    for (column, programs) in columns.iter_mut().zip(&programs).take_while(move |_| bytes <= MOST_BYTES)
-                    {
+                    if bytes > MOST_BYTES {
+                        return;
+                    }
+                    for (column, programs) in columns.iter_mut().zip(&programs) {
                         let value = row.run(programs[0]).map(|value| row.briefly(|| value.flattened()));
                         bytes += value.as_ref().map_or(0, Vec::len);
                         column.push(value, |axis| row.number(programs[1 + axis]));
@@ -90,7 +95,7 @@ fn sample(spec: &Spec, table: &TableLayout, random: &mut Rng) -> PgResult<Option
     Ok(Some(TableSample { origin, table_rows: table_rows as f64, columns, grouping: spec.group_by.len() }))
 }
 
-/// The number of rows, and the places of so many of them, each with its leaf; sorted.
+/// Returns the table's number of rows, and the sorted locations of `wanted` random rows, each with its leaf.
 fn choose(table: &TableLayout, wanted: usize, random: &mut Rng) -> (usize, Vec<(u32, Place)>) {
     let (mut seen, mut reservoir) = (0, Vec::new());
     for leaf in &table.leaves {
@@ -108,7 +113,7 @@ fn choose(table: &TableLayout, wanted: usize, random: &mut Rng) -> (usize, Vec<(
     (seen, reservoir)
 }
 
-/// For the column's value, and for its place along each axis that it has.
+/// Returns a program for the column's value, and then one for its position along each of its axes.
 fn programs(table: Oid, column: &str, type_oid: Oid) -> Vec<Program> {
     let (name, base) = (text::quote_identifier(column), catalog::base_type(type_oid));
     let axes = match base {

@@ -1,4 +1,4 @@
-//! Answers for the part of a table that is on this server: from a model, from a sample of its pages, or exactly.
+//! Answers for the part of a table that is on this server, from a model, from a sample of its pages, or exactly.
 
 use approx::blocks::Blocks;
 use approx::{Estimate, Matches, Part};
@@ -16,17 +16,19 @@ use crate::pg::sandbox::{self, PgResult};
 use crate::pg::types::ToSql;
 use crate::pg::{self, catalog, spi};
 
-/// Of the pages that are newer than a model, and of a whole table.
+/// A query samples this many of the pages that are newer than a model.
 const NEW_PAGES: u64 = 128;
+/// Without a model, a query samples this many pages of the whole table.
 const PAGES: u64 = 2000;
 /// A model is not used once more rows have changed than this share of a typical group.
 const MOST_CHANGE: f64 = 0.01;
-/// Inserted rows count as being in the new pages, up to so many standard errors more than were found there.
-const BENEFIT_OF_DOUBT: f64 = 3.0;
+/// Inserted rows count as being in the new pages, up to this many standard errors more than were found there.
+const STANDARD_ERRORS_ALLOWED: f64 = 3.0;
 const MOST_GROUPS: usize = 100_000;
 const ROWS_BETWEEN_CLEAN_UPS: usize = 256;
 
-/// `None` where only an exact answer will do. A filter that raises on a row here may not on the real query's.
+/// Returns `None` where only an exact answer will do. That includes any error, since a filter that raises one on a row
+/// here may not on the real query's rows.
 pub fn estimate(query: &AggregateQuery, table: &TableLayout) -> Option<Vec<GroupedEstimates>> {
     let is_sound = |parts: &Vec<GroupedEstimates>| {
         let estimates =
@@ -36,23 +38,24 @@ pub fn estimate(query: &AggregateQuery, table: &TableLayout) -> Option<Vec<Group
     [by_model, by_sample].iter().find_map(|way| sandbox::attempt(|| way(query, table)).ok()?.filter(is_sound))
 }
 
-/// The paper's interval, for the benchmarks. Empty without a model.
+/// Returns the paper's intervals, for the benchmarks. The list is empty without a model.
 #[cfg(feature = "ablation")]
 pub fn uncalibrated(query: &AggregateQuery, table: &TableLayout, confidence: f64) -> PgResult<super::Intervals> {
     sandbox::attempt(|| {
-        let (Some((ready, _)), mut matcher) = (best_model(query, table)?, Matcher::new(query)) else {
-            return Ok(Vec::new());
-        };
+        let best = best_model(query, table)?;
+        let mut matcher = Matcher::new(query);
+        let Some((ready, _)) = best else { return Ok(Vec::new()) };
         let matches = match_model(query, &ready, &mut matcher, |_| true);
         let groups = ready.model.uncalibrated(&matches, &query.aggregates(), confidence).into_iter();
         Ok(groups.map(|(group, intervals)| (matcher.keys[group as usize].clone(), intervals)).collect())
     })
 }
 
-/// Of the fresh ones with its columns, that with most of its groups, and then the fewest columns.
+/// Chooses among the fresh models that have the query's columns. The best is stratified by the largest number of the
+/// query's grouping columns, and then has the fewest columns.
 fn best_model(query: &AggregateQuery, table: &TableLayout) -> PgResult<Option<(std::rc::Rc<Ready>, TableChange)>> {
-    let (needed, grouped) =
-        (query.columns(), query.groups.iter().flat_map(|it| it.1.variables()).map(|it| it.varattno).collect_vec());
+    let needed = query.columns();
+    let grouped = query.groups.iter().flat_map(|it| it.1.variables()).map(|it| it.varattno).collect_vec();
     let usable = models::list(Some(table.oid))?.into_iter().filter(|it| it.spec.may_be_used());
     let with_columns = usable
         .filter_map(|it| Some((it.spec.column_numbers().filter(|all| needed.iter().all(|it| all.contains(it)))?, it)));
@@ -62,7 +65,7 @@ fn best_model(query: &AggregateQuery, table: &TableLayout) -> PgResult<Option<(s
     {
         let ready = entry.load()?.filter(|it| it.model.origin.columns.iter().map(|it| it.0).eq(columns));
         let found = ready.and_then(|ready| table.change_since(&ready.model).map(|change| (ready, change)));
-        // It may hold values that have since been deleted, which no one but the owner may still ask about.
+        // The model may hold values that have since been deleted, which only the owner may still ask about.
         let may_ask =
             |change: &TableChange| change.updated_or_deleted == 0.0 || catalog::owns(table.oid, pg::current_role());
         if found.as_ref().is_some_and(|it| may_ask(&it.1)) {
@@ -74,14 +77,16 @@ fn best_model(query: &AggregateQuery, table: &TableLayout) -> PgResult<Option<(s
 
 fn by_model(query: &AggregateQuery, table: &TableLayout) -> PgResult<Option<Vec<GroupedEstimates>>> {
     let Some((ready, change)) = best_model(query, table)? else { return Ok(None) };
-    let (model, mut matcher, aggregates) = (&ready.model, Matcher::new(query), query.aggregates());
+    let model = &ready.model;
+    let mut matcher = Matcher::new(query);
+    let aggregates = query.aggregates();
     let matches = match_model(query, &ready, &mut matcher, |row| model.counts(row));
     if !model.suffices(&matches) {
         return Ok(None);
     }
     let (blocks, newer) = match_pages(query, &change.new_pages, NEW_PAGES, &mut matcher);
     let (found, error) = blocks.rows();
-    let changed = change.updated_or_deleted + (change.inserted - found - BENEFIT_OF_DOUBT * error).max(0.0);
+    let changed = change.updated_or_deleted + (change.inserted - found - STANDARD_ERRORS_ALLOWED * error).max(0.0);
     let part = model.estimate(&matches, &aggregates, changed);
     let sizes = part
         .groups
@@ -89,9 +94,10 @@ fn by_model(query: &AggregateQuery, table: &TableLayout) -> PgResult<Option<Vec<
         .map(|group| group.1.iter().map(|it| it.count()).fold(0.0, f64::max))
         .sorted_by(f64::total_cmp);
     let is_fresh = sizes.into_iter().nth(part.groups.len() / 2).is_some_and(|typical| changed <= MOST_CHANGE * typical);
-    Ok(is_fresh.then(|| {
-        [part, blocks.estimate(&newer, &aggregates)].map(|it| named(EstimateSource::Model, it, &matcher)).into()
-    }))
+    if !is_fresh {
+        return Ok(None);
+    }
+    Ok(Some([part, blocks.estimate(&newer, &aggregates)].map(|it| named(EstimateSource::Model, it, &matcher)).into()))
 }
 
 fn by_sample(query: &AggregateQuery, table: &TableLayout) -> PgResult<Option<Vec<GroupedEstimates>>> {
@@ -115,14 +121,15 @@ fn named(source: EstimateSource, part: Part, matcher: &Matcher) -> GroupedEstima
     }
 }
 
-/// The model's columns have the types of the table's.
+/// The model's columns must have the same types as the table's.
 fn match_model(
     query: &AggregateQuery,
     ready: &Ready,
     matcher: &mut Matcher,
     is_wanted: impl Fn(usize) -> bool,
 ) -> Matches {
-    let (mut evaluator, mut matches, needed) = (Evaluator::new(query.table), matcher.matches(), query.columns());
+    let (mut evaluator, mut matches) = (Evaluator::new(query.table), matcher.matches());
+    let needed = query.columns();
     let columns =
         ready.model.origin.columns.iter().map(|it| it.0).enumerate().filter(|it| needed.contains(&it.1)).collect_vec();
     for row in 0..ready.model.rows() {
@@ -142,7 +149,8 @@ fn match_model(
 
 fn match_pages(query: &AggregateQuery, pages: &Pages, wanted: u64, matcher: &mut Matcher) -> (Blocks, Matches) {
     let (mut evaluator, mut matches) = (Evaluator::new(query.table), matcher.matches());
-    let (mut blocks, mut first) = (Blocks::choose(page_count(pages), wanted, &mut fastrand::Rng::new()), 0);
+    let mut blocks = Blocks::choose(page_count(pages), wanted, &mut fastrand::Rng::new());
+    let mut first = 0;
 
     for (leaf, range) in pages {
         let end = first + range.len() as u64;
@@ -162,7 +170,7 @@ fn match_pages(query: &AggregateQuery, pages: &Pages, wanted: u64, matcher: &mut
     (blocks, matches)
 }
 
-/// By running the query, as the caller.
+/// Gets the exact answer by running the query as the caller.
 pub fn exact(query: &AggregateQuery) -> PgResult<GroupedEstimates> {
     let (groups, count) = (query.groups.len(), query.wanted.len());
     let name = catalog::relation_name(query.table).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Puts a question to rows, with the server's own executor. For use inside a sandbox.
+//! Evaluates a query's expressions on rows, with the server's own executor. It must run inside a sandbox.
 
 use approx::{Aggregate, Matches};
 use itertools::Itertools;
@@ -14,17 +14,17 @@ pub struct Matcher {
     filter: Option<Program>,
     groups: Vec<Program>,
     json: Program,
-    /// For each aggregate, its filter and its argument, and whether that is a number.
+    /// Each aggregate has its filter, its argument, and whether that argument is read as a number.
     arguments: Vec<(Option<Program>, Option<Program>, bool)>,
     numbers: FxHashMap<Vec<u8>, u32>,
     bytes: Vec<u8>,
-    /// The JSON of each group that it has met, by its number.
+    /// Each group that has been seen has its JSON here, at the group's number.
     pub keys: Vec<String>,
 }
 
 impl Matcher {
     pub fn new(query: &AggregateQuery) -> Self {
-        let argument = |it: &super::query::Wanted| {
+        let argument = |it: &super::query::AggregateCall| {
             let is_number = it.aggregate != Aggregate::Count;
             let argument = it.argument.map(|node| if is_number { node.to_float() } else { node });
             (it.filter.map(Program::of), argument.map(Program::of), is_number)
@@ -58,17 +58,20 @@ impl Matcher {
         matches.hit(group, self.arguments.iter().map(value));
     }
 
-    /// By the values' bytes. Equal values that are stored differently come together later, by their JSON.
+    /// Returns the number of the row's group, which is found by the values' bytes. Equal values that are stored
+    /// differently are merged later, by their JSON.
     fn group(&mut self, row: &Evaluator) -> u32 {
         self.bytes.clear();
         for value in self.groups.iter().map(|&group| row.run(group)) {
             self.bytes.push(value.is_some().into());
-            value.inspect(|value| self.bytes.extend(value.bytes()));
+            if let Some(value) = &value {
+                self.bytes.extend(value.bytes());
+            }
         }
         if let Some(&number) = self.numbers.get(&self.bytes) {
             return number;
         }
-        // SAFETY: that program gives jsonb.
+        // SAFETY: `self.json` builds a JSON object, so its result is a jsonb datum.
         let json = row.run(self.json).map(|json| row.briefly(|| unsafe { text::output(pg_sys::JSONBOID, json.datum) }));
         self.numbers.insert(self.bytes.clone(), self.keys.len() as u32);
         self.keys.push(json.unwrap_or_default());

@@ -1,4 +1,4 @@
-//! Approximate aggregates. docs/approximate.md says when each source is used.
+//! Answers aggregate queries approximately. docs/approximate.md says when each source is used.
 
 pub mod draw;
 mod local;
@@ -23,7 +23,7 @@ use models::{Spec, StoredModel};
 pub use query::AggregateQuery;
 pub use table::TableLayout;
 
-/// An answer in parts is named by the last of these that one of them has.
+/// An answer in several parts reports the last of these sources that any part has.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, strum::EnumString)]
 #[strum(serialize_all = "lowercase")]
 pub enum EstimateSource {
@@ -34,13 +34,13 @@ pub enum EstimateSource {
 
 pub struct GroupedEstimates {
     pub source: EstimateSource,
-    /// Each as JSON, with an estimate for each aggregate.
+    /// Each group has its key as JSON, and an estimate for each aggregate.
     pub groups: Vec<(String, Vec<Estimate>)>,
-    /// What any other group may have all the same.
+    /// These estimates apply to every other group, which may have rows although none was seen.
     pub unseen: Vec<Estimate>,
 }
 
-/// For each group, and each aggregate.
+/// Each group has its key as JSON, and an interval for each aggregate.
 #[cfg(feature = "ablation")]
 type Intervals = Vec<(String, Vec<Option<approx::Interval>>)>;
 
@@ -61,8 +61,8 @@ pub fn answer(query: &AggregateQuery) -> PgResult<GroupedEstimates> {
     let groups =
         parts.iter().enumerate().flat_map(|(part, it)| it.groups.iter().map(move |group| (part, group))).collect_vec();
     let ranks = ranks(groups.iter().map(|it| it.1.0.clone()).collect())?;
-    let (may_merge, ranked) =
-        (query.has_plain_groups(), ranks.into_iter().zip(groups).sorted_by_key(|it| it.0).collect_vec());
+    let may_merge = query.has_plain_groups();
+    let ranked = ranks.into_iter().zip(groups).sorted_by_key(|it| it.0).collect_vec();
     let merged = ranked.chunk_by(|a, b| may_merge && a.0 == b.0).map(|equals| {
         let lacking = parts.iter().enumerate().filter(|(part, _)| equals.iter().all(|(_, it)| it.0 != *part));
         let estimates = equals.iter().map(|(_, (_, group))| &group.1).chain(lacking.map(|(_, part)| &part.unseen));
@@ -72,12 +72,12 @@ pub fn answer(query: &AggregateQuery) -> PgResult<GroupedEstimates> {
     Ok(GroupedEstimates { source, groups: merged.collect(), unseen: sum(parts.iter().map(|part| &part.unseen)) })
 }
 
-/// Aggregate by aggregate.
+/// Adds up the parts' estimates, aggregate by aggregate.
 fn sum<'a>(parts: impl Iterator<Item = &'a Vec<Estimate>>) -> Vec<Estimate> {
     parts.cloned().reduce(|sums, part| sums.into_iter().zip(part).map(|(a, b)| a.plus(b)).collect()).unwrap_or_default()
 }
 
-/// Equal JSON has the same.
+/// Returns each key's rank in the order of jsonb. Equal keys have the same rank.
 fn ranks(keys: Vec<String>) -> PgResult<Vec<i64>> {
     if keys.iter().all_equal() {
         return Ok(vec![0; keys.len()]);
@@ -87,13 +87,13 @@ fn ranks(keys: Vec<String>) -> PgResult<Vec<i64>> {
     sandbox::neutral(pg::current_role(), || Ok(spi::map(sql, &[&keys], |row| row.get(0))))
 }
 
-/// The paper's, for the benchmarks.
+/// Returns the paper's intervals, for the benchmarks.
 #[cfg(feature = "ablation")]
 pub fn uncalibrated(query: &AggregateQuery, confidence: f64) -> PgResult<Intervals> {
     open(query)?.map_or(Ok(Vec::new()), |table| local::uncalibrated(query, &table, confidence))
 }
 
-/// `None` if only the server's own plan gives the question its meaning, or hides what must be hidden.
+/// Returns `None` if only the server's own plan can give the query its meaning, or hide what the caller may not see.
 fn open(query: &AggregateQuery) -> PgResult<Option<TableLayout>> {
     let columns = query.columns();
     let is_plain = query.has_plain_groups()
@@ -115,10 +115,11 @@ fn estimate(query: &AggregateQuery, table: &TableLayout) -> Option<Vec<GroupedEs
         .collect()
 }
 
-/// A model for the part on this server, and one on each shard. A part with too few rows needs none.
+/// Trains a model for the part on this server, and one on each shard. A part with too few rows needs none.
 pub fn train(spec: &Spec) -> PgResult<Vec<Trained>> {
-    let (start, name) = (Instant::now(), catalog::relation_name(spec.table).unwrap_or_default());
-    // The locks go with the sandbox, so that the table is free while the trainer works.
+    let start = Instant::now();
+    let name = catalog::relation_name(spec.table).unwrap_or_default();
+    // The locks are released with the sandbox, so that the table is free while the trainer works.
     let (job, shards) = sandbox::attempt(|| {
         let table = TableLayout::open(spec.table, false)?.ok_or_else(|| {
             Message::new(ERRCODE_WRONG_OBJECT_TYPE, format!("cannot train on {name}")).in_argument("rel").hint(
@@ -132,16 +133,14 @@ pub fn train(spec: &Spec) -> PgResult<Vec<Trained>> {
         let trained = trainer::wait_for(job)?;
         let model = TableModel::from_bytes(&trained.state).expect("it came with a checksum");
         spec.store(&trained)?;
-        let (seconds, bytes) = (start.elapsed().as_secs_f64(), trained.state.len() as i64);
-        let (table_rows, coverage) = (model.table_rows as i64, Some(model.coverage).filter(|it| it.is_finite()));
         all.push(Trained {
             table: spec.table,
             id: spec.id,
             device: trained.place,
-            seconds,
-            table_rows,
-            bytes,
-            coverage,
+            seconds: start.elapsed().as_secs_f64(),
+            table_rows: model.table_rows as i64,
+            bytes: trained.state.len() as i64,
+            coverage: model.coverage.is_finite().then_some(model.coverage),
         });
     } else if shards.is_empty() {
         Message::plain(format!("{name} needs no model: with under {} rows, it is answered exactly", draw::LEAST_ROWS))
@@ -158,7 +157,7 @@ pub fn train(spec: &Spec) -> PgResult<Vec<Trained>> {
     Ok(all)
 }
 
-/// Whether it needs no training.
+/// Returns true if the model needs no training.
 pub fn is_fresh(entry: &StoredModel) -> bool {
     let check = || {
         let (ready, table) = (entry.load()?, TableLayout::open(entry.spec.table, false)?);

@@ -1,4 +1,5 @@
-//! The tables `stis_approx_specs`, which anyone may read and dump, and `stis_approx_data`, which holds real rows.
+//! Reads and writes the tables `stis_approx_specs`, which anyone may read and dump, and `stis_approx_data`, which holds
+//! real rows.
 
 use std::cell::RefCell;
 use std::hash::BuildHasher;
@@ -19,34 +20,34 @@ const DATA: &str = "stis_internal.stis_approx_data";
 /// Until it is trained, a restored model has only its table's name.
 const WITH_TABLES: &str = "stis_internal.stis_approx_specs LEFT JOIN stis_internal.stis_approx_data USING (id)
     LEFT JOIN pg_class c ON c.oid = coalesce(rel, to_regclass(table_name))";
-/// In each backend.
+/// Each backend caches at most this many models.
 const MOST_CACHED: usize = 8;
 
-/// What a model is of.
+/// Names the table and the columns that a model covers.
 #[derive(Clone)]
 pub struct Spec {
     pub table: Oid,
     pub id: i32,
-    /// Without those of `group_by`.
+    /// The columns of `group_by` are not repeated here.
     pub columns: Vec<String>,
     pub group_by: Vec<String>,
 }
 
 pub struct StoredModel {
     pub spec: Spec,
-    /// This and the rest are `None` after a restore, until it is trained.
+    /// This field and those below are `None` after a restore, until the model is trained.
     pub trained_at: Option<i64>,
     pub device: Option<String>,
     pub bytes: Option<i64>,
 }
 
-/// A model whose values the executor can read.
+/// Holds a model together with its values as datums, which the executor can read.
 pub struct Ready {
     pub model: TableModel,
     values: Vec<Held>,
 }
 
-/// A table, an id and a time of training.
+/// A cached model is known by its table, its id and its time of training.
 type CacheKey = (Oid, i32, i64);
 
 thread_local! {
@@ -64,7 +65,7 @@ impl Spec {
         Self { table, id, columns, group_by }
     }
 
-    /// In the model's order.
+    /// Returns the columns in the model's order.
     pub fn all_columns(&self) -> impl Iterator<Item = &String> {
         self.group_by.iter().chain(&self.columns)
     }
@@ -73,7 +74,8 @@ impl Spec {
         self.all_columns().map(|name| catalog::column_number(self.table, name)).collect()
     }
 
-    /// Each of its rows depends on all its columns, and on rows that a policy might hide.
+    /// Checks that the caller may read every value. Each of a model's rows depends on all its columns, and on rows that
+    /// a row security policy might hide.
     pub fn may_be_used(&self) -> bool {
         self.column_numbers()
             .is_some_and(|columns| catalog::may_read_every_value(self.table, &columns, pg::current_role()))
@@ -92,7 +94,7 @@ impl Spec {
 }
 
 impl StoredModel {
-    /// `None` if it is untrained, or cannot be read.
+    /// Returns `None` if the model is untrained, or cannot be read.
     pub fn load(&self) -> PgResult<Option<Rc<Ready>>> {
         let Some(key) = self.trained_at.map(|time| (self.spec.table, self.spec.id, time)) else { return Ok(None) };
         if let Some(ready) = CACHE.with_borrow(|cache| cache.iter().find(|it| it.0 == key).map(|it| it.1.clone())) {
@@ -123,7 +125,7 @@ impl StoredModel {
 }
 
 impl Ready {
-    /// Of the model's column at this place.
+    /// Returns a row's value. `column` is a position among the model's columns, not an attribute number.
     pub fn value(&self, column: usize, row: usize) -> Option<Datum> {
         self.values[column].get(self.model.columns[column].codes[row].into())
     }
@@ -133,7 +135,7 @@ fn with_tables<T>(work: impl FnOnce() -> T) -> PgResult<T> {
     catalog::with_own_table("stis_approx_data", work)
 }
 
-/// Of one table or of all; the oldest first. A standby has none.
+/// Lists the models of one table or of all tables, oldest first. A standby has none.
 pub fn list(table: Option<Oid>) -> PgResult<Vec<StoredModel>> {
     if pg::is_standby() {
         return Ok(Vec::new());
@@ -162,7 +164,7 @@ pub fn are_any() -> PgResult<bool> {
     with_tables(|| spi::single::<bool>(&format!("SELECT true FROM {SPECS} LIMIT 1"), &[]).is_some())
 }
 
-/// One model of the table, or all. Returns whether there was one.
+/// Removes one model of the table, or all of them. Returns whether there was any.
 pub fn remove(table: Oid, id: Option<i32>) -> PgResult<bool> {
     delete_where("(c.oid, id) = ($1, coalesce($2, id))", &[&table, &id])
 }

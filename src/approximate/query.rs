@@ -1,4 +1,4 @@
-//! The query that is to be estimated, as the server's parser understands it.
+//! Represents the query that is to be estimated, as the server's parser understands it.
 
 use approx::Aggregate;
 use itertools::Itertools;
@@ -14,19 +14,19 @@ const SHAPE: &str = "It takes SELECT with COUNT, SUM and AVG from one table, wit
 #[derive(Clone)]
 pub struct AggregateQuery {
     pub table: Oid,
-    /// Without the tables below it.
+    /// The query says ONLY, which leaves out partitions and child tables.
     pub is_only: bool,
     pub filter: Option<Node>,
-    /// Each with its key in `groups`.
+    /// Each grouping expression has the key that names it in the answer's `groups` column.
     pub groups: Vec<(String, Node)>,
-    pub wanted: Vec<Wanted>,
+    pub wanted: Vec<AggregateCall>,
 }
 
 #[derive(Clone)]
-pub struct Wanted {
+pub struct AggregateCall {
     pub name: String,
     pub aggregate: Aggregate,
-    /// `None` for `count(*)`.
+    /// `count(*)` has no argument.
     pub argument: Option<Node>,
     pub filter: Option<Node>,
 }
@@ -36,7 +36,7 @@ fn refusal(what: impl std::fmt::Display) -> Message {
 }
 
 impl AggregateQuery {
-    /// Also checks the caller's rights on the table and its columns.
+    /// Parses the query, and checks the caller's rights on the table and its columns.
     pub fn parse(sql: &str) -> PgResult<Self> {
         let query = executor::analyze(sql);
         let entry = single_table(query)?;
@@ -64,7 +64,7 @@ impl AggregateQuery {
             } else if target.resjunk || query.is_grouped_twice(node) {
             } else if let Some(call) = node.cast::<pg_sys::Aggref>() {
                 let function = catalog::function_name(call.aggfnoid);
-                query.wanted.push(Wanted::of(call, alias.filter(|name| *name != function).unwrap_or_else(printed))?);
+                query.wanted.push(AggregateCall::of(call, alias.filter(|name| *name != function).unwrap_or_else(printed))?);
             } else {
                 return Err(refusal(format!("{}, which is neither one aggregate nor in GROUP BY,", printed())));
             }
@@ -72,7 +72,7 @@ impl AggregateQuery {
         if query.wanted.is_empty() { Err(refusal("a query without an aggregate")) } else { Ok(query) }
     }
 
-    /// Short enough to go to a shard as an alias.
+    /// Returns a key that no group has yet, and that is short enough to go to a shard as an alias.
     fn free_key(&self, name: &str) -> String {
         const LONGEST: usize = pg_sys::NAMEDATALEN as usize - 1;
         let suffixes = [String::new()].into_iter().chain((2..).map(|number| format!("_{number}")));
@@ -96,7 +96,7 @@ impl AggregateQuery {
 
     pub fn with_each(&self, change: impl Fn(Node) -> Node) -> Self {
         let wanted =
-            |it: &Wanted| Wanted { argument: it.argument.map(&change), filter: it.filter.map(&change), ..it.clone() };
+            |it: &AggregateCall| AggregateCall { argument: it.argument.map(&change), filter: it.filter.map(&change), ..it.clone() };
         Self {
             filter: self.filter.map(&change),
             groups: self.groups.iter().map(|(name, node)| (name.clone(), change(*node))).collect(),
@@ -105,12 +105,12 @@ impl AggregateQuery {
         }
     }
 
-    /// Those that it reads; sorted.
+    /// Returns the sorted attribute numbers of the columns that the query reads.
     pub fn columns(&self) -> Vec<i16> {
         self.expressions().flat_map(Node::variables).map(|it| it.varattno).sorted().dedup().collect()
     }
 
-    /// Whether two of its groups are the same exactly when their JSON is.
+    /// Returns true if two of the query's groups are the same exactly when their JSON is.
     pub fn has_plain_groups(&self) -> bool {
         self.groups.iter().all(|&(_, node)| {
             let Some(row) = catalog::type_row(catalog::base_type(node.type_oid())) else { return false };
@@ -123,11 +123,12 @@ impl AggregateQuery {
         })
     }
 
-    /// Its groups, then its aggregates and, `with_counts`, the number of values in each; from the table of that name.
+    /// Returns SQL that selects the groups and then the aggregates from `table_name`. If `with_counts` is set, the
+    /// number of values in each aggregate follows.
     pub fn sql(&self, table_name: &str, with_counts: bool) -> PgResult<String> {
         sandbox::neutral(pg::current_role(), || {
             let print = |node: Node| node.deparse(self.table);
-            let call = |function: &str, it: &Wanted| {
+            let call = |function: &str, it: &AggregateCall| {
                 let filter = it.filter.map(|filter| format!(" FILTER (WHERE {})", print(filter))).unwrap_or_default();
                 format!("pg_catalog.{function}({}){filter}", it.argument.map_or("*".into(), print))
             };
@@ -146,7 +147,7 @@ impl AggregateQuery {
     }
 }
 
-impl Wanted {
+impl AggregateCall {
     fn of(call: Ptr<pg_sys::Aggref>, name: String) -> PgResult<Self> {
         let function = catalog::function_name(call.aggfnoid);
         let aggregate = match (function.as_str(), call.aggfnoid.to_u32() < pg_sys::FirstNormalObjectId) {

@@ -1,4 +1,4 @@
-//! Has the server behind a postgres_fdw partition train on its part, and answer for it.
+//! Asks the server behind a postgres_fdw partition to train on its part of a table, and to answer for that part.
 
 use approx::Estimate;
 use pgrx::pg_sys::{self, Oid};
@@ -11,18 +11,21 @@ use crate::pg::postgis;
 use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{catalog, text};
 
-/// With `now()` and the like worked out here. `None` if it calls what might mean something else there, or do there what
-/// the caller may not do here: the user mapping can have more rights.
+/// Returns the query with `now()` and the like evaluated here. Returns `None` if the query calls a function that might
+/// mean something else on a shard, or do there what the caller may not do here, since the user mapping can have more
+/// rights.
 pub fn shippable(query: &AggregateQuery) -> Option<AggregateQuery> {
     let all =
         |query: &AggregateQuery, test: &dyn Fn(Node) -> bool| query.expressions().flat_map(Node::descendants).all(test);
     let is_known =
         |function: Oid| catalog::is_built_in(function) || postgis::is_member(pg_sys::ProcedureRelationId, function);
-    // Working out the constants would lose both of these.
+    // Folding the constants would lose both of these nodes.
     let is_lost = |node: Node| matches!(node.type_, pg_sys::NodeTag::T_CollateExpr | pg_sys::NodeTag::T_CoerceToDomain);
-    let query = all(query, &|node| !is_lost(node) && node.own_functions().into_iter().all(is_known))
-        .then(|| query.with_each(Node::as_of_now))?;
-    // These depend on the time zone and the style of dates, which are sent along.
+    if !all(query, &|node| !is_lost(node) && node.own_functions().into_iter().all(is_known)) {
+        return None;
+    }
+    let query = query.with_each(Node::as_of_now);
+    // These functions depend on TimeZone and DateStyle, which are sent along.
     let is_about_time = |function: Oid| {
         catalog::is_built_in(function)
             && catalog::signature(function).contains(&pg_sys::TIMESTAMPTZOID)
@@ -50,7 +53,7 @@ pub fn ask(shard: Remote, query: &AggregateQuery) -> PgResult<GroupedEstimates> 
     Ok(GroupedEstimates { source, unseen: groups.pop().map(|last| last.1).unwrap_or_default(), groups })
 }
 
-/// The model is committed there with the caller's transaction.
+/// Trains a model on the shard, where it is committed with the caller's transaction.
 pub fn train(shard: Remote, spec: &Spec) -> Vec<Trained> {
     let quoted =
         |names: &[String]| text::array(&names.iter().map(|name| text::quote_identifier(name)).collect::<Vec<_>>());

@@ -1,4 +1,4 @@
-//! Where a table's rows lie, and what has happened to them since a model was trained.
+//! Finds where a table's rows lie, and what has happened to them since a model was trained.
 
 use std::ops::Range;
 
@@ -13,15 +13,16 @@ use crate::pg::sandbox::{self, PgResult};
 use crate::pg::types::Timestamp;
 use crate::pg::{self, catalog, spi};
 
-/// A model whose table has gained this share of its pages is not used. Up to it, the new pages are sampled.
+/// A model is not used once its table has grown by more than this share of its pages. Until then, the new pages are
+/// sampled.
 const MOST_GROWTH: f64 = 0.1;
-/// The worker trains it again sooner, or when this share of the rows has changed.
+/// The worker retrains a model sooner, at this growth, or when `CHANGE_TO_RETRAIN` of the rows have changed.
 const GROWTH_TO_RETRAIN: f64 = 0.05;
 const CHANGE_TO_RETRAIN: f64 = 0.002;
-/// From this age one changed row is enough, so that no deleted value stays for long.
+/// From this age one changed row is enough to retrain, so that no deleted value stays in a model for long.
 const AGE_TO_RETRAIN: Microseconds = 3600 * 1_000_000;
 
-/// The session's own counts reach the others only later.
+/// The session's own counts are added, since they reach the shared statistics only later.
 const LEAVES: &str = "
     SELECT c.oid, relfilenode, pg_relation_size(c.oid) / current_setting('block_size')::int8,
            pg_stat_get_tuples_inserted(c.oid) + pg_stat_get_xact_tuples_inserted(c.oid),
@@ -33,19 +34,20 @@ const LEAVES: &str = "
 
 pub struct TableLayout {
     pub oid: Oid,
-    /// Those on this server.
+    /// Only the leaves on this server are listed, sorted by OID.
     pub leaves: Vec<Leaf>,
     pub shards: Vec<Remote>,
-    /// When the counters of rows were last reset, as a crash does too. `None` if they are not kept here.
+    /// The row counters were last reset at this time, which a crash does too. The time is `None` if this server does
+    /// not keep them.
     pub counters_since: Option<i64>,
 }
 
-/// Each with its leaf.
+/// Lists ranges of pages, each with its leaf.
 pub type Pages = Vec<(Oid, Range<u32>)>;
 
 pub struct TableChange {
     pub new_pages: Pages,
-    /// Those in the new pages among them.
+    /// The count includes the rows in the new pages.
     pub inserted: f64,
     pub updated_or_deleted: f64,
     growth: f64,
@@ -56,7 +58,8 @@ pub fn page_count(pages: &Pages) -> u64 {
 }
 
 impl TableLayout {
-    /// Locks all of it. `None` if some of its rows are in neither a plain table nor one of postgres_fdw.
+    /// Locks the table and, unless `is_only`, its descendants. Returns `None` if some of the rows are in neither a
+    /// plain table nor a postgres_fdw table.
     pub fn open(oid: Oid, is_only: bool) -> PgResult<Option<Self>> {
         let (mut local, mut shards) = (Vec::new(), Vec::new());
         catalog::lock(oid);
@@ -88,7 +91,8 @@ impl TableLayout {
         self.leaves.iter().map(|leaf| (leaf.table.into(), 0..leaf.pages)).collect()
     }
 
-    /// `None` if that cannot be told, or is too much. For use inside a sandbox.
+    /// Returns `None` if the change cannot be determined, or the table has grown too much. The caller must be inside a
+    /// sandbox.
     pub fn change_since(&self, model: &TableModel) -> Option<TableChange> {
         let SampleOrigin { columns, leaves, counters_since, .. } = &model.origin;
         let is_as_it_was = |&(column, type_oid, modifier): &(i16, u32, i32)| {
@@ -104,7 +108,9 @@ impl TableLayout {
         let (mut new_pages, mut inserted, mut updated_or_deleted) = (Pages::new(), 0, 0);
         for now in &self.leaves {
             let then = find(leaves, now.table).unwrap_or_default();
-            new_pages.extend((now.pages > then.pages).then(|| (now.table.into(), then.pages..now.pages)));
+            if now.pages > then.pages {
+                new_pages.push((now.table.into(), then.pages..now.pages));
+            }
             // All of a new leaf is sampled, whatever has happened to it.
             if then.table == now.table {
                 inserted += (now.inserted - then.inserted).abs();
@@ -112,10 +118,12 @@ impl TableLayout {
             }
         }
         let growth = page_count(&new_pages) as f64 / leaves.iter().map(|leaf| f64::from(leaf.pages)).sum::<f64>();
-        (growth <= MOST_GROWTH).then(|| {
+        if growth <= MOST_GROWTH {
             let updated_or_deleted = (updated_or_deleted as f64).max(self.share_gone(&model.origin) * model.table_rows);
-            TableChange { new_pages, inserted: inserted as f64, updated_or_deleted, growth }
-        })
+            Some(TableChange { new_pages, inserted: inserted as f64, updated_or_deleted, growth })
+        } else {
+            None
+        }
     }
 
     fn share_gone(&self, origin: &SampleOrigin) -> f64 {

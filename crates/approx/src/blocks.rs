@@ -1,4 +1,4 @@
-//! Estimates from a table's pages as they are now: one at random out of each equal stretch.
+//! Estimates aggregates from a table's current pages, by sampling one page at random from each equal stretch.
 
 use itertools::Itertools;
 
@@ -6,15 +6,15 @@ use crate::estimate::{Pair, mix, pair};
 use crate::{Aggregate, Estimate, Matches, Part};
 
 pub struct Blocks {
-    /// The pages that each stands for.
+    /// Each sampled page stands for this many pages.
     stride: f64,
     pub numbers: Vec<u64>,
-    /// For each, the row of the matches at which it ends.
+    /// Each sampled page's rows end at this position in the `Matches`.
     pub ends: Vec<usize>,
 }
 
 impl Blocks {
-    /// About `wanted` out of `pages`, or all of them if that is little more.
+    /// Chooses about `wanted` out of `pages`, or all of them if there are fewer than twice as many.
     pub fn choose(pages: u64, wanted: u64, random: &mut fastrand::Rng) -> Self {
         let count = if Self::takes_all(pages, wanted) { pages } else { wanted };
         let stride = pages.max(1) as f64 / count.max(1) as f64;
@@ -27,20 +27,20 @@ impl Blocks {
         pages < 2 * wanted
     }
 
-    /// The rows in all the pages, and the standard error of that.
+    /// Returns the estimated number of rows in all the pages, and its standard error.
     pub fn rows(&self) -> (f64, f64) {
         let sizes = [0].iter().chain(&self.ends).tuple_windows().map(|(start, end)| (end - start) as f64);
         let differences: f64 = sizes.clone().tuple_windows().map(|(a, b)| (a - b).powi(2)).sum();
         (sizes.sum::<f64>() * self.stride, (differences * self.scale()).sqrt())
     }
 
-    /// Whether the typical group is in enough pages. Rows that share a page are much alike, and count as one.
+    /// Checks that the median group is in enough pages. Rows that share a page are much alike, and count as one.
     pub fn suffice(&self, matches: &Matches) -> bool {
         let pages = |rows: &Vec<usize>| rows.iter().map(|&row| self.block_of(row)).dedup().count();
         matches.suffice(0..matches.rows(), matches.by_group(0..matches.rows()).iter().map(pages).collect())
     }
 
-    /// The variance is from how neighbouring pages differ, so an order in the table narrows it.
+    /// The variance comes from the differences between neighbouring pages, so it is smaller in an ordered table.
     pub fn estimate(&self, matches: &Matches, aggregates: &[Aggregate]) -> Part {
         let spreads = matches.spreads(0..matches.rows());
         let estimate = |rows: &[usize], at: usize, aggregate: Aggregate| {

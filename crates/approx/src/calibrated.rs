@@ -1,7 +1,9 @@
-//! Estimates from a model: the generated rows' answer, corrected by how the real rows differ from their twins.
+//! Estimates aggregates from a model, by correcting the generated rows' answer for how the real rows differ from their
+//! twins. A real row's twin is the nearby generated row that it is paired with.
 //!
-//! It is the regression estimator of two-phase sampling. All held-out rows are the first phase, seen only through their
-//! twins, and those that the model keeps are the second. A poor generator widens the interval, and does not bias it.
+//! The method is the regression estimator of two-phase sampling. All held-out rows are the first phase, seen only
+//! through their twins, and those that the model keeps are the second. A poor generator widens the interval, and does
+//! not bias it.
 
 use itertools::Itertools;
 use statrs::distribution::{ContinuousCDF, Normal};
@@ -11,14 +13,15 @@ use crate::estimate::{Pair, dot, mix, pair};
 use crate::matches::Spread;
 use crate::{Aggregate, Estimate, Interval, Matches, Part, TableModel};
 
-/// With fewer real rows in a group, how well the twins do cannot be told, and they are not used.
+/// A group with fewer real rows cannot show how well the twins predict them, so its twins are not used.
 const LEAST_FOR_TWINS: usize = 30;
-/// On the variance. All answers share one draw, and an unlucky one should still hold about as often as it says.
-const SHARED_LUCK: f64 = 1.3;
-/// The paper's number of generated samples.
+/// The variance is multiplied by this factor. All answers share one sample, and the intervals of an unlucky sample
+/// should still hold about as often as they claim.
+const VARIANCE_INFLATION: f64 = 1.3;
+/// The paper generates this many samples.
 const SAMPLES: usize = 80;
 
-/// A real row that is in a group, or whose twin is.
+/// Holds what a real row and its twin add to a group, where at least one of the two is in that group.
 struct Touched {
     stratum: usize,
     real: Pair,
@@ -26,13 +29,13 @@ struct Touched {
 }
 
 impl TableModel {
-    /// Whether enough of its real rows pass the filter.
+    /// Checks that enough of the model's real rows pass the filter.
     pub fn suffices(&self, matches: &Matches) -> bool {
         let real = 0..self.twins.len();
         matches.suffice(real.clone(), matches.by_group(real).iter().map(Vec::len).collect())
     }
 
-    /// `matches` are of its rows. `changed` rows of the table are not what they were, in unknown ways.
+    /// `matches` must cover the model's rows. `changed` rows of the table have changed in unknown ways since training.
     pub fn estimate(&self, matches: &Matches, aggregates: &[Aggregate], changed: f64) -> Part {
         let (count, strata) = (self.twins.len(), self.stratum_of_each());
         let (real, generated) = (matches.by_group(0..count), matches.by_group(count..2 * count));
@@ -60,9 +63,9 @@ impl TableModel {
             });
             let may_use_twins = real[group].len() >= LEAST_FOR_TWINS;
             let rows = touched[group].iter().map(both).collect_vec();
-            let mut estimate = self.corrected(aggregate, centre, &rows, Some(by_generated).filter(|_| may_use_twins));
+            let mut estimate = self.corrected(aggregate, centre, &rows, may_use_twins.then_some(by_generated));
 
-            // One row that the sample missed, so that a small group's luck does not pass for certainty.
+            // Allow for one row that the sample missed, so that a small group's luck does not pass for certainty.
             let Spread { deviation, least, most, .. } = spreads[at];
             let unseen = rows.iter().map(|it| it.stratum).dedup().map(|it| self.rows_for_one(it)).fold(0.0, f64::max);
             estimate.allow_for(aggregate, unseen, deviation);
@@ -85,10 +88,10 @@ impl TableModel {
         };
         let scale = |at: usize| {
             let (kept, held_out) = (self.strata[at].kept as f64, self.strata[at].held_out as f64);
-            SHARED_LUCK * self.rows_for_one(at).powi(2) * (1.0 - kept / held_out) * kept / (kept - 1.0).max(1.0)
+            VARIANCE_INFLATION * self.rows_for_one(at).powi(2) * (1.0 - kept / held_out) * kept / (kept - 1.0).max(1.0)
         };
 
-        // How much of the twins to take, for the least variance.
+        // The twins get the regression coefficient that gives the least variance.
         let slope = aggregate.slope(centre);
         let covariance = |of: &dyn Fn(&Touched) -> Pair| {
             let within = |(at, rows): (usize, &[Touched])| {
@@ -99,13 +102,14 @@ impl TableModel {
             strata().map(within).sum::<f64>()
         };
         let best = covariance(&|it| it.real) / covariance(&|it| it.twin);
-        let trust = if by_generated.is_some() && best.is_finite() { best.clamp(0.0, 1.0) } else { 0.0 };
-        let residual = |it: &Touched| mix(it.real, -trust, it.twin);
-        let mut estimate = Estimate::new(centre, mix(scaled_up(&residual), trust, by_generated.unwrap_or_default()));
+        let coefficient = if by_generated.is_some() && best.is_finite() { best.clamp(0.0, 1.0) } else { 0.0 };
+        let residual = |it: &Touched| mix(it.real, -coefficient, it.twin);
+        let mut estimate = Estimate::new(centre, mix(scaled_up(&residual), coefficient, by_generated.unwrap_or_default()));
 
         let held_out: usize = self.strata.iter().map(|it| it.held_out).sum();
-        let first_phase = SHARED_LUCK * (self.table_rows / held_out as f64 - 1.0).max(0.0);
-        let (mean, mut rows_outside) = (scaled_up(&|it| it.real).map(|sum| sum / self.table_rows), self.table_rows);
+        let first_phase = VARIANCE_INFLATION * (self.table_rows / held_out as f64 - 1.0).max(0.0);
+        let mean = scaled_up(&|it| it.real).map(|sum| sum / self.table_rows);
+        let mut rows_outside = self.table_rows;
         for (at, rows) in strata() {
             let kept = self.strata[at].kept as f64;
             let usual = total(&residual, rows).map(|sum| sum / kept);
@@ -120,7 +124,8 @@ impl TableModel {
         estimate
     }
 
-    /// The paper's interval, for comparison: the mean and the spread of the answers of the generated samples alone.
+    /// Returns the paper's intervals, for comparison. They use only the mean and the spread of the generated samples'
+    /// answers.
     pub fn uncalibrated(
         &self,
         matches: &Matches,
@@ -137,9 +142,9 @@ impl TableModel {
             let answers =
                 samples.into_iter().filter_map(|totals| Estimate::new(0.0, totals).interval(aggregate, confidence));
             let answers = answers.map(|it| it.estimate).collect_vec();
-            let reach = Normal::standard().inverse_cdf(0.5 + confidence / 2.0) * answers.iter().population_std_dev();
+            let margin = Normal::standard().inverse_cdf(0.5 + confidence / 2.0) * answers.iter().population_std_dev();
             let estimate = Some(answers.mean()).filter(|mean| mean.is_finite())?;
-            Some(Interval { estimate, low: estimate - reach, high: estimate + reach })
+            Some(Interval { estimate, low: estimate - margin, high: estimate + margin })
         };
         let groups = (0..).zip(matches.by_group(count..2 * count)).filter(|(_, rows)| !rows.is_empty());
         let intervals =
@@ -151,12 +156,12 @@ impl TableModel {
         self.twins.len() + usize::from(self.twins[row])
     }
 
-    /// For the real rows, and so for the generated ones.
+    /// Returns each real row's stratum. The generated rows are in the same order, so the list serves for them too.
     fn stratum_of_each(&self) -> Vec<usize> {
         self.strata.iter().enumerate().flat_map(|(at, it)| std::iter::repeat_n(at, it.kept)).collect()
     }
 
-    /// The table's rows that one kept row of the stratum stands for.
+    /// Returns the number of the table's rows that one kept row of the stratum stands for.
     fn rows_for_one(&self, stratum: usize) -> f64 {
         self.table_rows * self.strata[stratum].share / self.strata[stratum].kept as f64
     }

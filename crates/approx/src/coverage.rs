@@ -1,4 +1,4 @@
-//! Tries a new model on random boxes, against all the held-out rows.
+//! Measures how often a new model's intervals hold on random box filters, against all the held-out rows.
 
 use fastrand::Rng;
 use itertools::Itertools;
@@ -7,10 +7,13 @@ use crate::encoding::RowEncoding;
 use crate::strata::StratumSplit;
 use crate::{Aggregate, Matches, TableModel};
 
+/// Coverage is measured on this many random filters, which gives a share near 95% a standard error of about 1.5 points.
+/// A filter that too few rows pass does not count.
 const TRIALS: usize = 200;
 const CONFIDENCE: f64 = 0.95;
 
-/// `rank` gives a row of the model its place along an axis.
+/// Returns the share of the intervals that held, or NaN if no filter counted. `rank` gives the position of a row of the
+/// model along an axis.
 pub fn measure(
     model: &TableModel,
     rank: impl Fn(usize, usize) -> f32,
@@ -41,7 +44,10 @@ pub fn measure(
             let sum: f64 = it.held_out.iter().filter_map(|&row| value(&|axis| encoding.rank(row, axis))).sum();
             model.table_rows * it.share * sum / it.held_out.len() as f64
         };
-        let part = model.suffices(&matches).then(|| model.estimate(&matches, &[Aggregate::Sum], 0.0))?;
+        if !model.suffices(&matches) {
+            return None;
+        }
+        let part = model.estimate(&matches, &[Aggregate::Sum], 0.0);
         let interval = part.groups[0].1[0].interval(Aggregate::Sum, CONFIDENCE)?;
         Some((interval.low..=interval.high).contains(&strata.iter().map(within).sum()))
     };

@@ -1,5 +1,5 @@
-//! Rows as numbers that a network can learn. Each axis of a column becomes its rank, from -1 to 1, which is flat however
-//! skewed or many-peaked the values are. NULL ranks first, and categories by their bytes.
+//! Encodes rows as numbers that a network can learn. Each axis of a column becomes its rank, from -1 to 1, which is
+//! uniform however skewed or many-peaked the values are. NULL ranks first, and categories rank by their bytes.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use crate::sample::{SampleColumn, TableSample};
 
 pub struct RowEncoding<'a> {
     sample: &'a TableSample,
-    /// Each with its column, and the stretch of ranks that each value takes.
+    /// Each axis has its column's number, and the range of ranks that each of the column's values takes.
     axes: Vec<(usize, Vec<[f32; 2]>)>,
 }
 
@@ -39,12 +39,13 @@ impl<'a> RowEncoding<'a> {
         self.axes[axis].0
     }
 
-    /// The middle of the ranks of that row's value.
+    /// Returns the middle of the ranks that the row's value takes.
     pub fn rank(&self, row: usize, axis: usize) -> f32 {
         self.within(row, axis, 0.5)
     }
 
-    /// `share` of the way through them. A random share turns a value that many rows have into a smooth stretch.
+    /// Returns the rank that is `share` of the way through those of the row's value. A random share spreads a value
+    /// that many rows have over a smooth range.
     pub fn within(&self, row: usize, axis: usize, share: f32) -> f32 {
         let (column, stretches) = &self.axes[axis];
         let [low, high] = stretches[self.sample.columns[*column].codes[row] as usize];

@@ -1,4 +1,4 @@
-//! A conditional Wasserstein GAN with a gradient penalty.
+//! Implements a conditional Wasserstein GAN with a gradient penalty.
 
 use burn::module::AutodiffModule;
 use burn::optim::adaptor::OptimizerAdaptor;
@@ -10,7 +10,7 @@ use neural::{Mlp, Weights};
 
 pub const BATCH: usize = 128;
 const NOISE: usize = 24;
-/// The paper's are four times as wide. On a few columns these do as well, in a sixteenth of the time.
+/// The paper's layers are four times as wide. On a few columns these do as well, in a sixteenth of the time.
 const GENERATOR: [usize; 3] = [128, 64, 64];
 const CRITIC: [usize; 3] = [128, 64, 32];
 const RMS_DECAY: f32 = 0.95;
@@ -43,7 +43,8 @@ impl<B: AutodiffBackend> GanTrainer<B> {
 }
 
 impl<B: AutodiffBackend> Gan<B> {
-    /// For rows of `width` numbers, under so many labels. `None` if the weights do not fit.
+    /// Makes a GAN for rows of `width` numbers, conditioned on one of `labels` labels. Returns `None` if the weights do
+    /// not fit.
     pub fn new(width: usize, labels: usize, weights: Option<&[Weights; 2]>, device: &B::Device) -> Option<Self> {
         let bits = labels.next_power_of_two().ilog2().max(1) as usize;
         Some(Self {
@@ -82,7 +83,7 @@ impl<B: AutodiffBackend> Gan<B> {
         self.generator.descend(-self.critic.network.clone().no_grad().forward(labelled).mean(), rate);
     }
 
-    /// A row for each label.
+    /// Generates one row for each label.
     pub fn generate(&self, labels: &[usize], random: &mut Rng) -> Vec<f32> {
         neural::read(self.generator.network.valid().forward(self.seeds(labels, random)))
     }

@@ -1,5 +1,5 @@
-//! Approximate aggregates from a generative model, after Fang, Xue and Zhou, with intervals that real rows make honest.
-//! docs/approximate.md explains the method. Filters are the server's to evaluate: this crate sees only their `Matches`.
+//! Estimates aggregates from a generative model, after Fang, Xue and Zhou, and calibrates the intervals with real rows.
+//! docs/approximate.md explains the method. The server evaluates the filters, so this crate sees only their `Matches`.
 
 pub mod blocks;
 mod calibrated;

@@ -1,9 +1,9 @@
-//! What a query makes of some rows.
+//! Records how a query filters and groups some rows, and what its aggregates read from them.
 
 pub struct Matches {
-    /// For each row, the number of its group; `None` if it does not pass the filter.
+    /// Each row has the number of its group, or `None` if it does not pass the filter.
     pub(crate) groups: Vec<Option<u32>>,
-    /// For each aggregate and each row.
+    /// The arguments are indexed by aggregate, and then by row.
     pub(crate) values: Vec<Vec<Option<f64>>>,
     pub(crate) group_count: usize,
 }
@@ -30,7 +30,7 @@ impl Matches {
         self.values.iter_mut().for_each(|values| values.push(None));
     }
 
-    /// With each aggregate's argument.
+    /// Adds a row that passes the filter. `arguments` has one value for each aggregate.
     pub fn hit(&mut self, group: u32, arguments: impl Iterator<Item = Option<f64>>) {
         self.groups.push(Some(group));
         self.values.iter_mut().zip(arguments).for_each(|(values, argument)| values.push(argument));
@@ -38,10 +38,11 @@ impl Matches {
     }
 
     pub(crate) fn value(&self, aggregate: usize, row: usize, group: usize) -> Option<f64> {
-        self.values[aggregate][row].filter(|_| self.groups[row] == Some(group as u32))
+        let value = self.values[aggregate][row]?;
+        (self.groups[row] == Some(group as u32)).then_some(value)
     }
 
-    /// For each group, those of these rows that are in it.
+    /// Returns the members of each group among `rows`.
     pub(crate) fn by_group(&self, rows: std::ops::Range<usize>) -> Vec<Vec<usize>> {
         let mut members = vec![Vec::new(); self.group_count];
         rows.filter_map(|row| Some((row, self.groups[row]?)))
@@ -49,19 +50,21 @@ impl Matches {
         members
     }
 
-    /// Whether these rows show enough to say anything of each aggregate. `evidence` has a count for each group.
+    /// Checks that `rows` show enough to estimate every aggregate. `evidence` has each group's count of rows or pages.
     pub(crate) fn suffice(&self, rows: std::ops::Range<usize>, mut evidence: Vec<usize>) -> bool {
+        /// The median group needs this many rows or pages, and each aggregate more than this many non-zero values.
+        /// With fewer, an estimate's error is too far from normal for its interval to be trusted.
         const LEAST: usize = 30;
         evidence.retain(|&count| count > 0);
         evidence.sort_unstable();
         // A sum over mostly zeros rests on its few other values.
-        let telling = |values: &Vec<Option<f64>>| {
+        let has_enough_values = |values: &Vec<Option<f64>>| {
             values[rows.clone()].iter().flatten().filter(|&&it| it != 0.0).nth(LEAST).is_some()
         };
-        evidence.get(evidence.len() / 2).is_some_and(|&median| median >= LEAST) && self.values.iter().all(telling)
+        evidence.get(evidence.len() / 2).is_some_and(|&median| median >= LEAST) && self.values.iter().all(has_enough_values)
     }
 
-    /// Of each aggregate's argument, over these rows.
+    /// Returns the spread of each aggregate's argument over `rows`.
     pub(crate) fn spreads(&self, rows: std::ops::Range<usize>) -> Vec<Spread> {
         let spread = |values: &Vec<Option<f64>>| {
             let values = values[rows.clone()].iter().flatten();

@@ -1,4 +1,4 @@
-//! What training leaves: generated rows, and real ones that say how far to trust them.
+//! Defines a trained model, which holds generated rows and the real rows that show how far to trust them.
 
 use envelope::{Format, Unreadable};
 use serde::{Deserialize, Serialize};
@@ -7,18 +7,18 @@ use serde_bytes::ByteBuf;
 /// A change to these types needs a new version.
 const FORMAT: Format = Format { mark: b"STISAPRX", version: 1 };
 
-/// Its rows are the real ones, stratum by stratum, and then the generated ones in the same way.
+/// A model's rows are the real ones, stratum by stratum, followed by the generated ones in the same order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TableModel {
     pub origin: SampleOrigin,
     pub table_rows: f64,
     pub columns: Vec<ModelColumn>,
-    /// The share of 95% intervals that held, on random boxes.
+    /// This share of the 95% intervals held on random box filters.
     pub coverage: f64,
     pub(crate) strata: Vec<Stratum>,
-    /// For each real row, the generated row that stands for it, counted from the first of those.
+    /// Each real row has the number of the generated row that stands for it, counted from the first generated row.
     pub(crate) twins: Vec<u16>,
-    /// For each generated row, the held-out rows that it stands for.
+    /// Each generated row stands for this many held-out rows.
     pub(crate) weights: Vec<u32>,
 }
 
@@ -26,35 +26,35 @@ pub struct TableModel {
 pub struct ModelColumn {
     /// `None` is NULL.
     pub values: Vec<Option<ByteBuf>>,
-    /// For each row, which of them it has.
+    /// Each row has the position of its value in `values`.
     pub codes: Vec<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Stratum {
-    /// Of the table's rows.
+    /// The stratum has this share of the table's rows.
     pub share: f64,
     pub held_out: usize,
-    /// The real rows in the model, and the generated ones.
+    /// The model keeps this many real rows of the stratum, and as many generated ones.
     pub kept: usize,
 }
 
-/// The table as it was.
+/// Describes the table as it was when the sample was drawn.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SampleOrigin {
-    /// For each column, its number, its type and that type's modifier.
+    /// Each column has its attribute number, its type's OID and its type modifier.
     pub columns: Vec<(i16, u32, i32)>,
     pub leaves: Vec<Leaf>,
-    /// When the server's counters were last reset.
+    /// The server's statistics counters were last reset at this time.
     pub counters_since: i64,
-    /// Some rows' places: a leaf, a page and an item. They show a change before the counters do.
+    /// Each probe locates a sampled row by leaf, page and item. Probes show a change before the counters do.
     pub probes: Vec<(u32, u32, u16)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Leaf {
     pub table: u32,
-    /// Changes when it is truncated or rewritten.
+    /// The relfilenode changes when the table is truncated or rewritten.
     pub file: u32,
     pub pages: u32,
     pub inserted: i64,
@@ -74,7 +74,7 @@ impl TableModel {
         2 * self.twins.len()
     }
 
-    /// Whether an estimate needs to know what the query makes of the row.
+    /// Returns whether an estimate needs the query's result for the row. A generated row of weight zero adds nothing.
     pub fn counts(&self, row: usize) -> bool {
         row.checked_sub(self.twins.len()).is_none_or(|generated| self.weights[generated] > 0)
     }

@@ -1,11 +1,12 @@
-//! Gives each point a nearby anchor, by halving the anchors until one is left. That is not always the nearest, which
-//! does no harm, and its cells are boxes, as most filters are.
+//! Gives each point a nearby anchor, by halving the anchors until one is left. That anchor is not always the nearest,
+//! which does no harm, and the cells are boxes, as most filters are.
 
 use std::ops::Range;
 
 use itertools::Itertools;
 
-/// Each function gives a place along an axis. Returns an anchor for each of `points`, in their order.
+/// Returns an anchor for each of `points`, in their order. The first two arguments each hold a count, and a function
+/// that gives an item's position along an axis.
 pub fn pair(
     anchors: (usize, impl Fn(usize, usize) -> f32),
     points: (usize, impl Fn(usize, usize) -> f32),
@@ -13,21 +14,23 @@ pub fn pair(
 ) -> Vec<usize> {
     let mut paired = vec![0; points.0];
     let mut cells = vec![((0..anchors.0).collect_vec(), (0..points.0).collect_vec())];
-    while let Some((inside, visitors)) = cells.pop() {
+    while let Some((inside, unpaired)) = cells.pop() {
         let spread = |axis: usize| {
             let mean = inside.iter().map(|&it| f64::from(anchors.1(it, axis))).sum::<f64>() / inside.len() as f64;
             (inside.iter().map(|&it| (f64::from(anchors.1(it, axis)) - mean).powi(2)).sum::<f64>(), axis, mean)
         };
         let widest = axes.clone().map(spread).max_by(|a, b| a.0.total_cmp(&b.0));
-        let halves = widest.filter(|_| !visitors.is_empty()).map(|(_, axis, mean)| {
+        if let Some((_, axis, mean)) = widest
+            && !unpaired.is_empty()
+        {
             let (low, high): (Vec<_>, Vec<_>) = inside.iter().partition(|&&it| f64::from(anchors.1(it, axis)) <= mean);
-            let (left, right) = visitors.iter().partition(|&&it| f64::from(points.1(it, axis)) <= mean);
-            [(low, left), (high, right)]
-        });
-        match halves.filter(|halves| halves.iter().all(|half| !half.0.is_empty())) {
-            Some(halves) => cells.extend(halves),
-            None => visitors.into_iter().for_each(|point| paired[point] = inside[0]),
+            let (left, right) = unpaired.iter().partition(|&&it| f64::from(points.1(it, axis)) <= mean);
+            if !low.is_empty() && !high.is_empty() {
+                cells.extend([(low, left), (high, right)]);
+                continue;
+            }
         }
+        unpaired.into_iter().for_each(|point| paired[point] = inside[0]);
     }
     paired
 }

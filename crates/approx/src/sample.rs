@@ -1,4 +1,5 @@
-//! Rows drawn evenly from a table. A value is bytes that only the server can read, with its place beside them.
+//! Holds a uniform sample of a table's rows. A value is bytes that only the server can read, so its position along each
+//! axis is stored beside it.
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -17,13 +18,13 @@ pub struct TableSample {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SampleColumn {
-    /// Distinct; `None` is NULL.
+    /// The values are distinct, and `None` is NULL.
     pub(crate) values: Vec<Option<ByteBuf>>,
-    /// Two for a point, one for a number or a time, and none for a category.
+    /// A point has two axes, a number or a time has one, and a category has none.
     pub(crate) axes: usize,
-    /// `axes` for each value.
+    /// Each value has `axes` positions here.
     pub(crate) places: Vec<f64>,
-    /// For each row, which value it has.
+    /// Each row has the position of its value in `values`.
     pub(crate) codes: Vec<u32>,
     #[serde(skip)]
     known: FxHashMap<Option<ByteBuf>, u32>,
@@ -40,7 +41,7 @@ impl SampleColumn {
         Self { axes, ..Self::default() }
     }
 
-    /// Adds a row. `place` is asked for each axis of a value that is new.
+    /// Adds a row. `place` is called for each axis, but only if the value is new.
     pub fn push(&mut self, value: Option<Vec<u8>>, place: impl Fn(usize) -> Option<f64>) {
         let code = *self.known.entry(value.map(ByteBuf::from)).or_insert_with_key(|value| {
             self.places.extend((0..self.axes).map(|axis| place(axis).unwrap_or(f64::NEG_INFINITY)));

@@ -5,19 +5,19 @@ use itertools::Itertools;
 
 use crate::sample::TableSample;
 
-/// Rarer groups, and those beyond this number, share one stratum.
+/// Groups beyond this number, and those with fewer than `LEAST_ROWS` rows, share one stratum.
 const MOST_STRATA: usize = 512;
 const LEAST_ROWS: usize = 24;
-/// Over all strata. A model has as many generated rows as real ones.
+/// These two limits apply to all strata together. A model has as many generated rows as real ones.
 const TRAINING_ROWS: f64 = 24_000.0;
 const KEPT_ROWS: f64 = 16_000.0;
 const LEAST_KEPT: usize = 8;
 
 pub struct StratumSplit {
-    /// Of the table's rows.
+    /// The stratum has this share of the table's rows.
     pub share: f64,
     pub training: Vec<usize>,
-    /// In random order. They weigh the generated rows, and the first `kept` stay in the model.
+    /// The held-out rows are in random order. They weight the generated rows, and the first `kept` stay in the model.
     pub held_out: Vec<usize>,
     pub kept: usize,
 }
@@ -33,15 +33,18 @@ pub fn of(sample: &TableSample, random: &mut Rng) -> Vec<StratumSplit> {
     {
         rest.extend(groups.pop().into_iter().flatten());
     }
-    groups.extend(Some(rest).filter(|rest| !rest.is_empty()));
+    if !rest.is_empty() {
+        groups.push(rest);
+    }
 
-    // By the root of their sizes: between what is best for the whole, and what is best for each group.
+    // Rows are allocated by the square root of the strata's sizes. That lies between what is best for the whole table
+    // and what is best for each group.
     let roots: f64 = groups.iter().map(|rows| (rows.len() as f64).sqrt()).sum();
     let stratum = |mut rows: Vec<usize>| {
         random.shuffle(&mut rows);
-        let (share, claim) = (rows.len() as f64 / sample.rows() as f64, (rows.len() as f64).sqrt() / roots);
-        let held_out = rows.split_off(((TRAINING_ROWS * claim).ceil() as usize).min(rows.len().div_ceil(5)));
-        let kept = ((KEPT_ROWS * claim) as usize).max(LEAST_KEPT).min(held_out.len());
+        let (share, allocation) = (rows.len() as f64 / sample.rows() as f64, (rows.len() as f64).sqrt() / roots);
+        let held_out = rows.split_off(((TRAINING_ROWS * allocation).ceil() as usize).min(rows.len().div_ceil(5)));
+        let kept = ((KEPT_ROWS * allocation) as usize).max(LEAST_KEPT).min(held_out.len());
         StratumSplit { share, training: rows, held_out, kept }
     };
     groups.into_iter().map(stratum).collect()

@@ -1,4 +1,4 @@
-//! From a sample to a model: trains the GAN in rounds, generates rows, and pairs the held-out rows with them.
+//! Turns a sample into a model: trains the GAN in rounds, generates rows, and pairs the held-out rows with them.
 
 use burn::tensor::backend::AutodiffBackend;
 use fastrand::Rng;
@@ -15,22 +15,25 @@ use crate::strata::{self, StratumSplit};
 
 const GAN_ROUNDS: usize = 9;
 const ROUNDS: usize = GAN_ROUNDS + 1;
-/// A round has so many steps of the generator for each batch of training rows, up to the limit.
+/// A round has this many steps of the generator for each batch of training rows, up to `MOST_STEPS`.
 const EPOCHS: usize = 2;
 const MOST_STEPS: usize = 150;
 const CRITIC_STEPS: usize = 3;
 const RATE: f64 = 1e-3;
 
-/// For each column, the row of the sample that has its value.
+/// Describes a row by naming, for each column, the row of the sample that has its value.
 type Donors = Vec<usize>;
 
-/// The job's input is a `TableSample`, and its last state a `TableModel`. `None` if training diverged.
+/// The job's input is a `TableSample`, and its last state is a `TableModel`. Returns `None` if training diverged.
 pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: RoundCallback) -> Option<()> {
-    let (sample, mut random) = (FORMAT.decode::<TableSample>(&job.input).ok()?, Rng::with_seed(job.seed));
-    let (encoding, strata) = (RowEncoding::new(&sample), strata::of(&sample, &mut random));
-    let (width, first) = (encoding.generated(), job.start.round.number);
+    let sample = FORMAT.decode::<TableSample>(&job.input).ok()?;
+    let mut random = Rng::with_seed(job.seed);
+    let encoding = RowEncoding::new(&sample);
+    let strata = strata::of(&sample, &mut random);
+    let width = encoding.generated();
+    let first = job.start.round.number;
     B::seed(device, job.seed);
-    let weights = (first > 0).then(|| FORMAT.decode(&job.start.state).ok()).flatten();
+    let weights = if first > 0 { FORMAT.decode(&job.start.state).ok() } else { None };
     let mut gan = Gan::<B>::new(width.max(1), strata.len(), weights.as_ref(), device)?;
 
     let rows = strata
@@ -60,7 +63,10 @@ pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: RoundCal
 
     let generate = |(label, stratum): (usize, &StratumSplit)| {
         let numbers = gan.generate(&vec![label; stratum.kept], &mut random);
-        numbers.iter().all(|it| it.is_finite()).then(|| decode(&sample, &encoding, stratum, &numbers, &mut random))
+        if !numbers.iter().all(|it| it.is_finite()) {
+            return None;
+        }
+        Some(decode(&sample, &encoding, stratum, &numbers, &mut random))
     };
     let generated: Vec<_> = strata.iter().enumerate().map(generate).collect::<Option<_>>()?;
     let model = calibrate(&sample, &encoding, &strata, &generated, &mut random);
@@ -68,7 +74,7 @@ pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: RoundCal
     Some(())
 }
 
-/// Each generated value becomes the nearest that a training row has, so it is a valid value of any type.
+/// Replaces each generated value with a nearby one from a training row, so that it is valid whatever its type.
 fn decode(
     sample: &TableSample,
     encoding: &RowEncoding,

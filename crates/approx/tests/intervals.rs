@@ -1,4 +1,4 @@
-//! Coverage, on tables whose answers are known.
+//! Tests the intervals' coverage on tables whose answers are known.
 
 use burn::backend::Autodiff;
 use fastrand::Rng;
@@ -11,7 +11,7 @@ use stis_approx::{Aggregate, Estimate, Interval, Matches, TableModel, training};
 
 const AGGREGATES: [Aggregate; 3] = [Count, Sum, Average];
 
-/// A group, a value with two peaks that depends on it, and a skewed value that follows that.
+/// A row has a group, a value with two peaks that depends on the group, and a skewed value that follows the second.
 type Row = [f64; 3];
 
 fn table(rows: usize) -> Vec<Row> {
@@ -24,7 +24,7 @@ fn table(rows: usize) -> Vec<Row> {
     (0..rows).map(row).collect()
 }
 
-/// On a sample that is the table's first rows.
+/// Trains a model with the table's first rows as its sample.
 fn trained(table: &[Row], sampled: usize) -> TableModel {
     let column = |at: usize| {
         let mut column = SampleColumn::new(1);
