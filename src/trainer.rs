@@ -1,4 +1,4 @@
-//! The child process that runs Burn. It shares no memory with the server, and ends when its pipe closes.
+//! Manages the child process that runs Burn. The child shares no memory with the server, and ends when its pipe closes.
 
 use std::os::fd::AsRawFd;
 use std::process::{Child, Command, Stdio};
@@ -10,18 +10,18 @@ use crate::pg::report::Message;
 use crate::pg::sandbox::{self, PgResult};
 use crate::pg::{self, process, spi};
 
-/// Times in a row that a trainer may die without getting further.
+/// A trainer is restarted at most this many times in a row without finishing a round.
 const MOST_RESTARTS: usize = 3;
 
 struct Trainer(Child);
 
-/// From the session's generator, so that setseed() makes a run repeatable.
+/// Draws a seed from the session's generator, so that setseed() makes a run repeatable.
 pub fn seed() -> PgResult<u64> {
     let random = sandbox::neutral(pg::current_role(), || Ok(spi::single::<f64>("SELECT random()", &[])))?;
     Ok(random.unwrap_or_default().to_bits())
 }
 
-/// Tells its progress in notices.
+/// Runs the job to its end, and reports each round in a notice.
 pub fn wait_for(job: Job) -> PgResult<Checkpoint> {
     see_through(job, |checkpoint| {
         Message::plain(checkpoint.round.to_string()).notice();
@@ -29,7 +29,8 @@ pub fn wait_for(job: Job) -> PgResult<Checkpoint> {
     })
 }
 
-/// A trainer that dies is started again from its last checkpoint. An error from `on_round` ends the training.
+/// Runs the job to its end, restarting a trainer that dies from its last checkpoint. An error from `on_round` ends the
+/// training.
 pub fn see_through(mut job: Job, mut on_round: impl FnMut(&Checkpoint) -> PgResult<()>) -> PgResult<Checkpoint> {
     let (mut restarts, mut trainer) = (0, Trainer::start(&job)?);
     while !job.start.round.is_last() {
@@ -59,19 +60,21 @@ impl Trainer {
                 .hint("make install puts it beside the library.")
         })?;
         process::end_with_this_process(Some(&trainer.0));
-        // If this fails it has died, which the next read shows.
-        let _ = trainer.0.stdin.as_mut().map(|pipe| job::send(pipe, job));
+        if let Some(pipe) = &mut trainer.0.stdin {
+            // If the write fails, the trainer has died, which the next read shows.
+            let _ = job::send(pipe, job);
+        }
         Ok(trainer)
     }
 
-    /// `None` once it has died. The wait can be cancelled.
+    /// Returns `None` once the trainer has died. The wait can be cancelled.
     fn next_checkpoint(&mut self) -> Option<Checkpoint> {
         let pipe = self.0.stdout.as_mut()?;
         process::wait_until_readable(pipe.as_raw_fd());
         job::receive(pipe).ok()
     }
 
-    /// Says how it ended.
+    /// Kills the trainer if it is still running, and returns its exit status as text.
     fn end(&mut self) -> String {
         let ending = self.0.kill().and_then(|()| self.0.wait());
         process::end_with_this_process(None);

@@ -1,7 +1,7 @@
-//! Deep deterministic policy gradient: an actor, a critic, slowly following copies of both, and replay.
+//! Implements deep deterministic policy gradient, with an actor, a critic, a target network for each, and replay.
 //!
-//! Nothing is read back from the device while it learns. Episodes are played on the CPU with a copy of the actor, and
-//! arrive in batches.
+//! Nothing is read back from the device while the agent learns. Episodes are played on the CPU with a copy of the
+//! actor, and arrive in batches.
 
 use burn::module::AutodiffModule;
 use burn::optim::adaptor::OptimizerAdaptor;
@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 use crate::weights::{parameters, with_parameters};
 use crate::{Cpu, Mlp, Weights};
 
-/// The share of the way that a target network moves at each step.
+/// At each step a target network moves this share of the way to the trained network.
 const SOFT_UPDATE: f64 = 0.01;
 const ACTOR_RATE: f64 = 3e-4;
 const CRITIC_RATE: f64 = 1e-3;
-/// On the actor's output before its tanh, which would otherwise saturate and stop learning.
+/// This penalty applies to the actor's output before its tanh, which would otherwise saturate and stop learning.
 const SATURATION_PENALTY: f64 = 1e-3;
 
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +33,7 @@ pub struct Transition {
     pub state: Vec<f32>,
     pub action: Vec<f32>,
     pub reward: f32,
-    /// `None` at the end of an episode.
+    /// The last transition of an episode has no next state.
     pub next: Option<Vec<f32>>,
 }
 
@@ -43,7 +43,7 @@ pub struct Saved {
     critic: Weights,
 }
 
-/// The actor alone, on the CPU.
+/// Runs the actor alone, on the CPU.
 pub struct Policy(Mlp<Cpu>);
 
 pub struct Agent<B: AutodiffBackend> {
@@ -60,7 +60,8 @@ struct Learner<B: AutodiffBackend> {
     optimizer: OptimizerAdaptor<Adam, Mlp<B>, B>,
 }
 
-/// The newest transitions, a row each: state, action, next state, reward, and whether the episode goes on.
+/// Keeps the newest transitions. Each row holds a state, an action, the next state, the reward, and whether the episode
+/// goes on.
 struct Replay<B: Backend> {
     rows: Option<Tensor<B, 2>>,
     capacity: usize,
@@ -76,7 +77,7 @@ impl Sizes {
         Mlp::new(&[self.state + self.action, self.hidden, self.hidden, 1], device)
     }
 
-    /// As before any training, by the backend's seed.
+    /// Returns initial weights, which depend on the Burn backend's seed.
     pub fn untrained(self) -> Saved {
         let device = Default::default();
         Saved { actor: Weights::of(&self.actor::<Cpu>(&device)), critic: Weights::of(&self.critic::<Cpu>(&device)) }
@@ -84,7 +85,7 @@ impl Sizes {
 }
 
 impl Policy {
-    /// `None` if the weights are not for these sizes.
+    /// Returns `None` if the weights do not fit these sizes.
     pub fn new(sizes: Sizes, saved: &Saved) -> Option<Self> {
         saved.actor.load(sizes.actor(&Default::default())).map(Self)
     }
@@ -109,7 +110,7 @@ impl<B: AutodiffBackend> Learner<B> {
 }
 
 impl<B: AutodiffBackend> Agent<B> {
-    /// `None` if the weights are not for these sizes.
+    /// Returns `None` if the weights do not fit these sizes.
     pub fn new(sizes: Sizes, saved: &Saved, discount: f64, capacity: usize, device: &B::Device) -> Option<Self> {
         Some(Self {
             sizes,
@@ -137,9 +138,11 @@ impl<B: AutodiffBackend> Agent<B> {
         }
     }
 
-    /// One step for each network. Returns the critic's loss, still on the device; `None` with nothing to replay.
+    /// Trains each network for one step. Returns the critic's loss, still on the device, or `None` if there is nothing
+    /// to replay.
     pub fn learn(&mut self, batch: usize, random: &mut fastrand::Rng) -> Option<Tensor<B::InnerBackend, 1>> {
-        let (Sizes { state, action, .. }, all) = (self.sizes, self.replay.rows.clone()?);
+        let Sizes { state, action, .. } = self.sizes;
+        let all = self.replay.rows.clone()?;
         let count = all.dims()[0];
         let rows = all.select(0, crate::rows((0..batch).map(|_| random.usize(..count)), &self.replay.device));
         let part = |start, width| rows.clone().narrow(1, start, width);
@@ -147,16 +150,16 @@ impl<B: AutodiffBackend> Agent<B> {
             (part(state + action, state), part(2 * state + action, 1), part(2 * state + action + 1, 1));
 
         let next_action = self.actor.target.forward(next.clone()).tanh();
-        let worth =
+        let q_value =
             reward + goes_on * self.critic.target.forward(Tensor::cat(vec![next, next_action], 1)) * self.discount;
         let estimate = self.critic.network.forward(Tensor::from_inner(part(0, state + action)));
-        let loss = (estimate - Tensor::from_inner(worth)).square().mean();
+        let loss = (estimate - Tensor::from_inner(q_value)).square().mean();
         self.critic.descend(loss.clone(), CRITIC_RATE);
 
         let states = Tensor::from_inner(part(0, state));
-        let urge = self.actor.network.forward(states.clone());
-        let worth = self.critic.network.clone().no_grad().forward(Tensor::cat(vec![states, urge.clone().tanh()], 1));
-        self.actor.descend(urge.square().mean() * SATURATION_PENALTY - worth.mean(), ACTOR_RATE);
+        let raw_action = self.actor.network.forward(states.clone());
+        let q_value = self.critic.network.clone().no_grad().forward(Tensor::cat(vec![states, raw_action.clone().tanh()], 1));
+        self.actor.descend(raw_action.square().mean() * SATURATION_PENALTY - q_value.mean(), ACTOR_RATE);
         Some(loss.inner())
     }
 }

@@ -1,4 +1,4 @@
-//! Where training runs.
+//! Chooses the device on which training runs.
 
 use burn::backend::Autodiff;
 use burn::tensor::backend::AutodiffBackend;
@@ -11,7 +11,7 @@ pub enum DevicePreference {
     Cuda,
 }
 
-/// Training, on whichever backend is chosen.
+/// Wraps training that can run on whichever Burn backend is chosen.
 pub trait Work {
     type Output;
 

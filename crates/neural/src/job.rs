@@ -1,4 +1,4 @@
-//! What the server and the trainer's process say to each other, over a pipe each way.
+//! Defines the messages between the server and the trainer's process, which have a pipe in each direction.
 
 use std::fmt;
 use std::io::{self, Read, Write};
@@ -9,26 +9,26 @@ use serde::{Deserialize, Serialize};
 
 use crate::device::DevicePreference;
 
-/// Guards against a trainer from another release.
+/// The version guards against a trainer from another release.
 pub const FORMAT: Format = Format { mark: b"STISPIPE", version: 1 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Subject {
     Indexes,
-    /// Its OID, and the number of one of its models.
+    /// Holds the table's OID, and the id of one of its models.
     Table(u32, i32),
-    /// The OID of its table.
+    /// Holds the OID of the channel's table.
     Channel(u32),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Job {
-    /// What there is to learn from, in the subject's own terms.
+    /// The type of the encoded training data depends on the subject.
     #[serde(with = "serde_bytes")]
     pub input: Vec<u8>,
     pub device: DevicePreference,
     pub seed: u64,
-    /// To go on from.
+    /// Training resumes from this checkpoint.
     pub start: Checkpoint,
 }
 
@@ -36,14 +36,14 @@ pub struct Job {
 pub struct Checkpoint {
     pub subject: Subject,
     pub round: Round,
-    /// After the last round, the model as it is stored.
+    /// After the last round, the state is the model in its stored format.
     #[serde(with = "serde_bytes")]
     pub state: Vec<u8>,
-    /// The device and, where that is not a GPU, why.
+    /// Names the device and, where a GPU was wanted and is not used, says why.
     pub place: String,
 }
 
-/// The last that was finished.
+/// Identifies the last round that was finished.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Round {
     stage: String,
@@ -51,7 +51,7 @@ pub struct Round {
     out_of: usize,
 }
 
-/// Takes the state after each round.
+/// Receives the state after each round.
 pub type RoundCallback<'a> = &'a mut dyn FnMut(Round, Vec<u8>);
 
 impl Job {

@@ -1,4 +1,4 @@
-//! Linear layers with ReLU between them.
+//! Implements a multilayer perceptron, whose linear layers have ReLU between them.
 
 use burn::nn::{Linear, LinearConfig};
 use burn::prelude::*;
@@ -21,8 +21,8 @@ impl<B: Backend> Mlp<B> {
         self.layers.iter().enumerate().fold(input, apply)
     }
 
-    /// The gradient of a single output by the input, for each row. Burn has no second derivative, so this is written as
-    /// forward operations, through which a penalty on it can be trained.
+    /// Returns, for each row, the gradient of the network's single output by the input. Burn has no second derivative,
+    /// so the gradient is written as forward operations, through which a penalty on it can be trained.
     pub fn slope(&self, input: Tensor<B, 2>) -> Tensor<B, 2> {
         let (last, hidden) = self.layers.split_last().expect("a layer");
         let active = hidden.iter().scan(input.clone(), |values, layer| {

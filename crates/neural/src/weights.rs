@@ -1,10 +1,10 @@
-//! A network's parameters as plain numbers, which can be stored and moved between backends.
+//! Holds a network's parameters as plain numbers, which can be stored and moved between Burn backends.
 
 use burn::module::{ModuleMapper, ModuleVisitor, Param};
 use burn::prelude::*;
 use serde::{Deserialize, Serialize};
 
-/// In the order of the module's fields.
+/// The parameters are in the order of the module's fields.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Weights(Vec<Vec<f32>>);
 
@@ -13,23 +13,25 @@ impl Weights {
         Self(parameters(module).into_iter().map(crate::read).collect())
     }
 
-    /// `None` unless they fit it, and are all finite.
+    /// Returns `None` unless the weights fit the module and are all finite.
     pub fn load<B: Backend, M: Module<B>>(&self, module: M) -> Option<M> {
         let present = parameters(&module);
         let fits = |(ours, theirs): (&Vec<f32>, &Tensor<B, 1>)| {
             [ours.len()] == theirs.dims() && ours.iter().all(|it| it.is_finite())
         };
+        if self.0.len() != present.len() || !self.0.iter().zip(&present).all(fits) {
+            return None;
+        }
         let loaded = self
             .0
             .iter()
             .zip(&present)
             .map(|(ours, theirs)| crate::tensor(ours.clone(), [ours.len()], &theirs.device()));
-        (self.0.len() == present.len() && self.0.iter().zip(&present).all(fits))
-            .then(|| with_parameters(module, loaded))
+        Some(with_parameters(module, loaded))
     }
 }
 
-/// Each as a flat tensor.
+/// Returns each of the module's parameters as a flat tensor.
 pub(crate) fn parameters<B: Backend>(module: &impl Module<B>) -> Vec<Tensor<B, 1>> {
     struct Collect<B: Backend>(Vec<Tensor<B, 1>>);
     impl<B: Backend> ModuleVisitor<B> for Collect<B> {

@@ -1,4 +1,4 @@
-//! With `--features cuda` this tries the GPU, and without one tests the way back to the CPU.
+//! With `--features cuda` this test tries the GPU. Where there is none, it checks the fallback to the CPU.
 
 use burn::tensor::backend::AutodiffBackend;
 use stis_neural::device::{self, DevicePreference, Work};

@@ -1,4 +1,4 @@
-//! The gradient that is written as forward operations, against Burn's own.
+//! Compares the gradient that is written as forward operations with Burn's own.
 
 use burn::backend::Autodiff;
 use burn::optim::GradientsParams;

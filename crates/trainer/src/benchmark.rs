@@ -1,4 +1,5 @@
-//! Steps of DDPG a second, without a server. Every device gets the same weights and batches, so the losses should agree.
+//! Measures DDPG steps per second, without a server. Every device gets the same weights and batches, so the losses
+//! should agree.
 
 use std::time::Instant;
 
@@ -37,7 +38,8 @@ impl Work for Benchmark {
             let mut burst = || {
                 neural::read((0..WARM_UP).filter_map(|_| agent.learn(batch, &mut random)).last().expect("a loss"))[0]
             };
-            let (loss, start, mut steps) = (burst(), Instant::now(), 0);
+            let loss = burst();
+            let (start, mut steps) = (Instant::now(), 0);
             while start.elapsed().as_secs_f64() < SECONDS {
                 burst();
                 steps += WARM_UP;

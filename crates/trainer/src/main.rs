@@ -1,7 +1,7 @@
 //! Trains what the server sends on standard input, and answers with checkpoints on standard output.
 //!
-//! It is a program of its own because a server process that dies of a signal restarts the whole server, and neither a
-//! GPU driver's fault nor the out-of-memory killer can be caught.
+//! The trainer is a separate program because a server process that dies of a signal restarts the whole server, and
+//! neither a GPU driver's fault nor the out-of-memory killer can be caught.
 
 mod benchmark;
 mod transfers;
@@ -23,7 +23,7 @@ impl Work for TrainingRun {
     type Output = Option<()>;
 
     fn run<B: AutodiffBackend>(self, device: B::Device, place: String) -> Option<()> {
-        // A GPU's driver reserves far more than it uses.
+        // A GPU's driver reserves far more memory than it uses, so only training on the CPU is limited.
         if place != "cuda" {
             let limit = getrlimit(Resource::Data).current.map_or(MOST_BYTES, |bytes| bytes.min(MOST_BYTES));
             setrlimit(Resource::Data, Rlimit { current: Some(limit), maximum: Some(limit) }).ok()?;
@@ -53,7 +53,11 @@ fn main() -> ExitCode {
         Some("transfers") => transfers(),
         _ => Err("usage: stis-trainer benchmark, or stis-trainer transfers SEED".into()),
     };
-    outcome.inspect_err(|cause| eprintln!("stis-trainer: {cause}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    if let Err(cause) = outcome {
+        eprintln!("stis-trainer: {cause}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
 }
 
 fn transfers() -> Result<(), Box<dyn std::error::Error>> {
@@ -63,10 +67,10 @@ fn transfers() -> Result<(), Box<dyn std::error::Error>> {
 
 fn train() -> Result<(), Box<dyn std::error::Error>> {
     rustix::process::setpriority_process(None, LOWEST_PRIORITY)?;
-    // When memory runs out, the kernel is to end this process and not the server. Only Linux has the file.
+    // When memory runs out, the kernel should kill this process and not the server. Only Linux has the file.
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     let job: Job = job::receive(&mut stdin())?;
-    // The pipe closes when the parent ends, however it does. A postmaster that adopts this process must see it exit well.
+    // The pipe closes however the parent ends. A postmaster that adopts this process must see it exit with status 0.
     std::thread::spawn(|| {
         drop(std::io::copy(&mut stdin(), &mut std::io::sink()));
         exit(0)

@@ -1,4 +1,4 @@
-//! The transfer queue's policy against fixed rules, on made-up traffic and without a server.
+//! Compares the transfer queue's policy with fixed rules, on synthetic traffic and without a server.
 //!
 //! As in the paper, there are 20 sets of 200 items, half of them held out. Within each half the load runs from 0.7 to
 //! 1.1, and every second set comes in bursts.
@@ -14,7 +14,7 @@ use schedule::training::{self, SET_ITEMS};
 use schedule::{DispatchOrder, Level, Rank, Rule};
 
 const SETS: usize = 20;
-/// Of the levels.
+/// Each priority level gets this share of the items.
 const SHARES: [f64; 5] = [0.05, 0.15, 0.25, 0.25, 0.3];
 const MEAN_BYTES: f64 = 32_768.0;
 const PIECE_BYTES: u32 = 16_384;
@@ -25,7 +25,7 @@ const MEAN_BURST: f64 = 8.0;
 struct Link {
     name: &'static str,
     size: fn(&mut Rng) -> f64,
-    /// Seconds for each piece, whatever its size.
+    /// Each piece takes this many seconds more, whatever its size.
     latency: f64,
 }
 
@@ -36,7 +36,7 @@ const LINKS: [Link; 4] = [
     Link { name: "log-normal sizes, 0.5 s of latency", size: log_normal, latency: 0.5 },
 ];
 
-/// Each of these has a mean of about 1.
+/// This distribution and the next two each have a mean of about 1.
 fn exponential(random: &mut Rng) -> f64 {
     -(1.0 - random.f64()).ln()
 }
@@ -59,8 +59,9 @@ fn make_set(link: &Link, number: usize, random: &mut Rng) -> Vec<Delivery> {
         if !is_bursty || random.f64() < 1.0 / MEAN_BURST {
             clock += exponential(random);
         }
-        let (lot, bytes) = (random.f64(), ((link.size)(random) * MEAN_BYTES) as u32 + 1);
-        let level = Level::ALL[(1..5).filter(|&count| SHARES[..count].iter().sum::<f64>() < lot).count()];
+        let quantile = random.f64();
+        let bytes = ((link.size)(random) * MEAN_BYTES) as u32 + 1;
+        let level = Level::ALL[(1..5).filter(|&count| SHARES[..count].iter().sum::<f64>() < quantile).count()];
         let seconds = f64::from(bytes) / BYTES_A_SECOND + link.latency * f64::from(bytes.div_ceil(PIECE_BYTES));
         (clock, Delivery { sent_at: 0, level, bytes, piece_bytes: PIECE_BYTES, seconds: seconds as f32, waited: 0.0 })
     };
