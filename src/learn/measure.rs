@@ -1,4 +1,5 @@
-//! Training on a staging copy: really builds indexes, and times the reading statements. All of it is rolled back.
+//! Supports training on a staging copy, by really building indexes and timing the reading statements. All of the work
+//! is rolled back.
 
 use std::time::{Duration, Instant};
 
@@ -17,26 +18,26 @@ use crate::pg::{self, alarm, catalog, spi};
 
 /// A statement that takes longer without new indexes is not timed.
 const LONGEST_RUN: Duration = Duration::from_secs(10);
-/// With them, it is stopped at so many times its time without.
+/// With new indexes, a statement is stopped at this many times its time without them.
 const WORST_RATIO: f64 = 3.0;
 const LEAST_LIMIT: Duration = Duration::from_millis(100);
-/// The fastest of several runs counts. They go on for this long, and up to this number.
+/// The fastest of several runs counts. Runs are repeated for this long, but at most `MOST_RUNS` times.
 const ENOUGH: Duration = Duration::from_millis(200);
 const MOST_RUNS: usize = 15;
 /// A first run that is shorter may have found the caches cold.
 const ENOUGH_FOR_ONE: Duration = Duration::from_millis(500);
-/// Sets are built until a statement has so many timed plans on average, and up to this number.
+/// Random sets are built until the statements have this many timed plans on average, up to `MOST_SETS` sets in all.
 const ENOUGH_PLANS: usize = 6;
 const MOST_SETS: usize = 32;
-/// Of trying the advice.
+/// The advice is built and timed at most this many times.
 const MOST_TRIES: usize = 12;
 
-pub struct Stopwatch {
-    /// The statements that can be timed, each with its time without new indexes.
+pub struct StatementTimer {
+    /// Each statement that can be timed has its number, its signature and its time without new indexes.
     timed: Vec<(usize, Signature, Duration)>,
 }
 
-impl Stopwatch {
+impl StatementTimer {
     pub fn start(workload: &Workload, history: &mut PlanHistory) -> PgResult<Self> {
         let may_run = |number: &usize| {
             let statement = &workload.statements[*number];
@@ -66,7 +67,7 @@ impl Stopwatch {
         Ok(Self { timed })
     }
 
-    /// Those that the searches chose, and then random ones.
+    /// Times the index sets that the searches chose, and then random ones.
     pub fn time_sets(
         &self,
         planner: &mut WhatIfPlanner,
@@ -89,7 +90,7 @@ impl Stopwatch {
         Ok(())
     }
 
-    /// Tries the model's own advice, and teaches it the plans that turn out slower, until none does.
+    /// Builds and times the model's own advice, and adds the timings to the model, until no plan turns out slower.
     pub fn rule_out_slowdowns(&self, session: &mut AdvisorSession<Inventory>, model: &mut Model) -> PgResult<()> {
         for _ in 0..MOST_TRIES {
             session.workload.consult(model.clone().load());
@@ -99,7 +100,7 @@ impl Stopwatch {
             let slower = timings.iter().filter(|it| f64::from(it.1.latency) > CLEAR_SLOWDOWN).count();
             Message::plain(format!("tried the advice: {slower} of its {} new plans were slower", timings.len()))
                 .notice();
-            // With these timings the advice might change again, to one that was not tried.
+            // The timings are discarded, since with them the advice might change to a set that was not tried.
             if slower == 0 {
                 break;
             }
@@ -119,7 +120,8 @@ impl Stopwatch {
         let planned = self.timed.iter().filter_map(|timed @ (number, signature, _)| {
             Some((timed, super::outline(planner, *number, signature, set).filter(|plan| is_new(signature, plan))?))
         });
-        let (planned, workload) = (planned.collect_vec(), planner.workload);
+        let planned = planned.collect_vec();
+        let workload = planner.workload;
         let is_needed =
             |index: &&advisor::Index| planned.iter().any(|(timed, _)| workload.statements[timed.0].may_use(index));
         let indexes = set.iter().map(|&id| planner.index(id)).filter(is_needed).collect_vec();
@@ -140,7 +142,7 @@ impl Stopwatch {
     }
 }
 
-/// As the caller, who must own the tables. Returns the new indexes.
+/// Builds the indexes as the caller, who must own the tables. Returns the new indexes' OIDs.
 fn build(indexes: &[&advisor::Index]) -> Vec<Oid> {
     let name = |table: u32| catalog::relation_name(Oid::from(table));
     let creates =
@@ -155,7 +157,8 @@ fn build(indexes: &[&advisor::Index]) -> Vec<Oid> {
     })
 }
 
-/// Where rows were updated meanwhile, the planner will not use an index in the transaction that built it.
+/// Returns the tables whose new indexes cannot be timed. Where rows were updated meanwhile, the planner will not use an
+/// index in the transaction that built it.
 fn tables_in_flux() -> Vec<Oid> {
     let sql = "SELECT DISTINCT indrelid FROM pg_index WHERE indcheckxmin AND age(xmin) <= 0";
     let tables =
@@ -166,7 +169,7 @@ fn tables_in_flux() -> Vec<Oid> {
     tables
 }
 
-/// The machine's pace drifts, so a close result is timed again side by side, and a slowdown twice.
+/// The machine's speed drifts, so a close result is timed again side by side, and a slowdown twice.
 fn latency_ratio(workload: &Workload, statement: usize, built: &[Oid], unaided: Duration) -> Option<f32> {
     let run = |hidden| fastest_run(workload, statement, hidden, unaided.mul_f64(WORST_RATIO).max(LEAST_LIMIT));
     let with = run(&[])?;
@@ -176,7 +179,7 @@ fn latency_ratio(workload: &Workload, statement: usize, built: &[Oid], unaided: 
     Some(with.div_duration_f32(without))
 }
 
-/// With planning. `limit` if it takes longer, and `None` if it fails.
+/// Returns the fastest time, planning included. Returns `limit` if the statement takes longer, and `None` if it fails.
 fn fastest_run(workload: &Workload, statement: usize, hidden: &[Oid], limit: Duration) -> Option<Duration> {
     let (start, mut fastest) = (Instant::now(), limit);
     for run in 1..=MOST_RUNS {

@@ -1,4 +1,4 @@
-//! Training a database's index model, and keeping it.
+//! Trains a database's index model, and stores it.
 
 mod measure;
 pub mod models;
@@ -15,21 +15,25 @@ use crate::pg;
 use crate::pg::report::Message;
 use crate::pg::sandbox::PgResult;
 use crate::{settings, trainer};
-use measure::Stopwatch;
+use measure::StatementTimer;
 
 /// Trains from the last weights, and stores the result. Also returns the device.
 pub fn train(request: AdviceRequest, is_to_measure: bool) -> PgResult<(Model, String)> {
     let (mut session, _) = AdvisorSession::of(request)?;
-    let ((mut model, seed), budget_bytes) = (start_on(&session)?, session.budget_bytes);
-    let stopwatch = if is_to_measure { Some(Stopwatch::start(&session.workload, &mut model.history)?) } else { None };
+    let (mut model, seed) = start_on(&session)?;
+    let budget_bytes = session.budget_bytes;
+    let timer = if is_to_measure { Some(StatementTimer::start(&session.workload, &mut model.history)?) } else { None };
     let job = prepare(&mut session, model, seed, |planner, training_set, history| {
         Message::plain(format!("drew {} what-if samples", training_set.samples.len())).notice();
-        stopwatch.iter().try_for_each(|it| it.time_sets(planner, training_set, budget_bytes, seed, history))
+        if let Some(timer) = &timer {
+            timer.time_sets(planner, training_set, budget_bytes, seed, history)?;
+        }
+        Ok(())
     })?;
     let trained = trainer::wait_for(job)?;
     let mut model = model_in(&trained)?;
-    if let Some(stopwatch) = stopwatch {
-        stopwatch.rule_out_slowdowns(&mut session, &mut model)?;
+    if let Some(timer) = timer {
+        timer.rule_out_slowdowns(&mut session, &mut model)?;
     }
     models::store(&model, &trained.place)?;
     Ok((model, trained.place))
@@ -39,22 +43,24 @@ pub fn model_in(checkpoint: &Checkpoint) -> PgResult<Model> {
     Ok(Loaded::from_bytes(&checkpoint.state).map_err(trainer::unusable)?.model)
 }
 
-/// The last model, having met these statements, and a seed.
+/// Returns the last model, or an untrained one, with the session's statements registered in its history. Also returns a
+/// seed.
 pub fn start_on<P>(session: &AdvisorSession<P>) -> PgResult<(Model, u64)> {
     let seed = trainer::seed()?;
     let mut model = models::load()?.map_or_else(|| Model::untrained(seed), |loaded| loaded.model);
-    model.history.meet(&session.workload.statements);
+    model.history.register(&session.workload.statements);
     Ok((model, seed))
 }
 
-/// Draws what-if samples. `add_timings` then gets the planner that has their candidates.
+/// Draws what-if samples and makes a job of them. `add_timings` gets the planner that holds the samples' candidates.
 pub fn prepare<P: CandidateFilter>(
     session: &mut AdvisorSession<P>,
     mut model: Model,
     seed: u64,
     add_timings: impl FnOnce(&mut WhatIfPlanner, &TrainingSet, &mut PlanHistory) -> PgResult<()>,
 ) -> PgResult<Job> {
-    session.workload.statements.iter_mut().for_each(|it| model.history.annotate(it, &Signature::of(it)));
+    let signatures: Vec<_> = session.workload.statements.iter().map(Signature::of).collect();
+    model.history.annotate(&mut session.workload.statements, &signatures);
     let (request, mut planner) = session.open();
     let training_set = search::training_set(request, &mut planner, seed);
     if training_set.samples.iter().all(|sample| sample.plan.uses.is_empty()) {
@@ -62,7 +68,7 @@ pub fn prepare<P: CandidateFilter>(
         return Err(Message::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, fault)
             .hint("Let the application run for a while, or pass statements in \"queries\"."));
     }
-    model.history.note_plans(&training_set.problem(request), &training_set);
+    model.history.store_plans(&training_set.problem(request), &training_set, &signatures);
     add_timings(&mut planner, &training_set, &mut model.history)?;
     let input = TrainingInput {
         statements: request.statements.to_vec(),
@@ -74,7 +80,7 @@ pub fn prepare<P: CandidateFilter>(
     Ok(Job::new(Subject::Indexes, &input, model.to_bytes(), settings::device(), seed))
 }
 
-/// The statement's plan with these candidates, if it uses any.
+/// Returns the statement's plan with these candidates, or `None` if the plan uses none of them.
 pub fn outline(
     planner: &mut WhatIfPlanner,
     statement: usize,

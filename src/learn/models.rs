@@ -1,4 +1,4 @@
-//! The table `stis_models`.
+//! Reads and writes the table `stis_models`.
 
 use learning::{Loaded, Model};
 
@@ -23,25 +23,25 @@ fn select<T>(columns: &str, condition: &str, read: impl FnMut(spi::Row) -> T) ->
     sandbox::neutral(pg::current_role(), || catalog::with_own_table("stis_models", || spi::map(&sql, &[], read).pop()))
 }
 
-/// One that cannot be read counts as none, with a notice.
+/// Loads the index model. A model that cannot be read counts as none, and raises a notice.
 pub fn load() -> PgResult<Option<Loaded>> {
     load_where("true")
 }
 
-/// Only if it has timings, which spares the others the reading.
+/// Loads the index model only if it has timings, which saves reading any other.
 pub fn load_timed() -> PgResult<Option<Loaded>> {
     load_where("timings > 0")
 }
 
 fn load_where(condition: &str) -> PgResult<Option<Loaded>> {
     let model = select("model", condition, |row| Loaded::from_bytes(&row.get::<Bytes>(0).0))?;
-    let report = |cause| {
-        Message::plain(format!("the index model cannot be read: {cause}")).hint("stis_train() replaces it.").notice()
-    };
-    Ok(model.and_then(|model| model.map_err(report).ok()))
+    if let Some(Err(cause)) = &model {
+        Message::plain(format!("the index model cannot be read: {cause}")).hint("stis_train() replaces it.").notice();
+    }
+    Ok(model.and_then(Result::ok))
 }
 
-/// Changes whenever the model does.
+/// Returns a number that changes whenever the model does.
 pub fn stamp() -> PgResult<Option<i64>> {
     select("xmin::text::int8", "true", |row| row.get(0))
 }
@@ -56,7 +56,7 @@ pub fn summary() -> PgResult<Summary> {
     .unwrap_or_default())
 }
 
-/// In place of the last. If that one cannot be read it is set aside, since another release may know its format.
+/// Replaces the stored model. An old model that cannot be read is set aside, since another release may know its format.
 pub fn store(model: &Model, device: &str) -> PgResult<()> {
     let is_unreadable =
         select("model", "true", |row| Loaded::from_bytes(&row.get::<Bytes>(0).0).is_err())? == Some(true);
@@ -65,7 +65,9 @@ pub fn store(model: &Model, device: &str) -> PgResult<()> {
               set_aside AS (UPDATE {MODELS} SET kind = 'unreadable index' WHERE kind = 'index' AND $1)
          INSERT INTO {MODELS} (kind, device, timings, corrects, model) VALUES ('index', $2, $3, $4, $5)"
     );
-    let (timings, corrects, bytes) = (model.history.timings() as i64, model.validation.holds(), model.to_bytes());
+    let timings = model.history.timings() as i64;
+    let corrects = model.validation.holds();
+    let bytes = model.to_bytes();
     catalog::with_own_table("stis_models", || {
         spi::run(&sql, &[&is_unreadable, &device, &timings, &corrects, &&bytes[..]])
     })

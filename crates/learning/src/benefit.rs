@@ -1,7 +1,8 @@
-//! The benefit network: what a set of indexes does for a statement.
+//! The benefit network predicts what a set of indexes does for a statement.
 //!
-//! Attention over the clauses sums the statement up. Each index that it could use is encoded against it, and a GRU
-//! reads those in the order of their tables. A batch holds sets of one length, so nothing is padded.
+//! Attention over the clauses summarizes the statement. Each index that the statement could use is encoded against that
+//! summary, and a GRU reads the indexes in the order of their tables. A batch holds sets of one length, so nothing is
+//! padded.
 
 use burn::nn::attention::{MhaInput, MultiHeadAttention, MultiHeadAttentionConfig};
 use burn::nn::gru::{Gru, GruConfig};
@@ -14,11 +15,12 @@ use crate::features::{PAIR_WIDTH, TOKEN_WIDTH, TOKENS};
 
 const WIDTH: usize = 48;
 const HEADS: usize = 4;
-/// The logarithm of a ratio is predicted within these.
+/// The logarithm of a ratio is predicted within these bounds.
 const LOG_RATIOS: [f64; 2] = [-16.0, 3.0];
-/// An error in a ratio decides between indexes, and one in its logarithm between an index and a better one.
+/// The loss gives this weight to the error in a ratio's logarithm. The ratio decides between indexes, and its logarithm
+/// between an index and a better one.
 const LOG_WEIGHT: f64 = 0.25;
-/// In errors a ratio counts up to this, or one slowdown would dwarf every gain.
+/// A ratio is capped at this value when errors are computed, or one slowdown would dwarf every gain.
 pub const WORST_RATIO: f64 = 2.0;
 
 #[derive(Module, Debug)]
@@ -31,11 +33,11 @@ pub struct Network<B: Backend> {
     hits: Mlp<B>,
 }
 
-/// A row for each set.
+/// Each tensor has a row for each set.
 pub struct Output<B: Backend> {
-    /// Of cost and of adjusted cost, against no new index. `latency` goes on from these.
+    /// The columns compare cost and adjusted cost with those without new indexes. `latency` starts from these ratios.
     pub log_ratios: Tensor<B, 2>,
-    /// For each index, the logit of its being in the plan.
+    /// Each index has the logit of the probability that the plan uses it.
     pub hits: Tensor<B, 2>,
 }
 
@@ -51,7 +53,7 @@ impl<B: Backend> Network<B> {
         }
     }
 
-    /// From a row of tokens for each statement.
+    /// Encodes each statement from its row of tokens.
     pub fn statements(&self, tokens: Tensor<B, 2>) -> Tensor<B, 2> {
         let count = tokens.dims()[0];
         let embedded =
@@ -60,19 +62,19 @@ impl<B: Backend> Network<B> {
         (embedded + attended).sum_dim(1).reshape([count, WIDTH])
     }
 
-    /// From each pair's features and its row of `statements`.
+    /// Encodes each pair of a statement and an index, from its features and its row of `statements`.
     pub fn pairs(&self, features: Tensor<B, 2>, statements: Tensor<B, 2>) -> Tensor<B, 2> {
         self.pair.forward(Tensor::cat(vec![features, statements], 1))
     }
 
-    /// From rows of `pairs`, `length` for each set.
+    /// Makes a prediction for each set, which is `length` consecutive rows of `pairs`.
     pub fn sets(&self, pairs: Tensor<B, 2>, length: usize) -> Output<B> {
         let count = pairs.dims()[0] / length;
         let steps = pairs.reshape([count, length, WIDTH]);
         let last = self.gru.forward(steps.clone(), None).narrow(1, length - 1, 1);
         let summary = Tensor::cat(vec![last, steps.clone().max_dim(1)], 2);
         let beside = Tensor::cat(vec![steps, summary.clone().repeat_dim(1, length)], 2);
-        // Shifted so that an untrained network says that nothing changes.
+        // The logits are shifted so that an untrained network predicts no change.
         let [least, most] = LOG_RATIOS;
         let logits = self.ratios.forward(summary.reshape([count, 2 * WIDTH])) + (-least / most).ln();
         Output {
@@ -90,7 +92,7 @@ impl<B: Backend> Output<B> {
     }
 }
 
-/// Both are logarithms.
+/// Both arguments are logarithms of ratios.
 pub fn error_in_ratios<B: Backend>(predicted: Tensor<B, 2>, actual: Tensor<B, 2>) -> Tensor<B, 1> {
     let actual = actual.clamp(LOG_RATIOS[0], LOG_RATIOS[1]);
     let ratio = |log: Tensor<B, 2>| log.clamp_max(WORST_RATIO.ln()).exp();

@@ -1,4 +1,4 @@
-//! A model in use: what it says of one workload's statements.
+//! Binds a model to one workload, and answers questions about that workload's statements.
 
 use std::cell::{Cell, RefCell};
 
@@ -12,7 +12,7 @@ use crate::estimator::{Estimator, PlanQuestion};
 use crate::history::{Outline, Record, Signature};
 use crate::{Loaded, Model, latency};
 
-/// For the ablations.
+/// Names the part of a model that an ablation benchmark leaves out.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ablation {
     Nothing,
@@ -20,7 +20,7 @@ pub enum Ablation {
     Network,
     Policy,
     PolicyTraining,
-    /// The plans that the model recalls.
+    /// The search is not given the plans that the model recalls.
     Plans,
 }
 
@@ -31,12 +31,17 @@ pub struct BoundModel {
 }
 
 impl BoundModel {
-    /// Also gives the statements the times that were measured for them.
-    pub fn new(mut loaded: Loaded, statements: &mut [Statement], left_out: Ablation) -> Self {
+    /// Binds the model, and also gives the statements the times that were measured for them.
+    pub fn new(loaded: Loaded, statements: &mut [Statement], left_out: Ablation) -> Self {
         let signatures = statements.iter().map(Signature::of).collect_vec();
-        for (statement, signature) in statements.iter_mut().zip(&signatures).filter(|_| left_out != Ablation::Network) {
-            loaded.model.history.annotate(statement, signature);
+        if left_out != Ablation::Network {
+            loaded.model.history.annotate(statements, &signatures);
         }
+        Self::with_signatures(loaded, signatures, left_out)
+    }
+
+    /// Binds the model to statements that already have their times, given the signature of each.
+    pub(crate) fn with_signatures(mut loaded: Loaded, signatures: Vec<Signature>, left_out: Ablation) -> Self {
         if left_out == Ablation::PolicyTraining {
             // Any seed that differs between models will do.
             loaded.policy =
@@ -45,7 +50,7 @@ impl BoundModel {
         Self { loaded, signatures, left_out }
     }
 
-    /// The price of a plan that uses these new indexes, with its adjusted cost set by the predicted latency.
+    /// Returns the price of a plan that uses these new indexes, with its adjusted cost set by the predicted latency.
     pub fn corrected<'a>(&self, statement: usize, uses: impl Iterator<Item = &'a Index>, mut price: Price) -> Price {
         if self.timed(statement).is_some() {
             let outline = self.signatures[statement].outline(uses.map(|it| (it.table, it.digest())), price);
@@ -66,7 +71,9 @@ impl BoundModel {
         let timings = self.timed(statement).map_or(&[][..], |record| &record.timings);
         let latencies = latency::predict(self.loaded.head.as_ref(), timings, plans);
         for ((plan, price), latency) in plans.iter().zip(prices).zip(latencies) {
-            if let Some(latency) = latency.filter(|_| !plan.uses.is_empty()) {
+            if let Some(latency) = latency
+                && !plan.uses.is_empty()
+            {
                 price.adjusted_cost = self.signatures[statement].price.adjusted_cost * f64::from(latency);
             }
         }
@@ -93,23 +100,23 @@ impl Guide for BoundModel {
     }
 
     fn tried(&self) -> Option<&Recipe> {
-        self.loaded.model.tried.as_ref().filter(|_| self.left_out != Ablation::Network)
+        if self.left_out == Ablation::Network { None } else { self.loaded.model.tried.as_ref() }
     }
 
     fn propose(&self, problem: &Problem, planner: &mut dyn Planner) -> (Vec<CandidateId>, usize) {
-        let is_wanted = self.left_out != Ablation::Policy && !planner.out_of_time();
-        let Some(estimator) = is_wanted.then(|| Estimator::new(self, problem)).flatten() else {
+        if self.left_out == Ablation::Policy || planner.out_of_time() {
             return (Vec::new(), 0);
-        };
+        }
+        let Some(estimator) = Estimator::new(self, problem) else { return (Vec::new(), 0) };
         let (planner, calls) = (RefCell::new(planner), Cell::new(0));
         let ask = |(statement, offered): &&PlanQuestion| {
             calls.update(|calls| calls + 1);
             planner.borrow_mut().plan(*statement, offered).map(|answer| answer.plan)
         };
         let price = |questions: &[PlanQuestion]| match self.left_out {
-            // With no gain in sight, the episode ends.
+            // Default predictions show no gain, which ends the episode.
             _ if planner.borrow_mut().out_of_time() => vec![Default::default(); questions.len()],
-            Ablation::Network => estimator.remembering(questions, |open| open.iter().map(ask).collect()),
+            Ablation::Network => estimator.memoized(questions, |open| open.iter().map(ask).collect()),
             _ => estimator.predict(questions),
         };
         let emphasis = vec![1.0; problem.request.statements.len()];

@@ -1,4 +1,4 @@
-//! The paper's encodings of a statement and of an index, over a vocabulary of columns.
+//! Implements the paper's encodings of a statement and of an index, over a vocabulary of columns.
 
 use advisor::upkeep::Change;
 use advisor::workload::Statement;
@@ -16,11 +16,11 @@ pub struct Vocabulary {
 pub const HASHED: Vocabulary =
     Vocabulary { width: 64, place: |column| crc32fast::hash(column.as_bytes()) as usize % 64 };
 
-/// In the paper's order.
+/// The clauses are in the paper's order.
 pub const CLAUSES: [Clause; 5] = [Clause::Where, Clause::GroupBy, Clause::Having, Clause::OrderBy, Clause::Join];
 
 impl Vocabulary {
-    /// One of INSERT, UPDATE, SELECT and DELETE, then the target columns.
+    /// Encodes which of INSERT, UPDATE, SELECT and DELETE the statement is, and then its target columns.
     pub fn head(self, statement: &Statement) -> Vec<f32> {
         let change = statement.writes.first().map(|write| &write.change);
         let (kind, updated) = match change {
@@ -33,14 +33,15 @@ impl Vocabulary {
         [one_hot(kind, 4), self.multi_hot(targets)].concat()
     }
 
-    /// Which clause it is, then its columns, those in nested queries included. `None` if the statement lacks it.
+    /// Encodes the kind of clause, and then its columns, including those in nested queries. Returns `None` if the
+    /// statement lacks the clause.
     pub fn clause(self, statement: &Statement, clause: Clause) -> Option<Vec<f32>> {
         let kind = CLAUSES.iter().position(|&it| it == clause)?;
         mentioned(statement, clause).next()?;
         Some([one_hot(kind, CLAUSES.len()), self.multi_hot(mentioned(statement, clause))].concat())
     }
 
-    /// An index's path in its table's trie: a column counts for less the deeper it lies.
+    /// Encodes an index's path in its table's trie. A column counts for less the deeper it lies.
     pub fn path(self, index: &Index) -> Vec<f32> {
         let mut places = vec![0.0; self.width];
         for (depth, operand) in (1_u8..).zip(index.stored()) {

@@ -1,4 +1,4 @@
-//! What the policy acts on: a set of indexes that it changes step by step, priced by the benefit network.
+//! The policy's environment is a set of indexes, which the policy changes step by step and the benefit network prices.
 //!
 //! The legal actions are to add an index, to add columns to one, and to drop one. Each is a point in a space of a few
 //! features. The actor gives a direction in that space, and the action that lies farthest along it is taken.
@@ -12,44 +12,45 @@ use crate::estimator::{PlanQuestion, Prediction};
 
 pub const SIZES: Sizes = Sizes { state: 10, action: 5, hidden: 64 };
 
-/// Gains mostly shrink as the set grows, so only so many leaders are priced again at a time.
+/// Gains mostly shrink as the set grows, so only this many of the leading actions are priced again at a time.
 const REPRICED: usize = 8;
-/// On the whole budget. A step pays for its space at once and the last gets it all back, which leaves the return as it
-/// is. Otherwise the critic learns of the space only many steps later, and the actor grabs the largest gain first.
+/// Filling the whole budget costs this much reward. A step pays for its space at once and the last step gets it all
+/// back, which leaves the return as it is. Otherwise the critic learns of the space only many steps later, and the
+/// actor grabs the largest gain first.
 const DEPOSIT: f64 = 1.0;
-/// An index must do this much for a statement by itself to be considered for it.
-const FELT_RATIO: f64 = 0.98;
+/// An index is considered for a statement only if, by itself, it brings the cost or the latency below this ratio.
+const USEFUL_RATIO: f64 = 0.98;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
-    /// By the planner's cost, with the two adding actions.
+    /// Rewards follow the planner's cost, and only the two adding actions are legal.
     Cost,
-    /// By latency and the upkeep of writes, with dropping allowed.
+    /// Rewards follow latency and the upkeep of writes, and dropping an index is legal too.
     Latency,
 }
 
 type Predict<'a> = &'a dyn Fn(&[PlanQuestion]) -> Vec<Prediction>;
 
-/// What holds for every episode on one workload.
+/// Holds what all episodes on one workload share.
 pub struct World<'a> {
     pub problem: &'a Problem<'a>,
     predict: Predict<'a>,
-    /// For each candidate, the statements that it could help, with what it does for each alone.
+    /// Each candidate has the statements that it could help, with the prediction for that candidate alone.
     helps: Vec<Vec<(usize, Prediction)>>,
 }
 
-/// One workload to choose for.
+/// Describes the mix of statements and the budget that one episode chooses for.
 #[derive(Clone)]
 pub struct Task {
     pub phase: Phase,
     pub budget_bytes: u64,
-    /// For each statement, a factor on its weight.
+    /// Each statement's weight is multiplied by its factor here.
     pub emphasis: Vec<f64>,
 }
 
 pub struct EpisodeResult {
     pub members: Vec<CandidateId>,
-    /// The share of the workload's weighted time that they save.
+    /// The members save this share of the workload's weighted time.
     pub reward: f64,
     pub transitions: Vec<Transition>,
 }
@@ -60,7 +61,7 @@ struct EpisodeAction {
     removes: Vec<CandidateId>,
     gain: Score,
     plans: Vec<(usize, Prediction)>,
-    /// Whether it was priced against the present set.
+    /// The price is current if it was computed against the present set.
     is_current: bool,
 }
 
@@ -70,9 +71,9 @@ struct Episode<'a> {
     members: Vec<CandidateId>,
     plans: Vec<Prediction>,
     score: Score,
-    /// The workload's weighted time without new indexes.
+    /// The workload takes this much weighted time without new indexes.
     whole: f64,
-    /// To add each candidate that has not been a member, and to drop each member.
+    /// There is an action to add each candidate that has not been a member, and one to drop each member.
     actions: FxHashMap<CandidateId, EpisodeAction>,
 }
 
@@ -82,14 +83,15 @@ impl<'a> World<'a> {
         let alone = pairs.iter().map(|&(statement, id)| (statement, vec![id])).collect_vec();
         let mut helps = vec![Vec::new(); problem.candidates.len()];
         for (&(statement, id), prediction) in pairs.iter().zip(predict(&alone)) {
-            helps[id]
-                .extend((prediction.ratios.iter().any(|&ratio| ratio < FELT_RATIO)).then_some((statement, prediction)));
+            if prediction.ratios.iter().any(|&ratio| ratio < USEFUL_RATIO) {
+                helps[id].push((statement, prediction));
+            }
         }
         Self { problem, predict, helps }
     }
 
-    /// The space that all worthwhile indexes would take. A larger budget leaves nothing to choose.
-    pub fn appetite(&self) -> u64 {
+    /// Returns the space that all worthwhile indexes would take. A larger budget leaves nothing to choose.
+    pub fn worthwhile_bytes(&self) -> u64 {
         let task = Task {
             phase: Phase::Cost,
             budget_bytes: u64::MAX,
@@ -102,17 +104,22 @@ impl<'a> World<'a> {
     /// `steer` turns a state into a direction.
     pub fn play(&self, task: &Task, mut steer: impl FnMut(&[f32]) -> Vec<f32>) -> EpisodeResult {
         let deposit = |bytes: i64| DEPOSIT * bytes as f64 / task.budget_bytes.max(1) as f64;
-        let (mut episode, mut transitions) = (Episode::new(self, task), Vec::<Transition>::new());
+        let mut episode = Episode::new(self, task);
+        let mut transitions = Vec::<Transition>::new();
         loop {
             let state = episode.state();
             let direction = steer(&state);
             let Some(action) = episode.farthest(&direction) else { break };
-            transitions.last_mut().into_iter().for_each(|last| last.next = Some(state.clone()));
+            if let Some(last) = transitions.last_mut() {
+                last.next = Some(state.clone());
+            }
             let reward = (action.gain.value / episode.whole - deposit(action.gain.bytes)) as f32;
             transitions.push(Transition { state, action: direction, reward, next: None });
             episode.take(action);
         }
-        transitions.last_mut().into_iter().for_each(|last| last.reward += deposit(episode.score.bytes) as f32);
+        if let Some(last) = transitions.last_mut() {
+            last.reward += deposit(episode.score.bytes) as f32;
+        }
         EpisodeResult { reward: episode.score.value / episode.whole, members: episode.members, transitions }
     }
 }
@@ -120,7 +127,7 @@ impl<'a> World<'a> {
 impl<'a> Episode<'a> {
     fn new(world: &'a World<'a>, task: &'a Task) -> Self {
         let problem = world.problem;
-        let worth = |(number, it): (usize, &advisor::workload::Statement)| {
+        let weighted_time = |(number, it): (usize, &advisor::workload::Statement)| {
             task.emphasis[number] * problem.weights[number].value * it.price.adjusted_cost
         };
         let mut episode = Self {
@@ -129,18 +136,20 @@ impl<'a> Episode<'a> {
             members: Vec::new(),
             plans: vec![Prediction::default(); task.emphasis.len()],
             score: Score::default(),
-            whole: problem.request.statements.iter().enumerate().map(worth).sum::<f64>().max(1e-9),
+            whole: problem.request.statements.iter().enumerate().map(weighted_time).sum::<f64>().max(1e-9),
             actions: FxHashMap::default(),
         };
         for (id, helps) in world.helps.iter().enumerate() {
             let action = episode.price(Some(id), Vec::new(), helps.clone());
-            // One that also slows a statement may pay once another index has taken that statement over.
+            // A candidate that also slows a statement may pay once another index has taken that statement over.
             let gains = episode.price(
                 Some(id),
                 Vec::new(),
                 helps.iter().filter(|it| it.1.ratios[task.phase as usize] < 1.0).cloned().collect(),
             );
-            episode.actions.extend(gains.gain.pays().then_some((id, action)));
+            if gains.gain.pays() {
+                episode.actions.insert(id, action);
+            }
         }
         episode
     }
@@ -165,7 +174,9 @@ impl<'a> Episode<'a> {
                 sign,
             );
         }
-        if let Some(&id) = adds.iter().chain(&removes).next().filter(|_| self.task.phase == Phase::Latency) {
+        if let Some(&id) = adds.iter().chain(&removes).next()
+            && self.task.phase == Phase::Latency
+        {
             let table = problem.candidates[id].table;
             let before = self.members.iter().copied().filter(|&it| problem.candidates[it].table == table).collect_vec();
             let after = before.iter().copied().filter(|it| !removes.contains(it)).chain(adds).collect_vec();
@@ -175,7 +186,7 @@ impl<'a> Episode<'a> {
         EpisodeAction { adds, removes, gain, plans, is_current: true }
     }
 
-    /// Asks the network about these actions, under the present set.
+    /// Prices these actions again under the present set, by asking the network.
     fn reprice(&mut self, ids: &[CandidateId]) {
         let (candidates, helps) = (&self.world.problem.candidates, &self.world.helps);
         let covers = |wider: CandidateId, id: CandidateId| candidates[wider].index.covers(&candidates[id].index);
@@ -238,7 +249,7 @@ impl<'a> Episode<'a> {
 
     fn farthest(&mut self, direction: &[f32]) -> Option<EpisodeAction> {
         loop {
-            // A member's worth can also fall, and an index that did not fit may now replace a member.
+            // A member's benefit can also fall, and an index that did not fit may now replace a member.
             let is_open = |(id, it): &(&CandidateId, &EpisodeAction)| {
                 self.is_legal(it)
                     || !it.is_current
@@ -277,15 +288,16 @@ impl<'a> Episode<'a> {
         for (&id, other) in &mut self.actions {
             other.is_current &= Some(candidates[id].table) != table && !helps[id].iter().any(|it| is_changed[it.0]);
         }
-        self.actions
-            .extend(action.adds.filter(|_| self.task.phase == Phase::Latency).map(|id| (id, EpisodeAction::default())));
+        if let Some(id) = action.adds
+            && self.task.phase == Phase::Latency
+        {
+            self.actions.insert(id, EpisodeAction::default());
+        }
     }
 
     fn state(&self) -> Vec<f32> {
-        let (budget, legal) = (
-            self.task.budget_bytes.max(1) as f64,
-            self.actions.values().filter(|it| it.adds.is_some() && self.is_legal(it)).collect_vec(),
-        );
+        let budget = self.task.budget_bytes.max(1) as f64;
+        let legal = self.actions.values().filter(|it| it.adds.is_some() && self.is_legal(it)).collect_vec();
         let left = (budget - self.score.bytes as f64).max(1.0);
         let best = |merit: fn(Score) -> f64| {
             legal

@@ -1,4 +1,4 @@
-//! The benefit network, set up for one workload and its candidates.
+//! Runs the benefit network for one workload and its candidates.
 
 use std::cell::RefCell;
 
@@ -11,18 +11,18 @@ use rustc_hash::FxHashMap;
 use crate::BoundModel;
 use crate::features::{self, PAIR_WIDTH, TOKEN_WIDTH, TOKENS};
 
-/// Bounds the memory of one pass.
+/// The batch size bounds the memory of one pass.
 const BATCH: usize = 2048;
-/// Bounds the memory of the inputs. Each candidate gets an equal share.
+/// This limit bounds the memory of the inputs. Each candidate gets an equal share.
 const MOST_PAIRS: usize = 300_000;
-const MOST_REMEMBERED: usize = 200_000;
+const MOST_MEMOIZED: usize = 200_000;
 
-/// A statement, and candidates that it could use, sorted.
+/// Holds a statement's number, and a sorted list of candidates that the statement could use.
 pub type PlanQuestion = (usize, Vec<CandidateId>);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Prediction {
-    /// Of cost and of latency.
+    /// The first ratio is of cost, and the second of latency.
     pub ratios: [f64; 2],
     pub uses: Vec<CandidateId>,
 }
@@ -33,19 +33,20 @@ impl Default for Prediction {
     }
 }
 
-/// Every statement and every candidate that it could use, as the network takes them.
+/// Holds every statement, and every candidate that each could use, in the form that the network takes.
 pub struct Inputs<B: Backend> {
     pub tokens: Tensor<B, 2>,
     pub features: Tensor<B, 2>,
-    /// For each row of `features`.
+    /// Each row of `features` describes the statement and the candidate at the same position here.
     pub pairs: Vec<(usize, CandidateId)>,
     rows: FxHashMap<(usize, CandidateId), usize>,
 }
 
 impl<B: Backend> Inputs<B> {
-    /// `None` if there is no such pair.
+    /// Returns `None` if no statement could use any candidate.
     pub fn of(problem: &Problem, device: &B::Device) -> Option<Self> {
-        let (statements, mut pairs, mut values) = (problem.request.statements, Vec::new(), Vec::new());
+        let statements = problem.request.statements;
+        let (mut pairs, mut values) = (Vec::new(), Vec::new());
         for (id, candidate) in problem.candidates.iter().enumerate().sorted_by_key(|(_, it)| it.table) {
             let others = problem.readers_of(candidate.index.table).iter().filter(|&&it| it != candidate.proposer);
             let readers = [&candidate.proposer].into_iter().chain(others);
@@ -64,7 +65,7 @@ impl<B: Backend> Inputs<B> {
         })
     }
 
-    /// Those of the set's members that the statement could use, in the order of their tables.
+    /// Returns the rows of `features` for the set's members that the statement could use, in the order of their tables.
     pub fn rows(&self, statement: usize, set: &[CandidateId]) -> Vec<usize> {
         set.iter().filter_map(|&id| self.rows.get(&(statement, id)).copied()).sorted().collect()
     }
@@ -92,7 +93,7 @@ impl<'a> Estimator<'a> {
     }
 
     pub fn predict(&self, questions: &[PlanQuestion]) -> Vec<Prediction> {
-        self.remembering(questions, |open| {
+        self.memoized(questions, |open| {
             let mut plans = self.plans(open);
             let made = open.iter().zip(&mut plans).filter_map(|(question, plan)| Some((question.0, plan.as_mut()?)));
             for (statement, plans) in made.into_group_map() {
@@ -102,14 +103,14 @@ impl<'a> Estimator<'a> {
         })
     }
 
-    /// Has `answer` plan those of the questions that are new.
-    pub fn remembering(
+    /// Answers from the cache, and calls `answer` to plan the questions that are not in it.
+    pub fn memoized(
         &self,
         questions: &[PlanQuestion],
         answer: impl FnOnce(&[&PlanQuestion]) -> Vec<Option<Plan>>,
     ) -> Vec<Prediction> {
         let mut answers = self.answers.borrow_mut();
-        if answers.len() > MOST_REMEMBERED {
+        if answers.len() > MOST_MEMOIZED {
             answers.clear();
         }
         let open = questions.iter().filter(|it| !answers.contains_key(it)).collect_vec();
@@ -123,7 +124,7 @@ impl<'a> Estimator<'a> {
         questions.iter().map(|question| answers[question].clone()).collect()
     }
 
-    /// What the network expects the planner to answer; `None` where the statement could use nothing.
+    /// Predicts the planner's answers. A plan is `None` where the statement could use none of the candidates.
     fn plans(&self, questions: &[&PlanQuestion]) -> Vec<Option<Plan>> {
         let mut plans = vec![None; questions.len()];
         let with_rows = questions.iter().map(|it| self.inputs.rows(it.0, &it.1)).enumerate();

@@ -1,4 +1,5 @@
-//! The benefit network's inputs: the paper's encodings, with the kinds of operators, selectivities and sizes beside them.
+//! Computes the benefit network's inputs, which add the kinds of operators, selectivities and sizes to the paper's
+//! encodings.
 
 use advisor::search::Candidate;
 use advisor::workload::Statement;
@@ -7,25 +8,25 @@ use advisor::{Clause, Condition, Index, Method, Scan, Test};
 use crate::encoding::{CLAUSES, HASHED, one_hot};
 
 const TESTS: usize = 5;
-/// The head of a statement, and each clause.
+/// A statement has one token for its head, and one for each clause.
 pub const TOKENS: usize = 1 + CLAUSES.len();
 pub const TOKEN_WIDTH: usize = CLAUSES.len() + HASHED.width + TESTS + 6;
 pub const PAIR_WIDTH: usize = HASHED.width + Method::ALL.len() + TESTS + 26;
 
-/// Of a quantity that spans many orders of magnitude; about 1 for 150.
+/// Scales a quantity that spans many orders of magnitude, so that 150 becomes about 1.
 fn scale(value: f64) -> f32 {
     value.clamp(1e-9, 1e12).ln() as f32 / 5.0
 }
 
-/// `TOKENS` rows of `TOKEN_WIDTH`.
+/// Returns `TOKENS` rows of `TOKEN_WIDTH` numbers.
 pub fn tokens(statement: &Statement) -> Vec<f32> {
     let largest = statement.scans.iter().map(|scan| scan.pages).fold(1.0, f64::max);
     let describe = |mut bits: Vec<f32>, conditions: Vec<&Condition>| {
         bits.resize(CLAUSES.len() + HASHED.width, 0.0);
         bits.extend((0..TESTS).map(|test| f32::from(conditions.iter().any(|it| it.test as usize == test))));
         let narrowest = conditions.iter().map(|it| it.selectivity).fold(1.0, f64::min);
-        let counts = [conditions.len(), statement.scans.len()].map(|count| 1.0 + count as f64);
-        let (price, [conditions, scans]) = (statement.price, counts);
+        let [conditions, scans] = [conditions.len(), statement.scans.len()].map(|count| 1.0 + count as f64);
+        let price = statement.price;
         bits.extend(
             [
                 narrowest,
@@ -47,13 +48,14 @@ pub fn tokens(statement: &Statement) -> Vec<f32> {
     describe(HASHED.head(statement), Vec::new()).into_iter().chain(CLAUSES.into_iter().flat_map(clause)).collect()
 }
 
-/// How an index meets one scan.
+/// Describes how well an index fits one scan.
 struct KeyFit<'a> {
     scan: &'a Scan,
-    /// The conditions that it can search by, in the order of its keys.
+    /// The index can search by these conditions, which are in the order of its keys.
     served: Vec<&'a Condition>,
     is_in_alternative: bool,
-    /// The share of rows that its predicate leaves; `None` if the scan does not state that predicate.
+    /// The index's predicate leaves this share of the rows. The share is `None` if the scan does not state that
+    /// predicate.
     filtered: Option<f64>,
     ordered_keys: usize,
 }
@@ -72,7 +74,7 @@ impl<'a> KeyFit<'a> {
         Self {
             scan,
             is_in_alternative: in_conjunction.is_empty() && in_alternative.is_some(),
-            served: in_alternative.filter(|_| in_conjunction.is_empty()).unwrap_or(in_conjunction),
+            served: if in_conjunction.is_empty() { in_alternative.unwrap_or_default() } else { in_conjunction },
             filtered: index.predicate.iter().map(filter).product(),
             ordered_keys: free_keys.zip(&scan.order).take_while(|(key, wanted)| key.operand == wanted.operand).count(),
         }
@@ -100,14 +102,15 @@ fn served<'a>(conditions: &'a [Condition], index: &Index) -> Vec<&'a Condition> 
     found
 }
 
-/// `PAIR_WIDTH` numbers, for the scan that the index narrows most. `None` if no scan can use it.
+/// Returns `PAIR_WIDTH` numbers for the scan that the index narrows most, or `None` if no scan can use the index.
 pub fn pair(statement: &Statement, candidate: &Candidate) -> Option<Vec<f32>> {
     let index = &candidate.index;
     let fits: Vec<_> =
         statement.scans.iter().filter(|scan| scan.may_use(index)).map(|scan| KeyFit::of(scan, index)).collect();
     let possible = fits.iter().filter(|fit| fit.filtered.is_some());
     let fit = possible.min_by(|a, b| a.selectivity(|_| true).total_cmp(&b.selectivity(|_| true)))?;
-    let (scan, lead, adjusted_cost) = (fit.scan, fit.served.first(), statement.price.adjusted_cost.max(1e-3));
+    let (scan, lead) = (fit.scan, fit.served.first());
+    let adjusted_cost = statement.price.adjusted_cost.max(1e-3);
     let is_pinned = |column: &advisor::Operand| index.predicate.iter().any(|it| it.shares_a_column_with(column));
     let covers = scan.columns.as_ref().is_some_and(|all| all.iter().all(|it| index.stores(it) || is_pinned(it)));
     let mentions_lead =

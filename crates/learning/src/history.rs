@@ -1,7 +1,7 @@
-//! What a model keeps of the statements that it was trained on: their plans, and their times under them.
+//! A model keeps the plans of the statements that it was trained on, and their times under those plans.
 //!
-//! A database's owner can read a stored model, so statements and indexes are known here only by digests. No OID goes into
-//! those, since they must outlive a dump.
+//! A database's owner can read a stored model, so statements and indexes are known here only by digests. No OID goes
+//! into a digest, since digests must outlive a dump.
 
 use std::collections::BTreeMap;
 
@@ -11,13 +11,13 @@ use advisor::{Index, Scan, TableId, candidates};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-/// A statement passes for one of the same shape whose cost, and whose selectivity, are within these factors.
+/// A statement matches a record of the same shape whose cost and selectivity are within these two factors.
 const NEAR: [f32; 2] = [1.5, 3.0];
-/// For one statement. Those come first that need at most one index which no search chose.
+/// A statement keeps this many plans. Plans with at most one index that no search chose are kept first.
 const MOST_PLANS: usize = 120;
-/// For one statement; the newest are kept.
+/// A statement keeps this many of its newest timings.
 const MOST_TIMINGS: usize = 32;
-/// The timings of a statement outlast so many trainings without it.
+/// The timings of a statement outlast this many trainings without it.
 const LONGEST_ABSENCE: u8 = 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -28,39 +28,41 @@ pub struct PlanHistory {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     place: [f32; 2],
-    /// Trainings since the last that it was in.
+    /// The statement has been absent from this many trainings in a row.
     absence: u8,
-    /// This and `plans` are from the last training, if that saw it through.
+    /// `offer` and `plans` come from the last training. `offer` is `None` if that training could not plan the
+    /// statement, or its first search ran out of time.
     offer: Option<u32>,
     plans: Vec<Outline>,
-    /// Without new indexes.
+    /// The rate was measured without new indexes.
     ms_per_cost: Option<f32>,
     pub timings: Vec<Timing>,
 }
 
-/// A plan, against the statement's plan without new indexes.
+/// Describes a plan relative to the statement's plan without new indexes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Outline {
-    /// Sorted.
+    /// The digests of the plan's new indexes are sorted.
     pub uses: Vec<u32>,
-    /// Of cost and of adjusted cost.
+    /// The first ratio is of cost, and the second of adjusted cost.
     pub ratios: [f32; 2],
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Timing {
     pub plan: Outline,
-    /// As a ratio too.
+    /// The latency is a ratio to the time without new indexes.
     pub latency: f32,
 }
 
-/// What a statement is known by.
+/// Identifies a statement in the history. Computing a signature generates the candidates of every scan, so callers
+/// should keep it.
 pub struct Signature {
     shape: u32,
-    /// The logarithms of its cost and of its selectivity.
+    /// The coordinates are the logarithms of the statement's cost and of its selectivity.
     place: [f32; 2],
     pub(crate) price: Price,
-    /// Each with the digest of its scans, which tells apart indexes that differ only by their table.
+    /// Each table has the digest of its scans, which tells apart indexes that differ only by their table.
     tables: Vec<(TableId, u32)>,
 }
 
@@ -78,7 +80,7 @@ impl Signature {
         };
         let by_table = statement.scans.iter().map(of_scan).into_group_map();
         let tables = by_table.into_iter().map(|(table, scans)| (digest(scans.into_iter()), table)).sorted();
-        // Tables that it reads alike are told apart by their age.
+        // Tables that the statement reads alike are told apart by the order of their OIDs, which is their age.
         let tables = (0..).zip(tables).map(|(rank, (scans, table))| (table, scans.wrapping_add(rank))).collect_vec();
         let selectivity: f64 = statement.scans.iter().map(|scan| scan.selectivity.max(1e-12).ln()).sum();
         Self {
@@ -103,7 +105,7 @@ impl Signature {
         self.outline(uses.map(|it| (it.index.table, it.digest)), plan.price)
     }
 
-    /// One is the limit of `NEAR`.
+    /// The distance is scaled so that 1 is the limit of `NEAR`.
     fn distance(&self, record: &Record) -> f32 {
         (0..2).map(|axis| (self.place[axis] - record.place[axis]).abs() / NEAR[axis].ln()).fold(0.0, f32::max)
     }
@@ -115,7 +117,7 @@ impl Signature {
 }
 
 impl Record {
-    /// Those of its plans that the problem's candidates allow.
+    /// Returns the recorded plans whose indexes are all among the problem's candidates.
     pub fn plans_in(&self, problem: &Problem, signature: &Signature) -> Vec<Plan> {
         let on_table = |&(table, of_table): &(TableId, u32)| {
             problem.candidates_on(table).iter().map(move |&id| (of_table ^ problem.candidates[id].digest, id))
@@ -151,8 +153,9 @@ impl PlanHistory {
         self.records().map(|record| record.timings.len()).sum()
     }
 
-    /// Gives each statement a record of its own, which takes over the timings of the nearest. Forgets all plans.
-    pub fn meet(&mut self, statements: &[Statement]) {
+    /// Gives each statement a record of its own, which takes over the timings of the nearest old record. Forgets all
+    /// plans.
+    pub fn register(&mut self, statements: &[Statement]) {
         for record in self.by_shape.values_mut().flatten() {
             (record.offer, record.plans, record.absence) = (None, Vec::new(), record.absence + 1);
         }
@@ -168,22 +171,23 @@ impl PlanHistory {
         });
     }
 
-    /// This and the next two are for statements that it has met.
-    pub fn note_plans(&mut self, problem: &Problem, training_set: &TrainingSet) {
+    /// Stores the plans that the training set found. `signatures` has one for each of the problem's statements. This
+    /// method and the next two ignore a statement that has not been registered.
+    pub fn store_plans(&mut self, problem: &Problem, training_set: &TrainingSet, signatures: &[Signature]) {
         let chosen: rustc_hash::FxHashSet<_> = training_set.sets.iter().flatten().collect();
         let mut samples = training_set.samples.iter().into_group_map_by(|sample| sample.statement);
-        for (number, statement) in problem.request.statements.iter().enumerate() {
-            let signature = Signature::of(statement);
+        for (number, signature) in signatures.iter().enumerate() {
             let plans = samples.remove(&number).into_iter().flatten().map(|sample| &sample.plan);
             let plans = plans.filter(|it| !it.uses.is_empty()).unique_by(|it| &it.uses);
-            let strangers = |plan: &&Plan| plan.uses.iter().filter(|id| !chosen.contains(id)).count();
-            let likeliest = plans.sorted_by_key(|plan| strangers(plan) >= 2).take(MOST_PLANS);
+            let unchosen = |plan: &&Plan| plan.uses.iter().filter(|id| !chosen.contains(id)).count();
+            let likeliest = plans.sorted_by_key(|plan| unchosen(plan) >= 2).take(MOST_PLANS);
             let outlines = likeliest.map(|plan| signature.outline_in(problem, plan)).collect();
-            self.change(&signature, |record| (record.offer, record.plans) = (training_set.offers[number], outlines));
+            self.change(signature, |record| (record.offer, record.plans) = (training_set.offers[number], outlines));
         }
     }
 
-    /// From its time without new indexes. Earlier timings go, since the data or the machine may have changed.
+    /// Stores the statement's time without new indexes. Earlier timings are dropped, since the data or the machine may
+    /// have changed.
     pub fn start_timing(&mut self, signature: &Signature, milliseconds: f64) {
         let rate = milliseconds / signature.price.adjusted_cost.max(1e-3);
         self.change(signature, |record| (record.ms_per_cost, record.timings) = (Some(rate as f32), Vec::new()));
@@ -197,9 +201,11 @@ impl PlanHistory {
         });
     }
 
-    /// Adds what it knows of the statement's time.
-    pub fn annotate(&self, statement: &mut Statement, signature: &Signature) {
-        if let Some(record) = self.of(signature) {
+    /// Gives each statement its measured time, unless it has a time already, and marks those that have timed plans.
+    /// The statements' signatures stay the same.
+    pub fn annotate(&self, statements: &mut [Statement], signatures: &[Signature]) {
+        for (statement, signature) in statements.iter_mut().zip(signatures) {
+            let Some(record) = self.of(signature) else { continue };
             let measured = record.ms_per_cost.map(|rate| f64::from(rate) * statement.price.adjusted_cost);
             statement.milliseconds = statement.milliseconds.or(measured);
             statement.is_timed = !record.timings.is_empty();

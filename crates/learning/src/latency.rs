@@ -1,7 +1,7 @@
-//! The benefit network's last part: from a plan's ratios of cost and adjusted cost to its ratio of latency.
+//! The benefit network's last part predicts a plan's latency ratio from its ratios of cost and adjusted cost.
 //!
-//! A statement has only a handful of timings, too few to learn it by. So the network attends to the timed plans that
-//! are most like this one, and learns across all statements how to get from those to this.
+//! A statement has only a handful of timings, too few to learn from alone. So the network attends to the timed plans
+//! that are most like the given plan, and learns across all statements how to extrapolate from them.
 
 use advisor::search::CLEAR_SLOWDOWN;
 use burn::optim::decay::WeightDecayConfig;
@@ -17,9 +17,12 @@ use serde::{Deserialize, Serialize};
 use crate::benefit::{self, WORST_RATIO};
 use crate::history::{Outline, PlanHistory, Timing};
 
+/// The network attends to this many of the statement's most similar timed plans, counting the plan without new indexes
+/// as one. A fixed number gives every case the same width, so that cases can be batched.
 const NEIGHBOURS: usize = 8;
 const FEATURES: usize = 12;
-/// Before training, the logit of each way from a neighbour. The third is safest: it keeps what the planner missed.
+/// There are five ways to extrapolate from a neighbour, and these are their logits before training. The third is
+/// safest, because it keeps the time that the planner missed.
 const WAYS: [f32; 5] = [0.0, 0.0, 2.0, 0.0, 0.0];
 const HIDDEN: usize = 24;
 
@@ -27,9 +30,11 @@ const STEPS: usize = 400;
 const BATCH: usize = 128;
 const RATE: f64 = 1e-2;
 const DECAY: f32 = 1e-3;
+/// The error is measured by cross-validation with this many folds, since timings are too few to set some aside for
+/// good. Each fold costs one more fit.
 const FOLDS: usize = 5;
 
-/// The network is used once it has so many timings, and at most this share of the planner's error on them.
+/// The network is used once it has this many timings, and its error is under `CLEARLY_BETTER` times the planner's.
 const LEAST_TIMINGS: usize = 8;
 const CLEARLY_BETTER: f64 = 0.9;
 
@@ -38,21 +43,21 @@ pub struct LatencyHead<B: Backend> {
     logits: Mlp<B>,
 }
 
-/// Mean absolute errors of the latency ratio, each timing predicted by a network that has not seen it.
+/// Holds mean absolute errors of the latency ratio. Each timing was predicted by a network that had not seen it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ValidationError {
     pub timings: usize,
     pub error: f64,
-    /// Of taking the ratio of cost for it, and of adjusted cost.
+    /// These errors come from predicting latency by the ratio of cost, and by the ratio of adjusted cost.
     pub planner_errors: [f64; 2],
 }
 
-/// A plan beside its statement's timed plans.
+/// Describes a plan relative to its statement's nearest timed plans.
 #[derive(Clone, Default)]
 struct Case {
     features: Vec<f32>,
     priors: Vec<f32>,
-    /// The logarithm that each way from each neighbour arrives at.
+    /// Each way of extrapolating from each neighbour gives one logarithm of a latency ratio.
     guesses: Vec<f32>,
 }
 
@@ -124,7 +129,7 @@ impl<B: Backend> LatencyHead<B> {
         Self { logits: Mlp::new(&[FEATURES, HIDDEN, WAYS.len()], device) }
     }
 
-    /// The logarithm of each case's ratio, in a column.
+    /// Returns a column with the logarithm of each case's latency ratio.
     fn forward<'a>(&self, cases: impl Iterator<Item = &'a Case>, device: &B::Device) -> Tensor<B, 2> {
         let Case { features, priors, guesses } = Case::joined(cases);
         let (rows, width) = (features.len() / FEATURES, NEIGHBOURS * WAYS.len());
@@ -134,19 +139,24 @@ impl<B: Backend> LatencyHead<B> {
     }
 }
 
-/// For each of a statement's plans, the ratio of latency where it is known better than by the ratio of adjusted cost. `head`
-/// is `None` until it has proved itself. Then only a slowdown counts, or any untimed plan would beat a timed one.
+/// Returns the latency ratio of each of a statement's plans, where it is known better than by the ratio of adjusted
+/// cost. `head` is `None` until it has proved itself. Until then only a timed slowdown counts, or any untimed plan
+/// would beat a timed one.
 pub fn predict(head: Option<&LatencyHead<Cpu>>, timings: &[Timing], plans: &[Outline]) -> Vec<Option<f32>> {
     let timed = plans.iter().map(|plan| timings.iter().find(|it| it.plan.uses == plan.uses).map(|it| it.latency));
-    let Some(head) = head.filter(|_| !timings.is_empty() && !plans.is_empty()) else {
-        return timed.map(|it| it.filter(|&latency| f64::from(latency) > CLEAR_SLOWDOWN)).collect();
-    };
-    let cases = plans.iter().map(|plan| Case::new(plan, timings.iter())).collect_vec();
-    let predicted = neural::read(head.forward(cases.iter(), &Default::default()).exp());
-    timed.zip(predicted).map(|(timed, predicted)| timed.or(Some(predicted))).collect()
+    if let Some(head) = head
+        && !timings.is_empty()
+        && !plans.is_empty()
+    {
+        let cases = plans.iter().map(|plan| Case::new(plan, timings.iter())).collect_vec();
+        let predicted = neural::read(head.forward(cases.iter(), &Default::default()).exp());
+        timed.zip(predicted).map(|(timed, predicted)| timed.or(Some(predicted))).collect()
+    } else {
+        timed.map(|it| it.filter(|&latency| f64::from(latency) > CLEAR_SLOWDOWN)).collect()
+    }
 }
 
-/// From new weights, since the last ones have seen the timings that are to be held out.
+/// Trains from new weights, since the last ones have seen the timings that are to be held out.
 pub fn train<B: AutodiffBackend>(
     history: &PlanHistory,
     random: &mut Rng,
@@ -156,7 +166,7 @@ pub fn train<B: AutodiffBackend>(
     let with_folds = statements
         .map(|it| it.timings.iter().map(|timing| (timing, random.usize(..FOLDS))).collect_vec())
         .collect_vec();
-    // No timing is its own neighbour, and none in the held-out fold is anyone's.
+    // No timing is its own neighbour, and a timing in the held-out fold is the neighbour of no other.
     let cases = |held_out: usize, is_for_test: bool| {
         let wanted = with_folds.iter().flat_map(|all| all.iter().map(move |one| (one, all)));
         let cases = wanted.filter(|(one, _)| (one.1 == held_out) == is_for_test).map(|(&(timing, _), all)| {
@@ -175,7 +185,8 @@ pub fn train<B: AutodiffBackend>(
                 let error =
                     |ratio: f32| (f64::from(ratio).min(WORST_RATIO) - f64::from(*latency).min(WORST_RATIO)).abs();
                 let own = [predicted, plan.ratios[0], plan.ratios[1]].map(error);
-                (timings, errors) = (timings + 1, std::array::from_fn(|at| errors[at] + own[at]));
+                timings += 1;
+                errors = std::array::from_fn(|at| errors[at] + own[at]);
             }
         }
     }
@@ -191,7 +202,7 @@ fn fit<B: AutodiffBackend>(
     device: &B::Device,
 ) -> LatencyHead<B> {
     let mut optimizer = AdamConfig::new().with_weight_decay(Some(WeightDecayConfig::new(DECAY))).init();
-    // A few timings move it only a little from where it starts.
+    // A few timings should move the network only a little from where it starts.
     let steps = STEPS.min(2 * cases.len());
     for step in 0..steps {
         let batch = (0..BATCH).filter_map(|_| random.choice(cases)).collect_vec();

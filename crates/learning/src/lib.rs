@@ -1,4 +1,4 @@
-//! Index selection as Xu, Qiao, Chen et al. learn it (Radio Communications Technology 49(4), 2023): a benefit network
+//! Learns index selection after Xu, Qiao, Chen et al. (Radio Communications Technology 49(4), 2023). A benefit network
 //! stands in for the planner, and a DDPG policy chooses against it. docs/learning.md explains both.
 
 pub mod benefit;

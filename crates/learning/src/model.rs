@@ -1,4 +1,4 @@
-//! What training leaves.
+//! Defines a trained index model and its stored format.
 
 use advisor::search::Recipe;
 use burn::prelude::Backend;
@@ -24,35 +24,35 @@ pub struct Model {
     pub history: PlanHistory,
     pub accuracy: Accuracy,
     pub validation: ValidationError,
-    /// The last advice that was built and timed, and had a slower plan.
+    /// Holds the last advice that turned out to have a slower plan when it was built and timed.
     pub tried: Option<Recipe>,
     pub curves: Curves,
 }
 
-/// For each round of the last training.
+/// Each curve has a point for each of its rounds in the last training.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Curves {
-    /// The benefit network's mean.
+    /// Each point is the benefit network's mean loss over a round.
     pub losses: Vec<f64>,
-    /// The policy's mean, on its test tasks.
+    /// Each point is the policy's mean reward on its test tasks.
     pub rewards: Vec<f64>,
 }
 
-/// Of the benefit network, against the planner, on samples that it was not trained on.
+/// Compares the benefit network with the planner, on samples that the network was not trained on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Accuracy {
     pub samples: usize,
-    /// The mean absolute error of the cost ratio.
+    /// The error is the mean absolute error of the cost ratio.
     pub cost_error: f64,
-    /// Of whether a set is hit.
+    /// The F1 score is for predicting whether a plan uses any index of the set.
     pub hit_f1: f64,
 }
 
-/// A model whose weights are in its networks.
+/// Holds a model together with the networks that its weights were loaded into.
 pub struct Loaded {
     pub model: Model,
     pub(crate) network: Network<Cpu>,
-    /// If it has proved better than the planner.
+    /// The head is present only if it has proved better than the planner.
     pub(crate) head: Option<LatencyHead<Cpu>>,
     pub(crate) policy: Policy,
 }
@@ -73,7 +73,7 @@ impl Model {
         }
     }
 
-    /// From the timings in its history.
+    /// Trains the latency head on the timings in the model's history.
     pub fn learn_latency<B: AutodiffBackend>(&mut self, random: &mut fastrand::Rng, device: &B::Device) {
         B::seed(device, random.u64(..));
         (self.latency, self.validation) = latency::train::<B>(&self.history, random, device);
@@ -83,12 +83,14 @@ impl Model {
         FORMAT.encode(self)
     }
 
-    /// `None` if the weights do not fit the networks, or have diverged.
+    /// Returns `None` if the weights do not fit the networks, or have diverged.
     pub fn load(self) -> Option<Loaded> {
         let device = Default::default();
+        let network = self.benefit.load(Network::new(&device))?;
+        let head = self.latency.load(LatencyHead::new(&device))?;
         Some(Loaded {
-            network: self.benefit.load(Network::new(&device))?,
-            head: Some(self.latency.load(LatencyHead::new(&device))?).filter(|_| self.validation.holds()),
+            network,
+            head: self.validation.holds().then_some(head),
             policy: Policy::new(SIZES, &self.policy)?,
             model: self,
         })

@@ -1,5 +1,5 @@
-//! Training, in rounds: first the benefit network on the planner's answers, then the policy against that network, by
-//! cost and then by latency. Each round leaves a checkpoint to go on from.
+//! Trains an index model in rounds. First the benefit network learns the planner's answers. Then the policy learns
+//! against that network, by cost and then by latency. Each round leaves a checkpoint to resume from.
 
 use std::ops::Range;
 
@@ -28,25 +28,28 @@ const ROUNDS_A_PHASE: usize = 5;
 const ROUNDS: usize = BENEFIT_ROUNDS + 2 * ROUNDS_A_PHASE;
 
 const BATCH: usize = 128;
-/// The benefit network sees each sample so many times, within these numbers of steps.
+/// The benefit network sees each sample this many times, as long as the number of steps stays within `STEPS`.
 const EPOCHS: usize = 100;
 const STEPS: Range<usize> = 500..8000;
 const RATE: f64 = 3e-3;
+/// One what-if sample in this many is held out, so that the benefit network's accuracy is measured on samples that it
+/// has not seen.
 const HELD_OUT: usize = 10;
 
-/// A round of the policy is so many turns of playing some steps and learning from as many batches.
+/// A round of the policy has this many turns. Each turn plays some steps, and learns from as many batches.
 const TURNS: usize = 5;
 const STEPS_A_TURN: usize = 250;
 const MOST_EPISODES_A_TURN: usize = 50;
 const DISCOUNT: f64 = 0.99;
 const REPLAY: usize = 20_000;
 const EXPLORATION: f32 = 0.8;
-/// The tasks by which the best actor of a phase is known.
+/// The best actor of a phase is chosen on a number of test tasks within this range.
 const TEST_TASKS: std::ops::RangeInclusive<usize> = 4..=60;
-/// Their number is this over the candidates', since a small problem's episodes are short and differ more.
+/// The number of test tasks is this value divided by the number of candidates, since a small problem's episodes are
+/// short and differ more.
 const TEST_COST: usize = 15_000;
 
-/// A job's input. Its state is a `Model`.
+/// Holds the input of a job, whose state is a `Model`.
 #[derive(Serialize, Deserialize)]
 pub struct TrainingInput {
     pub statements: Vec<Statement>,
@@ -65,15 +68,18 @@ fn round(number: usize) -> Round {
     Round::new(stage, number, ROUNDS)
 }
 
-/// `None` if there is nothing to learn from, or training diverged.
+/// Returns `None` if there is nothing to learn from, or training diverged.
 pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: RoundCallback) -> Option<()> {
     let TrainingInput { mut statements, existing, incumbents, budget_bytes, training_set } =
         FORMAT.decode(&job.input).ok()?;
-    let (mut model, rounds_done) = (Loaded::from_bytes(&job.start.state).ok()?.model, job.start.round.number);
+    let mut model = Loaded::from_bytes(&job.start.state).ok()?.model;
+    let rounds_done = job.start.round.number;
     let report = &mut |model: &Model, number| report(round(number), model.to_bytes());
-    statements.iter_mut().for_each(|it| model.history.annotate(it, &Signature::of(it)));
+    let signatures = statements.iter().map(Signature::of).collect_vec();
+    model.history.annotate(&mut statements, &signatures);
     let request = Request { statements: &statements, existing: &existing, incumbents: &incumbents, budget_bytes };
-    let (problem, mut random) = (training_set.problem(request), Rng::with_seed(job.seed));
+    let problem = training_set.problem(request);
+    let mut random = Rng::with_seed(job.seed);
     let mut samples = training_set.samples.iter().collect_vec();
     random.shuffle(&mut samples);
     let (held_out, samples) = samples.split_at(samples.len() / HELD_OUT);
@@ -84,13 +90,13 @@ pub fn train<B: AutodiffBackend>(job: &Job, device: &B::Device, report: RoundCal
     }
     let rounds = rounds_done..BENEFIT_ROUNDS;
     fit::<B>(&problem, samples, rounds, &mut model, &mut random, device, report)?;
-    let bound_model = BoundModel::new(model.clone().load()?, &mut statements.clone(), Ablation::Nothing);
+    let bound_model = BoundModel::with_signatures(model.clone().load()?, signatures, Ablation::Nothing);
     let estimator = Estimator::new(&bound_model, &problem)?;
     model.accuracy = accuracy(&problem, &estimator, held_out);
 
     let predict = |questions: &[PlanQuestion]| estimator.predict(questions);
     let world = World::new(&problem, &estimator.inputs.pairs, &predict);
-    let budget = budget_bytes.min(world.appetite());
+    let budget = budget_bytes.min(world.worthwhile_bytes());
     let mut agent = Agent::<B>::new(SIZES, &model.policy, DISCOUNT, REPLAY, device)?;
     for (phase, first) in [(Phase::Cost, BENEFIT_ROUNDS), (Phase::Latency, BENEFIT_ROUNDS + ROUNDS_A_PHASE)] {
         let count = (TEST_COST / problem.candidates.len()).clamp(*TEST_TASKS.start(), *TEST_TASKS.end());
@@ -131,7 +137,8 @@ fn fit<B: AutodiffBackend>(
         .collect_vec();
     let by_length = with_rows.iter().into_group_map_by(|it| it.1.len());
     let steps = (with_rows.len() * EPOCHS / BATCH).clamp(STEPS.start, STEPS.end) / BENEFIT_ROUNDS;
-    let (mut network, mut optimizer) = (model.benefit.load(Network::<B>::new(device))?, AdamConfig::new().init());
+    let mut network = model.benefit.load(Network::<B>::new(device))?;
+    let mut optimizer = AdamConfig::new().init();
     for round in rounds {
         let mut losses = Tensor::<B::InnerBackend, 1>::zeros([1], device);
         for step in 0..steps {
@@ -177,8 +184,8 @@ fn accuracy(problem: &Problem, estimator: &Estimator, samples: &[&WhatIfSample])
         .map(|(it, predicted)| (ratios(problem, it)[0].min(WORST_RATIO) - predicted.ratios[0].min(WORST_RATIO)).abs())
         .sum();
     let hits = both().map(|(it, predicted)| [!it.plan.uses.is_empty(), !predicted.uses.is_empty()]).collect_vec();
-    let (agreed, claimed) =
-        (hits.iter().filter(|it| **it == [true; 2]).count(), hits.iter().flatten().filter(|&&it| it).count());
+    let agreed = hits.iter().filter(|it| **it == [true; 2]).count();
+    let claimed = hits.iter().flatten().filter(|&&it| it).count();
     Accuracy {
         samples: samples.len(),
         cost_error: error / samples.len().max(1) as f64,
@@ -186,7 +193,8 @@ fn accuracy(problem: &Problem, estimator: &Estimator, samples: &[&WhatIfSample])
     }
 }
 
-/// Another mix of the same statements, under another budget, so that the policy learns to choose and not one choice.
+/// Draws another mix of the same statements and another budget, so that the policy learns how to choose and does not
+/// memorize one choice.
 fn task(problem: &Problem, budget: u64, phase: Phase, random: &mut Rng) -> Task {
     let (presence, tightness) = (0.4 + 0.6 * random.f64(), (random.f64() * 3.0 - 2.0).exp2());
     let emphasis = |_| if random.f64() < presence { (random.f64() * 6.0 - 3.0).exp2() } else { 0.0 };
@@ -201,12 +209,14 @@ fn explore<B: AutodiffBackend>(
     agent: &mut Agent<B>,
     random: &mut Rng,
 ) -> Option<()> {
-    let (policy, mut transitions) = (Policy::new(SIZES, &agent.save())?, Vec::new());
+    let policy = Policy::new(SIZES, &agent.save())?;
+    let mut transitions = Vec::new();
     for _ in 0..MOST_EPISODES_A_TURN {
-        let (task, spread) = (task(world.problem, budget, phase, random), EXPLORATION * 2.0 * random.f32());
-        let stray = |part: f32, random: &mut Rng| (part + spread * (random.f32() * 2.0 - 1.0)).clamp(-1.0, 1.0);
+        let task = task(world.problem, budget, phase, random);
+        let spread = EXPLORATION * 2.0 * random.f32();
+        let with_noise = |part: f32, random: &mut Rng| (part + spread * (random.f32() * 2.0 - 1.0)).clamp(-1.0, 1.0);
         transitions.extend(
-            world.play(&task, |state| policy.act(state).into_iter().map(|it| stray(it, random)).collect()).transitions,
+            world.play(&task, |state| policy.act(state).into_iter().map(|it| with_noise(it, random)).collect()).transitions,
         );
         if transitions.len() >= STEPS_A_TURN {
             break;

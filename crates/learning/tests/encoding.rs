@@ -1,4 +1,4 @@
-//! The paper's worked example. That of its index-set trie is among the advisor's tests.
+//! Tests the paper's worked example. The example of its index-set trie is among the advisor's tests.
 
 use stis_learning::encoding::{CLAUSES, HASHED, Vocabulary};
 

@@ -1,4 +1,4 @@
-//! What a model knows of statements, and when it trusts its timings.
+//! Tests what a model knows of statements, and when it trusts its timings.
 
 use advisor::search::{Guide, Measurement, Problem, Request};
 use advisor::workload::{Price, Statement};
@@ -26,11 +26,12 @@ fn index(number: usize) -> Index {
     Index::new(0, Method::Btree, &[Key::plain(Operand::column(&format!("key{number}")))])
 }
 
-/// Twelve statements, each timed with six indexes. `latency` is from the statement's number and the ratio of adjusted cost.
+/// Makes twelve statements, each timed with six indexes. `latency` gets the statement's number and the ratio of
+/// adjusted cost.
 fn timed(latency: impl Fn(usize, f32) -> f32) -> (Model, Vec<Statement>) {
     let (mut model, mut random) = (Model::untrained(1), fastrand::Rng::with_seed(1));
     let statements: Vec<_> = (0..12).map(|number| reading(&format!("c{number}"), 0, UNAIDED)).collect();
-    model.history.meet(&statements);
+    model.history.register(&statements);
     for (number, signature) in statements.iter().map(Signature::of).enumerate() {
         for key in 0..6 {
             let ratio = 0.01 + 0.3 * random.f32();
@@ -42,11 +43,11 @@ fn timed(latency: impl Fn(usize, f32) -> f32) -> (Model, Vec<Statement>) {
     (model, statements)
 }
 
-fn briefed(bytes: &[u8], statements: &mut [Statement]) -> BoundModel {
+fn bind(bytes: &[u8], statements: &mut [Statement]) -> BoundModel {
     BoundModel::new(Loaded::from_bytes(bytes).expect("it opens"), statements, Ablation::Nothing)
 }
 
-/// Of a plan that the planner gives a tenth of the adjusted cost.
+/// Returns the predicted ratio for a plan to which the planner gives a tenth of the adjusted cost.
 fn predicted(bound_model: &BoundModel, statement: usize, key: usize) -> f64 {
     bound_model.corrected(statement, [index(key)].iter(), UNAIDED.scaled([0.1; 2])).adjusted_cost
         / UNAIDED.adjusted_cost
@@ -61,7 +62,7 @@ fn with_hidden_work(statement: usize, ratio: f32) -> f32 {
 fn it_learns_what_the_planner_misses_and_carries_that_over_to_new_plans() {
     let (model, mut statements) = timed(with_hidden_work);
     assert!(model.validation.error < model.validation.planner_errors[0] / 2.0);
-    let bound_model = briefed(&model.to_bytes(), &mut statements);
+    let bound_model = bind(&model.to_bytes(), &mut statements);
     assert!((predicted(&bound_model, 0, 99) - 0.1).abs() < 0.05 && (predicted(&bound_model, 1, 99) - 0.6).abs() < 0.1);
 }
 
@@ -71,7 +72,7 @@ fn where_the_planner_is_as_good_only_a_timed_slowdown_counts() {
     let signature = Signature::of(&statements[0]);
     let plan = signature.outline([(0, index(7).digest())].into_iter(), UNAIDED);
     model.history.note_timing(&signature, Timing { plan, latency: 2.0 });
-    let bound_model = briefed(&model.to_bytes(), &mut statements);
+    let bound_model = bind(&model.to_bytes(), &mut statements);
     assert_eq!([0, 7, 99].map(|key| predicted(&bound_model, 0, key) as f32), [0.1, 2.0, 0.1]);
 }
 
@@ -83,7 +84,7 @@ fn version_1_of_the_model_opens_and_knows_its_statements_in_a_restored_database(
         reading("c1", 0, UNAIDED.scaled([4.0; 2])),
         reading("other", 0, UNAIDED),
     ];
-    let bound_model = briefed(include_bytes!("version-1.model"), &mut statements);
+    let bound_model = bind(include_bytes!("version-1.model"), &mut statements);
     assert_eq!([0, 1, 2, 3].map(|statement| bound_model.knows(statement, 7)), [true, true, false, false]);
     assert!(!bound_model.knows(0, 8) && predicted(&bound_model, 0, 0) > 0.5);
 
