@@ -131,7 +131,7 @@ pub fn train(spec: &Spec) -> PgResult<Vec<Trained>> {
     let mut all = Vec::new();
     if let Some(job) = job {
         let trained = trainer::wait_for(job)?;
-        let model = TableModel::from_bytes(&trained.state).expect("it came with a checksum");
+        let model = TableModel::from_bytes(&trained.state).map_err(trainer::unusable)?;
         spec.store(&trained)?;
         all.push(Trained {
             table: spec.table,

@@ -64,7 +64,9 @@ impl AggregateQuery {
             } else if target.resjunk || query.is_grouped_twice(node) {
             } else if let Some(call) = node.cast::<pg_sys::Aggref>() {
                 let function = catalog::function_name(call.aggfnoid);
-                query.wanted.push(AggregateCall::of(call, alias.filter(|name| *name != function).unwrap_or_else(printed))?);
+                query
+                    .wanted
+                    .push(AggregateCall::of(call, alias.filter(|name| *name != function).unwrap_or_else(printed))?);
             } else {
                 return Err(refusal(format!("{}, which is neither one aggregate nor in GROUP BY,", printed())));
             }
@@ -95,8 +97,11 @@ impl AggregateQuery {
     }
 
     pub fn with_each(&self, change: impl Fn(Node) -> Node) -> Self {
-        let wanted =
-            |it: &AggregateCall| AggregateCall { argument: it.argument.map(&change), filter: it.filter.map(&change), ..it.clone() };
+        let wanted = |it: &AggregateCall| AggregateCall {
+            argument: it.argument.map(&change),
+            filter: it.filter.map(&change),
+            ..it.clone()
+        };
         Self {
             filter: self.filter.map(&change),
             groups: self.groups.iter().map(|(name, node)| (name.clone(), change(*node))).collect(),

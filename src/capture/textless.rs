@@ -53,7 +53,7 @@ fn as_written(rewritten: Ptr<pg_sys::Query>) -> Option<Ptr<pg_sys::Query>> {
     let sql = "SELECT p.prosqlbody::text FROM pg_proc p WHERE p.prosqlbody IS NOT NULL AND p.oid IN (
                    SELECT objid FROM pg_depend
                    WHERE (classid, refclassid, refobjid) = ('pg_proc'::regclass, 'pg_class'::regclass, $1))";
-    let bodies = spi::map(sql, &[&wanted.1], |row| row.value(0).map(Node::from_catalog));
+    let bodies = spi::map(sql, &[&wanted.1], |row| row.optional::<String>(0).as_deref().map(Node::from_catalog));
     let statements = bodies.into_iter().flatten().flat_map(Node::descendants).filter_map(Node::cast);
     let alike = statements.filter(|&it| first_target(it) == Some(wanted)).collect_vec();
     alike.into_iter().find(|&it| executor::rewrite_stored(it).any(|it| hash(it) == hash(rewritten)))

@@ -11,9 +11,9 @@ use super::{catalog, text};
 
 impl Node {
     /// Reads the text of a `pg_node_tree`, which only the server writes.
-    pub fn from_catalog(tree: super::datum::Value) -> Self {
-        // SAFETY: the value is a text, and the result a new tree.
-        let node = unsafe { Ptr::new(pg_sys::stringToNode(pg_sys::text_to_cstring(tree.datum.cast_mut_ptr())).cast()) };
+    pub fn from_catalog(tree: &str) -> Self {
+        // SAFETY: the function only reads the string, and returns a new tree.
+        let node = unsafe { Ptr::new(pg_sys::stringToNode(text::encode(tree).as_ptr()).cast()) };
         node.expect("a stored tree is not empty")
     }
 

@@ -29,6 +29,7 @@ pub trait Hooks {
     /// Returns `None` for an index that is not stis's.
     fn index_statistics(root: Ptr<PlannerInfo>, index: Oid, column: i16) -> Option<IndexStatistics>;
 
+    /// The name need only last until the EXPLAIN that asks for it ends.
     fn index_name(index: Oid) -> Option<&'static CStr>;
 
     /// Runs at the outermost query's final paths, which come after every subquery's, and before the planner renumbers
@@ -251,7 +252,6 @@ unsafe extern "C-unwind" fn after_analysis(
     }
 }
 
-#[expect(clippy::too_many_arguments)]
 unsafe extern "C-unwind" fn utility<H: Hooks>(
     plan: *mut PlannedStmt,
     text: *const c_char,

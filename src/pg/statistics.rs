@@ -89,8 +89,7 @@ unsafe fn catalog_row(statistics: &VacAttrStats, memory: &Memory) -> Option<Stat
             by_value: statistics.statypbyval[slot],
             alignment: statistics.statypalign[slot] as u8,
         };
-        (count > 0)
-            .then(|| make_array(std::slice::from_raw_parts(statistics.stavalues[slot], count), element, layout))
+        (count > 0).then(|| make_array(std::slice::from_raw_parts(statistics.stavalues[slot], count), element, layout))
     };
     // The table, the column and the inheritance flag are not read.
     let mut columns = vec![Some(Datum::null()); 3];

@@ -10,7 +10,7 @@ use pgrx::pg_sys::{self, Datum, Oid, ScanDirection, TM_Result};
 
 use super::node::Ptr;
 use super::report::Message;
-use super::types::{FromSql, ToSql};
+use super::types::{self, FromSql, ToSql};
 use super::{sandbox, version};
 
 const MOST_COLUMNS: usize = 16;
@@ -76,6 +76,7 @@ pub struct HeapRow {
     place: pg_sys::ItemPointerData,
     header: pg_sys::HeapTupleHeader,
     values: Values,
+    schema: &'static Schema,
 }
 
 pub struct NewRow(Ptr<pg_sys::HeapTupleData>);
@@ -166,7 +167,7 @@ impl DirectTable {
 
     /// Copies the values into a row for `insert_all`.
     pub fn prepare(&self, cells: &[Assignment]) -> NewRow {
-        self.form(Values::EMPTY.with(cells))
+        self.form(Values::EMPTY.with(self.schema, cells))
     }
 
     pub fn insert_all(&self, rows: impl IntoIterator<Item = NewRow>) {
@@ -214,7 +215,7 @@ impl DirectTable {
         if *HAS_ASSERTIONS && !self.try_lock(row) {
             return None;
         }
-        let new = self.form(row.values.with(cells));
+        let new = self.form(row.values.with(self.schema, cells));
         // SAFETY: the tuple is of the table's type, and the row is one of the table's.
         let is_heap_only = unsafe {
             if !version::update_row(self.relation.raw(), row.place, new.0.raw(), *HAS_ASSERTIONS) {
@@ -264,7 +265,12 @@ impl DirectTable {
         // SAFETY: the caller vouches for the tuple, and the arrays have room for every column.
         unsafe {
             pg_sys::heap_deform_tuple(tuple, self.relation.rd_att, data.as_mut_ptr(), nulls.as_mut_ptr());
-            HeapRow { place: (*tuple).t_self, header: (*tuple).t_data, values: Values { data, nulls } }
+            HeapRow {
+                place: (*tuple).t_self,
+                header: (*tuple).t_data,
+                values: Values { data, nulls },
+                schema: self.schema,
+            }
         }
     }
 
@@ -451,9 +457,9 @@ impl Drop for OrderedScan<'_> {
 }
 
 impl HeapRow {
-    /// `T` must go with the schema's type for the column.
     pub fn get<T: FromSql>(&self, column: usize) -> Option<T> {
-        // SAFETY: `open` checked the column against the schema, and the caller picks a `T` that goes with it.
+        self.schema.require_type(column, T::TYPES);
+        // SAFETY: `open` checked the column against the schema, and the line above checks `T` against that.
         (!self.values.nulls[column]).then(|| unsafe { T::from_sql(self.values.data[column]) })
     }
 
@@ -464,11 +470,20 @@ impl HeapRow {
     }
 }
 
+impl Schema {
+    /// The queue computes with its times, so it reads and writes them as integers.
+    fn require_type(&self, column: usize, given: &[Oid]) {
+        let stored = self.types[column];
+        types::require_among(given, if stored == pg_sys::TIMESTAMPTZOID { pg_sys::INT8OID } else { stored });
+    }
+}
+
 impl Values {
     const EMPTY: Self = Self { data: [Datum::null(); MOST_COLUMNS], nulls: [true; MOST_COLUMNS] };
 
-    fn with(mut self, cells: &[Assignment]) -> Self {
+    fn with(mut self, schema: &Schema, cells: &[Assignment]) -> Self {
         for &(column, value) in cells {
+            schema.require_type(column, value.types());
             let datum = value.to_sql();
             (self.data[column], self.nulls[column]) = (datum.unwrap_or(Datum::null()), datum.is_none());
         }

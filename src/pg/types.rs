@@ -138,7 +138,20 @@ macro_rules! converted_by_pgrx {
     )*};
 }
 
-converted_by_pgrx!(bool, i32, i64, f64, Oid);
+converted_by_pgrx!(bool, i32, i64, f64);
+
+impl FromSql for Oid {
+    unsafe fn from_sql(datum: Datum) -> Self {
+        Self::from(datum.value() as u32)
+    }
+}
+
+/// pgrx would turn the invalid OID into NULL, but the catalogs store it as zero.
+impl ToSql for Oid {
+    fn to_sql(&self) -> Option<Datum> {
+        Some((*self).into())
+    }
+}
 
 macro_rules! arrays {
     ($($element:ty: $($oid:ident)|+,)*) => {$(

@@ -101,5 +101,6 @@ fn filter_discount(plan: Ptr<PlannedStmt>, node: Ptr<Plan>) -> f64 {
     });
     let per_row = ROW_COST + fetch;
     let reached = if cheap.is_empty() { 1.0 } else { PASSING_CHEAP_FILTERS };
-    (per_row + sum(&cheap) + reached * HIGHEST_FILTER_COST * costly.len() as f64) / (per_row + sum(&cheap) + sum(&costly))
+    (per_row + sum(&cheap) + reached * HIGHEST_FILTER_COST * costly.len() as f64)
+        / (per_row + sum(&cheap) + sum(&costly))
 }

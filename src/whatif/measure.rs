@@ -145,7 +145,7 @@ impl WhatIfContext {
         let Some(source) = source else { return Ok(None) };
         if column.operand.is_column() || !definition.predicate.is_empty() {
             return Ok(None);
-            }
+        }
         let key = (source.member.oid, column.operand.sql.clone(), column.collation);
         if let Some(&known) = self.statistics.get(&key) {
             return Ok(known);

@@ -238,7 +238,8 @@ impl Tuner {
                 self.has_unfinished_drop |= !is_open_ended;
                 self.drop_waits_for = Some(format!("{what}, before {} is dropped", index.name));
             }
-            DropProgress::Spared | DropProgress::Gone => {}
+            DropProgress::Spared => return Ok(false),
+            DropProgress::Gone => {}
         }
         Ok(true)
     }

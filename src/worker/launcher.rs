@@ -271,7 +271,11 @@ impl Launcher {
 
     fn time_to_sleep(&self) -> Duration {
         let due = self.schedules.values().filter_map(Schedule::due).fold(self.next_listing, Instant::min);
-        if self.busy_slots().next().is_some() { SUPERVISION_INTERVAL } else { due.saturating_duration_since(Instant::now()) }
+        if self.busy_slots().next().is_some() {
+            SUPERVISION_INTERVAL
+        } else {
+            due.saturating_duration_since(Instant::now())
+        }
     }
 }
 

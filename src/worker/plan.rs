@@ -97,8 +97,9 @@ impl Review<'_> {
         for (choice, index) in self.advice.choices.iter().zip(&self.chosen) {
             let mut tables = self.scope.missing(index);
             // An index that is backed off keeps its place. Otherwise a lesser index would be built in its stead.
-            let is_backed_off =
-                |it: &mut (Oid, u64)| !self.scope.is_requested() && self.scope.blocklist.is_backed_off(it.0, &choice.index);
+            let is_backed_off = |it: &mut (Oid, u64)| {
+                !self.scope.is_requested() && self.scope.blocklist.is_backed_off(it.0, &choice.index)
+            };
             displaces &= tables.extract_if(.., is_backed_off).count() == 0;
             // Statements may name a partition as well as its parent.
             tables.retain(|&(table, _)| seen.insert((table, choice.index.definition())));

@@ -58,7 +58,8 @@ impl Review<'_> {
                 other.oid.to_u32() > index.oid.to_u32()
                     && plan.users.get(&other.oid).is_some_and(|users| served.is_subset(users))
             };
-            let replacement = if are_all_reviewed && !is_in_use(index) { successors.clone().find(has_its_statements) } else { None };
+            let replacement =
+                if are_all_reviewed && !is_in_use(index) { successors.clone().find(has_its_statements) } else { None };
             let reason = match covering.or(replacement) {
                 Some((other, _)) => format!("{} has taken over its statements.", other.name),
                 None if displaces && are_all_reviewed && is_in_use(index) => "It costs more than it saves.".into(),

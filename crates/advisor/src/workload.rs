@@ -85,7 +85,8 @@ pub struct CostCalibration {
 
 impl CostCalibration {
     pub fn calibrated_on<'a>(statements: impl Iterator<Item = &'a Statement>) -> Self {
-        let informative = statements.filter(|it| it.writes.is_empty() && it.price.adjusted_cost >= LEAST_CALIBRATING_COST);
+        let informative =
+            statements.filter(|it| it.writes.is_empty() && it.price.adjusted_cost >= LEAST_CALIBRATING_COST);
         let rates = informative.filter_map(|it| Some(it.milliseconds? / it.price.adjusted_cost));
         let rates = rates.sorted_by(f64::total_cmp).collect_vec();
         Self { ms_per_cost: rates.get(rates.len() / 2).copied().unwrap_or(USUAL_MS_PER_COST) }

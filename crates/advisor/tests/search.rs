@@ -146,7 +146,8 @@ fn a_better_set_does_not_rebuild_an_incumbent_for_next_to_nothing() {
 #[test]
 fn a_guide_spares_the_planner_until_the_planner_contradicts_it() {
     let reads = [(vec![0, 1], 1.0), (vec![2], 1.0)];
-    let guided = |said| advise_beside(Strategy::Both(&ScriptedGuide(said, None)), &[], &[10; 3], &reads, 30, usize::MAX);
+    let guided =
+        |said| advise_beside(Strategy::Both(&ScriptedGuide(said, None)), &[], &[10; 3], &reads, 30, usize::MAX);
     let (right, wrong) = (guided(vec![vec![0, 1], vec![2]]), guided(vec![vec![0], vec![2]]));
     assert_eq!((right.choices.len(), right.planner_calls), (3, 2));
     assert_eq!(wrong.prices, right.prices);

@@ -104,7 +104,8 @@ impl TableModel {
         let best = covariance(&|it| it.real) / covariance(&|it| it.twin);
         let coefficient = if by_generated.is_some() && best.is_finite() { best.clamp(0.0, 1.0) } else { 0.0 };
         let residual = |it: &Touched| mix(it.real, -coefficient, it.twin);
-        let mut estimate = Estimate::new(centre, mix(scaled_up(&residual), coefficient, by_generated.unwrap_or_default()));
+        let mut estimate =
+            Estimate::new(centre, mix(scaled_up(&residual), coefficient, by_generated.unwrap_or_default()));
 
         let held_out: usize = self.strata.iter().map(|it| it.held_out).sum();
         let first_phase = VARIANCE_INFLATION * (self.table_rows / held_out as f64 - 1.0).max(0.0);

@@ -116,7 +116,12 @@ impl Estimate {
         let centre = if self.count() >= other.count() { self.centre } else { other.centre };
         let [a, b] = [self, other].map(|it| it.around(centre));
         let variances = std::array::from_fn(|at| a.variances[at] + b.variances[at]);
-        Self { centre, totals: mix(a.totals, 1.0, b.totals), variances, variance_of_variance: a.variance_of_variance + b.variance_of_variance }
+        Self {
+            centre,
+            totals: mix(a.totals, 1.0, b.totals),
+            variances,
+            variance_of_variance: a.variance_of_variance + b.variance_of_variance,
+        }
     }
 
     /// Computes the interval by Student's t, with Satterthwaite's degrees of freedom. Returns `None` where SQL gives
@@ -132,7 +137,8 @@ impl Estimate {
                 (average, self.around(average).variances[2], count)
             }
         };
-        let freedom = (2.0 * variance * variance / self.variance_of_variance).clamp(DEGREES_OF_FREEDOM[0], DEGREES_OF_FREEDOM[1]);
+        let freedom =
+            (2.0 * variance * variance / self.variance_of_variance).clamp(DEGREES_OF_FREEDOM[0], DEGREES_OF_FREEDOM[1]);
         let margin = match StudentsT::new(0.0, 1.0, freedom) {
             Ok(student) if variance > 0.0 => student.inverse_cdf(0.5 + confidence / 2.0) * variance.sqrt() / divisor,
             _ => 0.0,

@@ -61,7 +61,8 @@ impl Matches {
         let has_enough_values = |values: &Vec<Option<f64>>| {
             values[rows.clone()].iter().flatten().filter(|&&it| it != 0.0).nth(LEAST).is_some()
         };
-        evidence.get(evidence.len() / 2).is_some_and(|&median| median >= LEAST) && self.values.iter().all(has_enough_values)
+        evidence.get(evidence.len() / 2).is_some_and(|&median| median >= LEAST)
+            && self.values.iter().all(has_enough_values)
     }
 
     /// Returns the spread of each aggregate's argument over `rows`.

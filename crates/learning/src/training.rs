@@ -216,7 +216,9 @@ fn explore<B: AutodiffBackend>(
         let spread = EXPLORATION * 2.0 * random.f32();
         let with_noise = |part: f32, random: &mut Rng| (part + spread * (random.f32() * 2.0 - 1.0)).clamp(-1.0, 1.0);
         transitions.extend(
-            world.play(&task, |state| policy.act(state).into_iter().map(|it| with_noise(it, random)).collect()).transitions,
+            world
+                .play(&task, |state| policy.act(state).into_iter().map(|it| with_noise(it, random)).collect())
+                .transitions,
         );
         if transitions.len() >= STEPS_A_TURN {
             break;

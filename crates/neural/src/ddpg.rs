@@ -158,7 +158,8 @@ impl<B: AutodiffBackend> Agent<B> {
 
         let states = Tensor::from_inner(part(0, state));
         let raw_action = self.actor.network.forward(states.clone());
-        let q_value = self.critic.network.clone().no_grad().forward(Tensor::cat(vec![states, raw_action.clone().tanh()], 1));
+        let q_value =
+            self.critic.network.clone().no_grad().forward(Tensor::cat(vec![states, raw_action.clone().tanh()], 1));
         self.actor.descend(raw_action.square().mean() * SATURATION_PENALTY - q_value.mean(), ACTOR_RATE);
         Some(loss.inner())
     }

@@ -67,7 +67,7 @@ fn statements(report: &Report) -> Markup {
                 li {
                     div.figures {
                         b { (percent(&it.share)) }
-                        span.block { span style={ "width:" (percent(&it.share)) } {} }
+                        span.bar { span style={ "width:" (percent(&it.share)) } {} }
                         span.note { (number(&it.calls.round())) (PreEscaped(" &times; ")) (number(&it.milliseconds)) " ms" }
                     }
                     code { (it.text) }

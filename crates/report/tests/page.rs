@@ -19,6 +19,7 @@ fn any_text_and_any_number_make_a_page() {
         assert!(render(&report).replace('车', "").is_ascii());
         let page = in_ascii(&render(&report));
         assert_eq!(page.matches("&lt;/code&gt;&lt;script&gt;&#36710;").count(), 4);
+        assert!(page.contains(".bar {") && page.contains("<span class=\"bar\">"));
         assert!(page.is_ascii() && !page.contains("<script") && page.matches("<svg").count() == 5);
     }
 }

@@ -28,12 +28,19 @@ impl Database {
         }
         self.time += 1_000_000;
         self.state.tracker.observe(&self.totals, 1.0, 1e4);
-        let conditions =
-            ReviewConditions { time: self.time, naptime: 1_000_000, catalog: 0, budget_bytes: 100, is_over_budget: false };
+        let conditions = ReviewConditions {
+            time: self.time,
+            naptime: 1_000_000,
+            catalog: 0,
+            budget_bytes: 100,
+            is_over_budget: false,
+        };
         let drift = self.state.drift(conditions)?;
         self.state.start_review(self.time);
-        self.state
-            .record_findings(conditions, Findings { is_short_of_space: true, has_changes: true, ..Findings::default() });
+        self.state.record_findings(
+            conditions,
+            Findings { is_short_of_space: true, has_changes: true, ..Findings::default() },
+        );
         self.state.finish_review(None);
         Some(drift)
     }

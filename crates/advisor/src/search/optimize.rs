@@ -122,8 +122,12 @@ fn left_out(selection: &mut Selection) -> Vec<Bundle> {
         let sorted = paying.iter().sorted_by(|a, b| merit(b.1).total_cmp(&merit(a.1))).map(|(bundle, _)| bundle);
         sorted.unique_by(|bundle| bundle.iter().copied().max_by_key(|&id| problem.candidates[id].bytes))
     };
-    let mut wanted =
-        ranked(Score::density).interleave(ranked(|gain| gain.value)).unique().take(PERTURBATIONS).cloned().collect_vec();
+    let mut wanted = ranked(Score::density)
+        .interleave(ranked(|gain| gain.value))
+        .unique()
+        .take(PERTURBATIONS)
+        .cloned()
+        .collect_vec();
     wanted.reverse();
     wanted
 }

@@ -168,7 +168,12 @@ impl<'a> Problem<'a> {
 
     /// Returns the time of the whole workload without new indexes.
     pub fn milliseconds(&self) -> f64 {
-        self.request.statements.iter().map(|it| it.calls * self.calibration.predict(it, it.price)).sum::<f64>().max(1e-9)
+        self.request
+            .statements
+            .iter()
+            .map(|it| it.calls * self.calibration.predict(it, it.price))
+            .sum::<f64>()
+            .max(1e-9)
     }
 }
 

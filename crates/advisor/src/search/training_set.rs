@@ -72,7 +72,8 @@ pub fn training_set(request: Request, planner: &mut dyn Planner, seed: u64) -> T
     let mut explorer = Explorer::new(request, planner);
     let mut random = Rng::with_seed(seed);
     let (sets, mut samples) = searches(&mut explorer, &mut random);
-    let offers = (0..request.statements.len()).map(|it| if sets.is_empty() { None } else { explorer.offer(it) }).collect();
+    let offers =
+        (0..request.statements.len()).map(|it| if sets.is_empty() { None } else { explorer.offer(it) }).collect();
     samples.extend(walks(&mut explorer, &mut random));
     let candidates = explorer.problem.candidates.into_iter().map(|it| (it.index, it.proposer, it.measured)).collect();
     TrainingSet {
