@@ -8,8 +8,6 @@ import psycopg
 import pytest
 from helpers import BY_OWNER, ITEMS, rows, status, value, wait_for
 
-from bench import learning as benchmark
-from bench.workload import Statement
 from harness.cluster import child_processes
 
 QUERIES = [BY_OWNER, "SELECT * FROM items WHERE code = 'a'", "SELECT * FROM items ORDER BY price DESC LIMIT 3"]
@@ -65,12 +63,26 @@ def test_the_policy_fits_the_budget_and_auto_is_no_worse_than_the_search(trained
 
 def test_on_a_new_mix_auto_asks_the_planner_only_about_its_answer_and_about_strangers(trained):
     stranger = "SELECT * FROM items WHERE stock = 99"
+    # The planner folds this call each time that it plans a statement.
+    trained.execute(
+        "CREATE FUNCTION planned() RETURNS bool IMMUTABLE LANGUAGE plpgsql"
+        " AS 'BEGIN RAISE INFO $$x$$; RETURN true; END'"
+    )
+    plans = []
+    trained.add_notice_handler(lambda notice: plans.append(notice.severity_nonlocalized))
+
+    def ask(queries, calls, method):
+        plans.clear()
+        counted = [it.replace("FROM items", "FROM (SELECT * FROM items WHERE planned()) items") for it in queries]
+        steps = rows(trained, "SELECT * FROM stis_recommend('1500kB', %s, %s, %s)", [counted, calls, method])
+        # Each statement is planned once to read its shape.
+        return steps, plans.count("INFO") - len(queries)
+
     for queries, calls in [(QUERIES[1:], [1, 50, 900]), ([*QUERIES, stranger], [7, 1, 1, 300, 5])]:
-        mix = [Statement("", "dispatch", count, text) for text, count in zip(queries, calls, strict=True)]
-        auto, search = (benchmark.advise(trained, "1500kB", mix, method, "nothing") for method in ("auto", "search"))
-        assert auto.weighted_time_left <= 1.03 * search.weighted_time_left
-        assert auto.planner_calls <= (search.planner_calls / 2 if stranger in queries else 2 * len(queries))
-        assert ("(stock)" in auto.script) == (stranger in queries)
+        (auto, auto_plans), (search, search_plans) = (ask(queries, calls, method) for method in ("auto", "search"))
+        assert saved(auto) >= 0.97 * saved(search)
+        assert 0 < auto_plans <= (search_plans / 2 if stranger in queries else 2 * len(queries))
+        assert any("(stock)" in step.ddl for step in auto) == (stranger in queries)
 
 
 def test_a_model_outlives_new_columns_and_a_dump(cluster, trained):

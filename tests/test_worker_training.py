@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 from helpers import (
@@ -85,6 +86,8 @@ def test_the_index_model_does_not_wait_behind_other_training(tuned, send):
         clients = send(BY_OWNER, count=1)
         wait_for_round(tuned, 11)
     finally:
-        os.kill(endless, signal.SIGCONT)
+        # As a rule its worker has ended it by now.
+        with suppress(ProcessLookupError):
+            os.kill(endless, signal.SIGCONT)
     clients.mix = {}
     wait_for(lambda: backlog(tuned, "in_force")[0] != "weighted shortest first", PATIENCE)

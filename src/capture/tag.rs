@@ -37,7 +37,7 @@ impl Tag {
         };
         let fingerprint = fingerprint::of(query, &mut on_parameter)? & FINGERPRINT_BITS;
         if !has_text {
-            // SAFETY: nothing here has a destructor. The guard lets Rust unwind if the statement is cancelled meanwhile.
+            // SAFETY: nothing here has a destructor. The guard lets Rust unwind after a cancel.
             unsafe { pgrx::pgrx_extern_c_guard(|| textless::remember(fingerprint, query)) };
         }
         items.push(i32::MIN + (fingerprint >> 32) as i32, fingerprint as u32);

@@ -10,17 +10,21 @@ use super::{sandbox, spi};
 const MESSAGES_THAT_WAKE: usize = 3_500;
 
 /// Makes the planner ignore the index, while writes still maintain it.
-pub fn invalidate(table: Oid, index: Oid, has_standbys: bool) {
+pub fn invalidate(table: Oid, index: Oid) {
     // SAFETY: the server's own concurrent drop starts with the same calls.
     unsafe {
         pg_sys::index_set_state_flags(index, pg_sys::IndexStateFlagsAction::INDEX_DROP_CLEAR_VALID);
         pg_sys::CacheInvalidateRelcacheByRelid(table);
     }
-    // A standby's transaction that holds its locks already reads no message by itself, and would go on with a prepared
-    // plan once the index is no longer maintained. These messages do nothing, since an index is no catalog.
-    if has_standbys {
-        // SAFETY: the call only queues a message.
-        (0..MESSAGES_THAT_WAKE).for_each(|_| unsafe { pg_sys::CacheInvalidateCatalog(index) });
+}
+
+/// A standby's transaction that holds its locks already reads no message by itself, and would go on with a prepared
+/// plan once the index is no longer maintained. This sends enough empty messages to wake it. It must follow
+/// `invalidate` in a later transaction, since a commit sends its message about the table last.
+pub fn wake_standbys(index: Oid) {
+    for _ in 0..MESSAGES_THAT_WAKE {
+        // SAFETY: the call only queues a message, which does nothing, since an index is no catalog.
+        unsafe { pg_sys::CacheInvalidateCatalog(index) };
     }
 }
 

@@ -105,7 +105,7 @@ impl Name {
         };
         catalog::with_own_table("stis_channel_template", create)?;
 
-        // The schema's owner could point the name elsewhere meanwhile, so the rest is done with no more than its rights.
+        // The schema's owner could point the name elsewhere meanwhile, so the rest is done with only its rights.
         let made = self.require()?;
         let owner = pg_sys::ROLE_PG_DATABASE_OWNER.into();
         assert!(

@@ -50,7 +50,10 @@ pub fn advance(index: &Owned, old: Duration, poll: &mut Option<StandbyPoll>) -> 
         return Ok(DropProgress::Spared);
     };
     if index.is_valid {
-        transaction::run(|| index::invalidate(index.table, index.oid, !standbys::sender_ages().is_empty()));
+        transaction::run(|| index::invalidate(index.table, index.oid));
+    }
+    if index.is_live && !transaction::run(standbys::sender_ages).is_empty() {
+        transaction::run(|| index::wake_standbys(index.oid));
     }
     process::limit_lock_waits(old);
     let began = Timestamp(pg::clock());
