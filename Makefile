@@ -23,7 +23,7 @@ REGRESS := $(sort $(basename $(notdir $(wildcard pg_regress/sql/*.sql))))
 PYTHON := target/venv/bin/python
 
 # pgrx reads the server's headers through the first.
-WITH_SERVER = PGRX_PG_CONFIG_PATH="$$(command -v $(BUILD_PG_CONFIG))" C_INCLUDE_PATH='$(CURDIR)/scripts/include'
+WITH_SERVER = PGRX_PG_CONFIG_PATH='$(CURDIR)/$(BUILT)/pg_config' C_INCLUDE_PATH='$(CURDIR)/scripts/include'
 CRATES = --release --locked --workspace --no-default-features --features stis/pg$(MAJOR)
 BUILT_FOR = { $(BUILD_PG_CONFIG); echo $(FEATURES); }
 LIBRARY_DIR = $(DESTDIR)$(shell $(PG_CONFIG) --pkglibdir)
@@ -34,7 +34,7 @@ EXTENSION_DIR = $(DESTDIR)$(shell $(PG_CONFIG) --sharedir)/extension
 all: $(LIBRARY)
 
 # Up to date after make, so that sudo make install needs no cargo.
-$(LIBRARY): $(SOURCES) $(BUILT)/built_for
+$(LIBRARY): $(SOURCES) $(BUILT)/built_for $(BUILT)/pg_config
 	$(WITH_SERVER) $(CARGO) build $(CRATES) --features '$(FEATURES)'
 	@install target/release/stis-trainer $(BUILT)
 	@install target/release/libstis.so $@
@@ -44,6 +44,13 @@ $(BUILT)/built_for: FORCE
 	@echo '$(MAJOR)' | grep -q '^1[5-8]$$' || { echo 'stis needs PostgreSQL 15 to 18: set PG_CONFIG to its pg_config' >&2; exit 1; }
 	@mkdir -p $(BUILT)
 	@$(BUILT_FOR) | cmp -s - $@ || $(BUILT_FOR) > $@
+
+# pgrx refuses compiler options that it does not know, such as conda-forge's. So it gets only those that the headers
+# depend on, and the few that its own C code needs.
+C_OPTIONS := -O2 -fPIC -fno-strict-aliasing -fwrapv -fexcess-precision=standard
+PG_CONFIG_FOR_PGRX = printf '\#!/bin/sh\nif [ "$$*" = --cflags ]; then echo "$(C_OPTIONS)"; else exec "%s" "$$@"; fi\n' "$$(command -v $(BUILD_PG_CONFIG))"
+$(BUILT)/pg_config: FORCE | $(BUILT)/built_for
+	@$(PG_CONFIG_FOR_PGRX) | cmp -s - $@ || { $(PG_CONFIG_FOR_PGRX) > $@ && chmod +x $@; }
 
 FORCE:
 
@@ -104,7 +111,7 @@ run-test-upgrade: $(LIBRARY) target/released/Makefile
 target/released/Makefile:
 	mkdir -p $(@D) && git archive $(RELEASED) | tar --extract --directory $(@D)
 
-run-lint:
+run-lint: $(BUILT)/pg_config
 	$(CARGO) fmt --all --check
 	$(WITH_SERVER) $(CARGO) check $(CRATES) --features stis-trainer/cuda
 	$(WITH_SERVER) $(CARGO) clippy $(CRATES) --features stis-trainer/cuda,stis/ablation --all-targets -- -D warnings
