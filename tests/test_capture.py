@@ -180,7 +180,8 @@ def test_traffic_survives_a_clean_restart(own_cluster):
     own_cluster.restart({})
     with own_cluster.connect() as db:
         (after,) = workload(db)
-        assert after._replace(recent_calls=0, recent_ms=0) == before._replace(recent_calls=0, recent_ms=0)
+        unstored = {"recent_calls": 0, "recent_ms": 0, "queryid": None}
+        assert after._replace(**unstored) == before._replace(**unstored)
         assert created(db)[0].startswith(ON_OWNER)
 
 

@@ -25,7 +25,7 @@ VACUUM_AGAIN = (
 # The lines that these list from the catalog, and the counts of rows.
 EXPLAINED = {
     # Two of stis's columns are stored uncompressed.
-    "type_sanity": r"\+ +\d+ \| (model|payload) +\| +17 \| bytea|-\(0 rows\)|\+\(2 rows\)",
+    "type_sanity": r"\+ \d+ \| (model|payload) \| 17 \| bytea|-\(0 rows\)|\+\(2 rows\)",
     # stis has two event triggers.
     "event_trigger": r"\+ ~stis.*|-\(3 rows\)|\+\(5 rows\)",
 }
@@ -62,6 +62,11 @@ def results(suite, has_stis):
         return {it.stem: it.read_text(errors="replace").replace(str(cluster.home), "") for it in outputs}
 
 
+def unpadded(output):
+    """psql pads each column to its widest value, so one more row can change all the others."""
+    return re.sub(r"([ -])\1+", r"\1", output).splitlines()
+
+
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("suite", SUITES)
 def test_the_results_are_the_same(suite):
@@ -69,7 +74,7 @@ def test_the_results_are_the_same(suite):
     assert len(plain) > 100 and plain.keys() == with_stis.keys()
     unexplained = {}
     for test in plain:
-        lines = difflib.unified_diff(plain[test].splitlines(), with_stis[test].splitlines(), n=0, lineterm="")
+        lines = difflib.unified_diff(unpadded(plain[test]), unpadded(with_stis[test]), n=0, lineterm="")
         changes = [line for line in lines if not re.match(r"@@|--- $|\+\+\+ ", line)]
         if not all(re.fullmatch(EXPLAINED.get(test, ""), line) for line in changes):
             unexplained[test] = changes
