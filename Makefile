@@ -82,7 +82,9 @@ setup:
 demo test test-server test-upgrade lint bench: setup
 	@$(MAKE) --no-print-directory run-$@
 
-test-all: test
+MARKED ?= not slow
+test-all:
+	@$(MAKE) --no-print-directory test MARKED=
 	@for major in 16 17 18; do $(MAKE) --no-print-directory check-$$major TESTS=tests || exit; done
 
 TESTS ?= tests/test_installcheck.py tests/test_upgrade.py
@@ -98,7 +100,7 @@ run-demo: $(LIBRARY)
 
 run-test: $(LIBRARY)
 	$(CARGO) test --release --locked --workspace --exclude stis
-	PG_CONFIG='$(PG_CONFIG)' $(PYTHON) -m pytest
+	PG_CONFIG='$(PG_CONFIG)' $(PYTHON) -m pytest -m '$(MARKED)'
 
 # Every cluster of our own suite also loads auto_explain and pg_stat_statements.
 run-test-server: $(LIBRARY)

@@ -62,6 +62,7 @@ def test_a_shard_without_stis_is_read_exactly_and_one_that_is_down_is_an_error(s
         approx(sharded, "SELECT count(*) FROM trips")
 
 
+@pytest.mark.slow
 def test_the_worker_trains_a_restored_model_and_forgets_that_of_a_dropped_table(cluster, database, db):
     db.execute(READINGS.format(rows=6000))
     db.execute(TRAIN_READINGS)
@@ -78,6 +79,7 @@ def test_the_worker_trains_a_restored_model_and_forgets_that_of_a_dropped_table(
         wait_for(lambda: not rows(restored, "TABLE stis_internal.stis_approx_data"))
 
 
+@pytest.mark.slow
 def test_the_worker_trains_a_stale_model_again(tuned):
     configure(tuned, mode="advise")
     tuned.execute(READINGS.format(rows=6000))

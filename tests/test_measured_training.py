@@ -28,6 +28,7 @@ def test_what_it_has_timed_as_slower_is_predicted_so_and_not_advised(db):
     assert by_lot not in created(db, queries)
 
 
+@pytest.mark.slow
 def test_it_gives_up_on_a_statement_that_does_not_end_and_obeys_the_callers_time_limit(db):
     endless = "SELECT count(*) FROM items a, items b, items c WHERE a.owner_no = 7"
     db.execute("SET statement_timeout = '1s'")

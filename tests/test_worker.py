@@ -82,6 +82,7 @@ def test_it_follows_a_shift_and_back_but_not_a_fast_alternation(tight, send):
     assert history(tight) == before
 
 
+@pytest.mark.slow
 def test_a_day_and_night_cycle_comes_to_rest(tight, send):
     clients, changes = send(), []
     for day in range(4):

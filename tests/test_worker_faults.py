@@ -8,6 +8,7 @@ from collections import Counter
 from contextlib import suppress
 
 import psycopg
+import pytest
 from helpers import history, invalid_indexes, rows, status, value, wait_for
 
 from harness.clients import Clients
@@ -47,6 +48,7 @@ def strike(cluster, db, fault, tuner):
         db.execute(f"SELECT pg_{fault}_backend(%s)", [tuner])
 
 
+@pytest.mark.slow
 def test_sixty_faults(own_cluster):
     own_cluster.restart(SETTINGS)
     dice = random.Random(4)

@@ -5,6 +5,7 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 from helpers import (
     BY_OWNER,
     TRANSFERS,
@@ -49,6 +50,7 @@ def test_it_learns_from_watched_times_through_kills_that_disturb_no_client(tuned
     assert [row.action for row in history(tuned)] == ["start", "create", "verify"] and built(tuned)
 
 
+@pytest.mark.slow
 def test_its_model_does_not_hide_the_indexes_that_it_may_not_build_itself(tuned, send):
     by_code = "SELECT * FROM items WHERE code > 'fff'"
     configure(tuned, mode="advise")
@@ -57,6 +59,7 @@ def test_its_model_does_not_hide_the_indexes_that_it_may_not_build_itself(tuned,
     assert "code" not in str(history(tuned)) and "public.items USING btree (code)" in created(tuned)
 
 
+@pytest.mark.slow
 def test_a_corrupt_model_is_set_aside_and_trained_again(tuned, send):
     configure(tuned, mode="advise")
     tuned.execute("SELECT stis_train(queries => %s)", [[BY_OWNER]])
