@@ -13,7 +13,7 @@ use super::owned::{self, Owned};
 use super::plan::{ChangePlan, PlannedBuild};
 use super::retirement::Retirement;
 use super::status::Activity;
-use super::tuner::Tuner;
+use super::tuner::{DROP_WAIT_ENDING, Tuner};
 use super::{events, state};
 use crate::advise::index_name;
 use crate::pg::classes::Classes;
@@ -236,7 +236,7 @@ impl Tuner {
             }
             DropProgress::OutOfUse(Delay { what, is_open_ended }) => {
                 self.has_unfinished_drop |= !is_open_ended;
-                self.drop_waits_for = Some(format!("{what}, before {} is dropped", index.name));
+                self.drop_waits_for = Some(format!("{what}, before {}{DROP_WAIT_ENDING}", index.name));
             }
             DropProgress::Spared => return Ok(false),
             DropProgress::Gone => {}

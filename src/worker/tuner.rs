@@ -49,6 +49,9 @@ const NAPTIMES_WITH_MODELS: u32 = 10;
 /// A visit sooner than this share of a naptime after the last observation does not count as a cycle.
 const SHORTEST_CYCLE: f64 = 0.7;
 
+/// The stored state has one text for what the worker waits for. This ending marks a drop's, which each cycle finds anew.
+pub const DROP_WAIT_ENDING: &str = " is dropped";
+
 pub struct Tuner {
     pub shared: &'static SharedState,
     pub slot: &'static WorkerSlot,
@@ -151,7 +154,7 @@ fn visit(shared: &'static SharedState, slot: &'static WorkerSlot) -> PgResult<u6
         return Ok(if is_done && !tuner.has_unfinished_drop { NOT_WANTED } else { 0 });
     }
     let has_acted = tuner.cycle()?;
-    let waiting_for = tuner.state.waiting_for.take().filter(|what| !what.ends_with(" is dropped"));
+    let waiting_for = tuner.state.waiting_for.take().filter(|what| !what.ends_with(DROP_WAIT_ENDING));
     tuner.state.waiting_for = waiting_for.or(tuner.drop_waits_for.take());
     state::save(&tuner.state)?;
     let is_unfinished = !is_done || tuner.has_unfinished_drop || has_acted || !tuner.state.requests.is_empty();
