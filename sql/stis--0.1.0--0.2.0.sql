@@ -123,9 +123,13 @@ CREATE TRIGGER restore BEFORE INSERT ON stis_internal.stis_dump
 FOR EACH ROW EXECUTE FUNCTION stis_internal.stis_restore_row();
 ALTER TABLE stis_internal.stis_dump ENABLE ALWAYS TRIGGER restore;
 
+CREATE FUNCTION stis_internal.stis_dumped_rows(store text) RETURNS SETOF text
+LANGUAGE sql STABLE STRICT AS 'SELECT stis_internal.stis_stored_rows(store)::pg_catalog.text';
+COMMENT ON FUNCTION stis_internal.stis_dumped_rows IS 'The rows of one of stis''s materialized views as text, so that one query can read stores with different columns.';
+
 -- A model that the role may not read is left out, and is trained again. A channel that it may not read is an error.
 SELECT pg_catalog.pg_extension_config_dump('stis_internal.stis_dump', $$
-    UNION ALL SELECT 1, store, stis_internal.stis_stored_rows(store)::pg_catalog.text FROM (
+    UNION ALL SELECT 1, store, stis_internal.stis_dumped_rows(store) FROM (
         SELECT c.oid::pg_catalog.regclass::pg_catalog.text
         FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
         WHERE c.relkind = 'm' AND (

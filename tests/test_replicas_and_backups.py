@@ -201,6 +201,12 @@ def test_any_role_can_dump_its_part_and_sees_no_model(cluster, database, db, log
     )
 
 
+def test_stores_with_different_columns_are_not_read_from_one_call(db):
+    stores = ["stis_internal.stis_log_rows", "stis_internal.stis_ledger_rows"]
+    with pytest.raises(errors.FeatureNotSupported):
+        db.execute("SELECT stis_internal.stis_stored_rows(store) FROM unnest(%s::text[]) store", [stores])
+
+
 def test_a_channel_that_is_copied_alone_gets_new_ids(cluster, database, db):
     sent = [send_item(db, b"old") for _ in range(3)]
     with cluster.database() as name, cluster.connect(name) as copy:

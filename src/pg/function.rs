@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use pgrx::pg_sys::{self, Datum, Oid};
 
 use super::node::{Node, Ptr};
+use super::report::Message;
 use super::sandbox::PgResult;
 use super::types::{self, FromSql, SqlType, ToSql};
 use super::{catalog, version};
@@ -125,6 +126,13 @@ impl Call {
 
     /// Runs a function that takes one text, and returns a set with columns of its own choosing.
     pub fn records(&self, body: fn(&str, Ptr<pg_sys::ReturnSetInfo>) -> PgResult<()>) -> Datum {
+        // The executor reads every set from one call site as if it had the first one's columns.
+        // SAFETY: the call only reads the expression that the function is called from.
+        if !unsafe { pg_sys::get_fn_expr_arg_stable(self.info.flinfo, 0) } {
+            Message::unsupported("the name of a store must be a constant or a parameter")
+                .hint("Make one call for each store.")
+                .raise();
+        }
         (|name: Option<String>| body(&name.unwrap_or_default(), self.result_info())).invoke(self)
     }
 
