@@ -80,7 +80,7 @@ def test_on_a_new_mix_auto_asks_the_planner_only_about_its_answer_and_about_stra
 
     for queries, calls in [(QUERIES[1:], [1, 50, 900]), ([*QUERIES, stranger], [7, 1, 1, 300, 5])]:
         (auto, auto_plans), (search, search_plans) = (ask(queries, calls, method) for method in ("auto", "search"))
-        assert saved(auto) >= 0.97 * saved(search)
+        assert 1 - saved(auto) <= 1.03 * (1 - saved(search))
         assert 0 < auto_plans <= (search_plans / 2 if stranger in queries else 2 * len(queries))
         assert any("(stock)" in step.ddl for step in auto) == (stranger in queries)
 
