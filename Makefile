@@ -3,6 +3,7 @@
 # make demo, make test, make lint and make bench first install what they need.
 # make check-18 lints for that version and runs the SQL suite on it; make test-all runs every test on 15 to 18.
 # make test-server runs PostgreSQL's own suites and ours on a server with assertions, and make test-upgrade opens the last release's data.
+# make weights times plans on generated databases, and trains the time model that the library holds.
 
 PG_CONFIG ?= $(firstword $(wildcard /usr/lib/postgresql/15/bin/pg_config) pg_config)
 # The server whose headers the library is built with.
@@ -29,7 +30,7 @@ BUILT_FOR = { $(BUILD_PG_CONFIG); echo $(FEATURES); }
 LIBRARY_DIR = $(DESTDIR)$(shell $(PG_CONFIG) --pkglibdir)
 EXTENSION_DIR = $(DESTDIR)$(shell $(PG_CONFIG) --sharedir)/extension
 
-.PHONY: all install uninstall installcheck package clean setup demo test test-all test-server test-upgrade lint bench run-demo run-test run-test-server run-test-upgrade run-check run-lint run-bench
+.PHONY: all install uninstall installcheck package clean setup demo test test-all test-server test-upgrade lint bench weights run-weights run-demo run-test run-test-server run-test-upgrade run-check run-lint run-bench
 
 all: $(LIBRARY)
 
@@ -79,7 +80,7 @@ setup:
 	@scripts/setup.sh '$(PG_CONFIG)'
 
 # A second make, because the first may have looked for pg_config before it was installed.
-demo test test-server test-upgrade lint bench: setup
+demo test test-server test-upgrade lint bench weights: setup
 	@$(MAKE) --no-print-directory run-$@
 
 MARKED ?= not slow
@@ -122,6 +123,10 @@ run-lint: $(BUILT)/pg_config
 	$(PYTHON) -m mypy
 	target/venv/bin/shellcheck scripts/*.sh .ci/run
 
-run-bench: export ABLATION = 1
+run-bench run-weights: export ABLATION = 1
 run-bench: $(LIBRARY)
 	@PG_CONFIG='$(PG_CONFIG)' $(PYTHON) -m bench $(BENCH)
+
+run-weights: $(LIBRARY)
+	@PG_CONFIG='$(PG_CONFIG)' $(PYTHON) -m bench.timings target/timings
+	$(BUILT)/stis-trainer weights target/timings crates/prediction/src/shipped.weights

@@ -85,6 +85,7 @@ def score(workload: list[Statement], base: Trial, trial: Trial) -> dict[str, flo
         return by_cost
     return by_cost | {
         "RAL": statistics.mean(trial.ms[s.name] / base.ms[s.name] for s in reads),
+        "gmean": statistics.geometric_mean(trial.ms[s.name] / base.ms[s.name] for s in reads),
         "time": weighted_total(trial.ms, workload) / weighted_total(base.ms, workload),
         "slower": sum(trial.ms[s.name] > 1.5 * base.ms[s.name] + 1 for s in reads),
     }

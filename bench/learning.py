@@ -10,7 +10,7 @@ from pathlib import Path
 from random import Random
 
 from bench.judge import Trial, score, try_answer
-from bench.workload import TAXI, Statement, arguments, load_taxi, load_tpcds, read_workload, send, tpcds_peers
+from bench.workload import TAXI, Statement, arguments, load_taxi, load_tpc, read_workload, send, tpcds_peers
 from harness.cluster import Cluster, Connection
 
 # A method, and the part of the model that it does without.
@@ -178,7 +178,7 @@ def tpcds(cluster: Cluster, folder: Path, seeds: range, measure: bool) -> None:
     """Without `measure`, the judge runs no query."""
     workload = read_workload(folder / "queries")
     with cluster.database() as database:
-        load_tpcds(cluster, database, folder)
+        load_tpc(cluster, database, "tpcds", folder)
         tried = cache(lambda script: try_answer(cluster, database, workload, script, timeout_s=10 if measure else None))
         peers = tpcds_peers(folder)
         judged = [("auto" if measure else "ddpg", "nothing")]

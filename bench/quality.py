@@ -1,8 +1,11 @@
 """How good the advice is, beside the peers' answers."""
 
+import itertools
+import random
 import statistics
 from pathlib import Path
 
+from bench.generated import FAMILIES, generate
 from bench.judge import Trial, judge
 from bench.workload import (
     REAL,
@@ -12,7 +15,7 @@ from bench.workload import (
     advise,
     load_real,
     load_taxi,
-    load_tpcds,
+    load_tpc,
     read_workload,
     send,
     tpcds_peers,
@@ -30,7 +33,7 @@ def from_traffic(
         return advise(connection, workload, budget, captured=True)
 
 
-def from_queries(cluster: Cluster, database: str, workload: list[Statement], budget: str) -> Advice:
+def from_queries(cluster: Cluster, database: str, workload: list[Statement], budget: str | None) -> Advice:
     with cluster.connect(database) as connection:
         connection.execute("CREATE EXTENSION IF NOT EXISTS stis")
         return advise(connection, workload, budget, captured=False)
@@ -73,9 +76,38 @@ def tpcds(cluster: Cluster, folder: Path) -> None:
     """`folder` holds the TPC's schema.sql and queries/, and the peers' answers/."""
     workload = read_workload(folder / "queries")
     with cluster.database() as database:
-        load_tpcds(cluster, database, folder)
+        load_tpc(cluster, database, "tpcds", folder)
         own = {f"stis, {budget}": from_queries(cluster, database, workload, budget) for budget in ["360MB", "1000MB"]}
-        compare(cluster, database, workload, own, tpcds_peers(folder), timeout_s=5)
+        compare(cluster, database, workload, own, tpcds_peers(folder), timeout_s=30)
+
+
+def tpch(cluster: Cluster, folder: Path) -> None:
+    """`folder` is laid out as for TPC-DS."""
+    workload = read_workload(folder / "queries")
+    with cluster.database() as database:
+        load_tpc(cluster, database, "tpch", folder)
+        own = {f"stis, {size}MB": from_queries(cluster, database, workload, f"{size}MB") for size in [195, 337, 1000]}
+        own["stis, captured"] = from_traffic(cluster, database, workload, "337MB", share=1)
+        compare(cluster, database, workload, own, sorted((folder / "answers").glob("*.sql")), timeout_s=10)
+
+
+def other_values(cluster: Cluster, seeds: range) -> None:
+    """Judges advice on other values of its statements, beside the advice for those values.
+
+    The time model was trained on lower seeds.
+    """
+    for seed, family in itertools.product(seeds, FAMILIES):
+        schema, dice = generate(family, 100 + seed, scale=0.3), random.Random(seed)
+        seen, judged = (
+            [Statement(f"q{number}", "analytics", 1, template(dice)) for number, template in enumerate(schema.templates)]
+            for _ in range(2)
+        )
+        print(f"{family}, seed {seed}")
+        with cluster.database() as database:
+            cluster.psql(database, schema.setup)
+            workloads = {"from other values": seen, "from these values": judged}
+            own = {name: from_queries(cluster, database, workload, None) for name, workload in workloads.items()}
+            compare(cluster, database, judged, own, [], timeout_s=2)
 
 
 def real(cluster: Cluster, folder: Path) -> None:

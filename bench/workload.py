@@ -6,8 +6,11 @@ import statistics
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import psycopg
 
 from harness.clients import Mix
 from harness.cluster import ROOT, Cluster, Connection
@@ -26,6 +29,7 @@ SERVER_SETTINGS = {
     "max_parallel_workers_per_gather": 0,
     "max_wal_size": "8GB",
 }
+STOCK_SETTINGS = {"stis.naptime": "1d", "max_wal_size": "8GB"}
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,10 @@ def load_taxi(cluster: Cluster, database: str, orders: int = 200_000) -> None:
 
 
 def send(connection: Connection, workload: list[Statement], share: float) -> None:
-    """Run that share of each statement's calls, and at least one. Writes are rolled back."""
+    """Run that share of each statement's calls, and at least one. Writes are rolled back, and slow calls cut short."""
     for statement in workload:
-        with connection.transaction(force_rollback=True):
+        with suppress(psycopg.errors.QueryCanceled), connection.transaction(force_rollback=True):
+            connection.execute("SET statement_timeout = '10s'")
             for _ in range(max(1, round(statement.calls * share))):
                 connection.execute(statement.text)
     connection.execute("VACUUM")
@@ -98,12 +103,12 @@ def advise(connection: Connection, workload: list[Statement], budget: str | None
     return Advice([row[1] for row in rows], sizes, seconds, seconds / seconds_per_pass(connection, workload))
 
 
-def load_tpcds(cluster: Cluster, database: str, folder: Path) -> None:
+def load_tpc(cluster: Cluster, database: str, benchmark: str, folder: Path) -> None:
     schema = (folder / "schema.sql").read_text()
     cluster.psql(database, schema)
     with tempfile.TemporaryDirectory() as rows:
         for table in (line.split()[2] for line in schema.splitlines()):
-            subprocess.run(["tpcgen-cli", "tpcds", "csv", "-q", "-s", "1", "-T", table, "-o", rows], check=True)
+            subprocess.run(["tpcgen-cli", benchmark, "csv", "-q", "-s", "1", "-T", table, "-o", rows], check=True)
             cluster.psql(database, f"\\copy {table} FROM '{rows}/{table}.csv' CSV HEADER")
     cluster.psql(database, "VACUUM ANALYZE")
 

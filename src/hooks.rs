@@ -79,7 +79,7 @@ impl Hooks for Dispatch {
 
     fn final_paths(root: Ptr<PlannerInfo>) {
         if let Some(planning) = Planning::behind(root) {
-            planning.inspect();
+            planning.finish(root);
         }
     }
 

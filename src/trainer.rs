@@ -3,6 +3,7 @@
 use std::os::fd::AsRawFd;
 use std::process::{Child, Command, Stdio};
 
+use neural::device::DevicePreference;
 use neural::job::{self, Checkpoint, Job};
 use pgrx::PgSqlErrorCode::{ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, ERRCODE_EXTERNAL_ROUTINE_INVOCATION_EXCEPTION};
 
@@ -29,7 +30,7 @@ pub fn wait_for(job: Job) -> PgResult<Checkpoint> {
     })
 }
 
-/// Runs the job to its end, restarting a trainer that dies from its last checkpoint. An error from `on_round` ends the
+/// Runs the job to its end, restarting a trainer that dies from its last checkpoint, on the CPU. An error from `on_round` ends the
 /// training.
 pub fn see_through(mut job: Job, mut on_round: impl FnMut(&Checkpoint) -> PgResult<()>) -> PgResult<Checkpoint> {
     let (mut restarts, mut trainer) = (0, Trainer::start(&job)?);
@@ -40,11 +41,14 @@ pub fn see_through(mut job: Job, mut on_round: impl FnMut(&Checkpoint) -> PgResu
         } else if restarts < MOST_RESTARTS {
             Message::plain(format!("the trainer ended early ({}); starting it again", trainer.end())).notice();
             drop(trainer);
+            if job.device != DevicePreference::Cpu {
+                job.device = DevicePreference::AfterFailure;
+            }
             (trainer, restarts) = (Trainer::start(&job)?, restarts + 1);
         } else {
             let fault = format!("the trainer keeps ending early ({})", trainer.end());
             return Err(Message::new(ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, fault)
-                .hint("The server's log has its output. If the GPU is at fault, set stis.device to cpu."));
+                .hint("The server's log has its output."));
         }
     }
     Ok(job.start)

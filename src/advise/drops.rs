@@ -58,9 +58,8 @@ pub fn advise<'a>(
             let others =
                 indexes.iter().filter(|other| other.valid && other.fault().is_none() && !hidden.contains(&other.oid));
             let is_missed = |&number: &usize| {
-                let without =
-                    workload.plannable(number).plan(Scenario::new(&built, &hidden), |planned| Ok(planned.price()));
-                without.map_or(true, |price| price.adjusted_cost > prices[number].adjusted_cost * TOLERATED_SLOWDOWN)
+                let without = workload.plan(number, Scenario::new(&built, &hidden));
+                without.map_or(true, |plan| plan.price.time > prices[number].time * TOLERATED_SLOWDOWN)
             };
             let reason = if !real.valid {
                 Some("It is invalid, as a failed build or an unfinished drop leaves it: no query can use it.".into())

@@ -53,7 +53,7 @@ pub struct AdviceReport {
 }
 
 pub fn advice_report(request: AdviceRequest, model: Option<Loaded>) -> PgResult<AdviceReport> {
-    let (mut session, _) = AdvisorSession::of(request)?;
+    let (mut session, _) = AdvisorSession::of(request, model.as_ref())?;
     session.workload.consult(model);
     let ((advice, gains), planner) = session.search_by(AdviceMethod::Auto, search::search_with_gains);
     let (mut built, _) = planner.finish(&advice);
@@ -73,7 +73,7 @@ fn steps_of(session: &AdvisorSession<Inventory>, advice: &Advice, built: &[Hypot
 
 /// Says in notices what it skipped and, if there is nothing to create, why.
 pub fn recommend(request: AdviceRequest, method: AdviceMethod, model: Option<Loaded>) -> PgResult<Vec<Step>> {
-    let (mut session, budget) = AdvisorSession::of(request)?;
+    let (mut session, budget) = AdvisorSession::of(request, model.as_ref())?;
     session.workload.consult(model);
     let (advice, planner) = session.search(method);
     let (built, failures) = planner.finish(&advice);
@@ -137,8 +137,8 @@ fn explain_outcome(workload: &Workload, advice: &Advice, budget: u64, spent: u64
 
 /// Suggests extensions for the statements that the advice leaves slow.
 fn suggest_extensions(workload: &Workload, advice: &Advice) {
-    const SLOW_COST: f64 = 200.0;
-    let slow = (0..workload.statements.len()).filter(|&it| advice.prices[it].adjusted_cost >= SLOW_COST);
+    const SLOW_MS: f64 = 0.5;
+    let slow = (0..workload.statements.len()).filter(|&it| advice.prices[it].time >= SLOW_MS);
     let wanted = slow.flat_map(|it| {
         workload.statements[it].scans.iter().flat_map(|scan| &scan.wanted_extensions).map(move |name| (name, it))
     });

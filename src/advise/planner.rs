@@ -55,12 +55,10 @@ impl<'a> WhatIfPlanner<'a> {
 
     pub fn plan_uncorrected(&mut self, statement: usize, offered: &[CandidateId]) -> Option<Answer> {
         let indexes = offered.iter().map(|&id| &self.candidates[id]).collect_vec();
-        let outcome =
-            self.workload.plannable(statement).plan(Scenario::new(&indexes, &self.workload.hidden), |planned| {
-                let used = planned.indexes();
-                let uses = offered.iter().copied().filter(|&id| used.contains(&self.candidates[id].oid)).collect();
-                Ok(Answer { plan: Plan { price: planned.price(), uses }, work: planned.work })
-            });
+        let outcome = self.workload.plan(statement, Scenario::new(&indexes, &self.workload.hidden)).map(|plan| {
+            let uses = offered.iter().copied().filter(|&id| plan.indexes.contains(&self.candidates[id].oid)).collect();
+            Answer { plan: Plan { price: plan.price, uses }, work: plan.work }
+        });
         outcome.map_err(|cause| self.failures.push((self.workload.origins[statement].source, cause))).ok()
     }
 

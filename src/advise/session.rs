@@ -4,10 +4,11 @@ use std::time::Instant;
 
 use advisor::Index;
 use advisor::search::{self, Advice, Existing, Planner, Request, Strategy};
+use learning::Loaded;
 
 use super::{AdviceRequest, CandidateFilter, Inventory, WhatIfPlanner, Workload, budget};
 use crate::pg::sandbox::PgResult;
-use crate::whatif::WhatIfContext;
+use crate::whatif::{Pricer, WhatIfContext};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum AdviceMethod {
@@ -29,10 +30,10 @@ pub struct AdvisorSession<P> {
 
 impl AdvisorSession<Inventory> {
     /// Opens a session for manual advice. Also returns the whole budget.
-    pub fn of(request: AdviceRequest) -> PgResult<(Self, u64)> {
+    pub fn of(request: AdviceRequest, model: Option<&Loaded>) -> PgResult<(Self, u64)> {
         let AdviceRequest { sources, is_own_traffic, budget_bytes, deadline } = request;
         let mut context = WhatIfContext::new()?;
-        let mut workload = Workload::load(sources, Vec::new(), &context, deadline);
+        let mut workload = Workload::load(sources, Vec::new(), &context, Pricer::new(model), deadline);
         let (filter, _, existing) = Inventory::under(&mut workload, &mut context, is_own_traffic)?;
         let whole = budget_bytes.map_or_else(budget::whole, Ok)?;
         let budget_bytes = whole.saturating_sub(budget::used()?);

@@ -8,13 +8,14 @@ use advisor::workload::{self, Observation, Price};
 use itertools::Itertools;
 use learning::{BoundModel, Loaded};
 use pgrx::pg_sys::Oid;
+use prediction::plan::PlanTree;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::sources::Source;
 use crate::analyze;
 use crate::pg::report::Message;
 use crate::pg::{self, sandbox::PgResult};
-use crate::whatif::{PlannableStatement, WhatIfContext};
+use crate::whatif::{PlannableStatement, Pricer, Scenario, WhatIfContext};
 
 pub struct Workload {
     pub sources: Vec<Source>,
@@ -28,6 +29,15 @@ pub struct Workload {
     pub hidden: Vec<Oid>,
     /// Holds what the database's model says of the statements.
     pub bound_model: Option<BoundModel>,
+    pricer: Pricer,
+}
+
+pub struct PricedPlan {
+    pub price: Price,
+    /// Lists the indexes in the plan, both real and hypothetical.
+    pub indexes: Vec<Oid>,
+    /// See `advisor::search::Answer`.
+    pub work: u64,
 }
 
 pub struct Origin {
@@ -40,19 +50,19 @@ pub struct Origin {
 }
 
 impl Workload {
-    pub fn load(sources: Vec<Source>, hidden: Vec<Oid>, context: &WhatIfContext, deadline: Option<Instant>) -> Self {
+    pub fn load(sources: Vec<Source>, hidden: Vec<Oid>, context: &WhatIfContext, pricer: Pricer, deadline: Option<Instant>) -> Self {
         let (mut all, mut skipped) = (Vec::new(), Vec::new());
         for (number, source) in sources.iter().enumerate() {
             if is_past(deadline) {
                 break;
             }
-            match describe(number, source, &hidden, context) {
+            match describe(number, source, &hidden, context, &pricer) {
                 Ok(described) => all.extend(described),
                 Err(cause) => skipped.push((number, cause)),
             }
         }
         let (statements, origins) = all.into_iter().unzip();
-        Self { sources, statements, origins, skipped, hidden, bound_model: None }
+        Self { sources, statements, origins, skipped, hidden, bound_model: None, pricer }
     }
 
     pub fn consult(&mut self, model: Option<Loaded>) {
@@ -67,6 +77,18 @@ impl Workload {
     /// planner.
     pub fn corrected<'a>(&self, statement: usize, uses: impl Iterator<Item = &'a Index>, price: Price) -> Price {
         self.bound_model.as_ref().map_or(price, |bound_model| bound_model.corrected(statement, uses, price))
+    }
+
+    pub fn plan(&self, statement: usize, scenario: Scenario) -> PgResult<PricedPlan> {
+        self.pricer.plan(self.plannable(statement), scenario, |planned, price| {
+            Ok(PricedPlan { price, indexes: planned.indexes(), work: planned.work })
+        })
+    }
+
+    /// Returns the operators and the cost of the plan without these real indexes, unless rules make several of it.
+    pub fn operators(&self, statement: usize, hidden: &[Oid]) -> Option<(PlanTree, f64)> {
+        let (trees, cost) = self.pricer.plan(self.plannable(statement), Scenario::new(&[], hidden), |planned, price| Ok((planned.trees.clone(), price.cost))).ok()?;
+        Some((trees.into_iter().exactly_one().ok()?, cost))
     }
 
     pub fn source_of(&self, statement: usize) -> &Source {
@@ -122,16 +144,16 @@ fn describe(
     source: &Source,
     hidden: &[Oid],
     context: &WhatIfContext,
+    pricer: &Pricer,
 ) -> PgResult<Vec<(workload::Statement, Origin)>> {
     let one = |(variant, (statement, samples)): (usize, &(PlannableStatement, usize))| {
         let analyze::Shape { price, indexes, tables, scans, writes } =
-            analyze::shape(statement, hidden, &context.classes)?;
+            analyze::shape(statement, hidden, &context.classes, pricer)?;
         let statement = workload::Statement {
             calls: 0.0,
             share: *samples as f64,
             price,
             milliseconds: None,
-            is_timed: false,
             scans,
             writes,
         };
@@ -141,7 +163,10 @@ fn describe(
     if variants.is_empty() {
         return faults.into_iter().next().map_or(Ok(Vec::new()), Err);
     }
-    workload::keep_what_recurs(&mut variants.iter_mut().map(|(statement, _)| &mut statement.scans).collect_vec());
+    let samples = source.variants.iter().map(|(_, samples)| samples).sum();
+    let has_parameters = source.variants.iter().all(|it| it.0.leaves_values_open());
+    let mut scans = variants.iter_mut().map(|(statement, _)| &mut statement.scans).collect_vec();
+    workload::keep_what_recurs(&mut scans, samples, has_parameters);
 
     let mut distinct: Vec<(workload::Statement, Origin)> = Vec::new();
     for (statement, origin) in variants {

@@ -22,14 +22,15 @@ pub fn all_of(relation: &Relation, restrictions: &[Node]) -> Vec<Filter> {
     let filter = |&clause: &Node| {
         let (column, pins) = classify(relation, clause, restrictions)?;
         let trusted = clause.functions().all(|it| catalog::function_owner(it).is_some_and(catalog::is_superuser));
-        let mut constants = clause.descendants().into_iter().filter_map(Node::cast::<pg_sys::Const>);
+        let constants = clause.descendants().into_iter().filter_map(Node::cast::<pg_sys::Const>).collect_vec();
         // Reading a constant runs the checks of any domain inside its type, as whoever runs CREATE INDEX.
-        let trusted = trusted && constants.all(|it| catalog::is_simple_type(it.consttype));
+        let trusted = trusted && constants.iter().all(|it| catalog::is_simple_type(it.consttype));
         let fit = column.cast::<pg_sys::Var>()?.varattno > 0 && trusted && clause.is_immutable();
         fit.then(|| Filter {
             condition: operand::describe(clause, relation.table),
             selectivity: relation.selectivity([clause]),
             pins,
+            is_fixed: constants.is_empty(),
         })
     };
     restrictions.iter().filter_map(filter).collect()

@@ -19,7 +19,7 @@ use crate::pg::classes::Classes;
 use crate::pg::node::Ptr;
 use crate::pg::sandbox::PgResult;
 use crate::pg::{catalog, sandbox, text, version};
-use crate::whatif::{PlannableStatement, PlannedTable, Scenario, operand};
+use crate::whatif::{PlannableStatement, PlannedTable, Pricer, Scenario, operand};
 use relation::Relation;
 
 /// Describes a statement under the indexes that exist.
@@ -33,15 +33,15 @@ pub struct Shape {
     pub writes: Vec<Write>,
 }
 
-pub fn shape(statement: &PlannableStatement, hidden: &[Oid], classes: &Classes) -> PgResult<Shape> {
+pub fn shape(statement: &PlannableStatement, hidden: &[Oid], classes: &Classes, pricer: &Pricer) -> PgResult<Shape> {
     let found = RefCell::new(Vec::new());
     let inspect = |tables: &[PlannedTable]| {
         found.borrow_mut().push(sandbox::neutral(statement.role(), || Ok(scans(tables, classes))));
     };
-    statement.plan(Scenario::new(&[], hidden).inspected(&inspect), |planned| {
+    pricer.plan(statement, Scenario::new(&[], hidden).inspected(&inspect), |planned, price| {
         planned.refuse_temporary_tables()?;
         Ok(Shape {
-            price: planned.price(),
+            price,
             indexes: planned.indexes(),
             tables: planned.tables(),
             scans: found.take().into_iter().flatten_ok().try_collect()?,

@@ -6,6 +6,8 @@ mod fleet;
 mod queue;
 mod recommend;
 mod report;
+#[cfg(feature = "ablation")]
+mod timing;
 mod traffic;
 mod train;
 mod upgrade;
@@ -26,6 +28,11 @@ macro_rules! sql_functions {
             },)*
         }
     };
+}
+
+#[cfg(feature = "ablation")]
+sql_functions! {
+    stis_time_plans => timing::time_plans,
 }
 
 sql_functions! {

@@ -1,6 +1,6 @@
 //! Implements `stis_what_if` and `stis_explain`.
 
-use advisor::workload::CostCalibration;
+use advisor::workload::TimeCalibration;
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;
 
@@ -11,7 +11,7 @@ use crate::pg::function::ResultSet;
 use crate::pg::sandbox::PgResult;
 use crate::pg::types::Array;
 use crate::pg::{self, catalog, text};
-use crate::whatif::{PlannableStatement, Planned, Scenario, WhatIfContext};
+use crate::whatif::{PlannableStatement, Pricer, Scenario, WhatIfContext};
 
 pub fn what_if(
     indexes: Option<Array<String>>,
@@ -24,11 +24,11 @@ pub fn what_if(
     let hidden = arguments::hidden(hide)?;
     let indexes = indexes.iter().collect_vec();
     let scenario = Scenario::new(&indexes, &hidden);
-    let mut workload = Workload::load(arguments::sources(queries, None)?, Vec::new(), &context, None);
     let model = models::load_timed()?;
+    let mut workload = Workload::load(arguments::sources(queries, None)?, Vec::new(), &context, Pricer::new(model.as_ref()), None);
     // A model's timings are all of adding indexes to those that exist, so they do not apply when any is hidden.
     workload.consult(if hidden.is_empty() { model } else { None });
-    let calibration = CostCalibration::calibrated_on(workload.statements.iter());
+    let calibration = TimeCalibration::calibrated_on(workload.statements.iter());
     let changed = scenario.tables();
     let name = |oid| {
         scenario.find(oid).map(|index| text::decode(index.name.as_bytes())).or_else(|| catalog::relation_name(oid))
@@ -41,9 +41,8 @@ pub fn what_if(
         let add = |(sums, mut used): ([f64; 4], Vec<String>), number: usize| {
             pg::check_for_interrupts();
             let (statement, origin) = (&workload.statements[number], &workload.origins[number]);
-            let read = |planned: &Planned| Ok((planned.price(), planned.indexes()));
             let (price, oids) = match origin.tables.iter().any(|table| changed.contains(table)) {
-                true => workload.plannable(number).plan(scenario, read)?,
+                true => workload.plan(number, scenario).map(|it| (it.price, it.indexes))?,
                 false => (statement.price, origin.indexes.clone()),
             };
             let uses = oids.iter().filter_map(|&oid| scenario.find(oid)).map(|it| &it.definition.index);

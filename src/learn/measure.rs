@@ -9,6 +9,7 @@ use learning::Model;
 use learning::history::{Outline, PlanHistory, Signature, Timing};
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_sys::Oid;
+use prediction::training::TimedPlan;
 use rustc_hash::FxHashSet;
 
 use crate::advise::{AdviceMethod, AdvisorSession, Inventory, WhatIfPlanner, Workload};
@@ -38,7 +39,7 @@ pub struct StatementTimer {
 }
 
 impl StatementTimer {
-    pub fn start(workload: &Workload, history: &mut PlanHistory) -> PgResult<Self> {
+    pub fn start(workload: &Workload, model: &mut Model) -> PgResult<Self> {
         let may_run = |number: &usize| {
             let statement = &workload.statements[*number];
             statement.writes.is_empty()
@@ -49,7 +50,10 @@ impl StatementTimer {
         let with_time = |&number: &usize| {
             let time = fastest_run(workload, number, &[], LONGEST_RUN).filter(|&time| time < LONGEST_RUN)?;
             let signature = Signature::of(&workload.statements[number]);
-            history.start_timing(&signature, time.as_secs_f64() * 1000.0);
+            model.history.start_timing(&signature, time.as_secs_f64() * 1000.0);
+            if let Some(run) = timed_plan(workload, number, time, false) {
+                model.local_times.note(signature.shape, run);
+            }
             Some((number, signature, time))
         };
         let timed = readers.iter().filter_map(with_time).collect_vec();
@@ -74,15 +78,15 @@ impl StatementTimer {
         training_set: &TrainingSet,
         budget_bytes: u64,
         seed: u64,
-        history: &mut PlanHistory,
+        model: &mut Model,
     ) -> PgResult<()> {
         let (mut random, mut count) = (fastrand::Rng::with_seed(seed), 0);
         let others = std::iter::repeat_with(|| training_set.random_set(budget_bytes, &mut random));
         for (number, set) in (1..=MOST_SETS).zip(training_set.sets.iter().cloned().chain(others)) {
-            let timings = self.time_new_plans(planner, &set, history)?;
+            let timings = self.time_new_plans(planner, &set, &model.history)?;
             Message::plain(format!("timed {} plans under index set {number}", timings.len())).notice();
             count += timings.len();
-            timings.into_iter().for_each(|(signature, timing)| history.note_timing(signature, timing));
+            note(timings, model);
             if number > training_set.sets.len() && count >= ENOUGH_PLANS * self.timed.len() {
                 break;
             }
@@ -104,7 +108,7 @@ impl StatementTimer {
             if slower == 0 {
                 break;
             }
-            timings.into_iter().for_each(|(signature, timing)| model.history.note_timing(signature, timing));
+            note(timings, model);
             model.tried = Some(advice.recipe);
         }
         Ok(())
@@ -115,7 +119,7 @@ impl StatementTimer {
         planner: &mut WhatIfPlanner,
         set: &[CandidateId],
         history: &PlanHistory,
-    ) -> PgResult<Vec<(&Signature, Timing)>> {
+    ) -> PgResult<Vec<Measured<'_>>> {
         let is_new = |signature, plan: &Outline| history.of(signature).is_some_and(|it| !it.has_timed(plan));
         let planned = self.timed.iter().filter_map(|timed @ (number, signature, _)| {
             Some((timed, super::outline(planner, *number, signature, set).filter(|plan| is_new(signature, plan))?))
@@ -135,11 +139,32 @@ impl StatementTimer {
                 in_flux.is_empty() || !tables.any(|table| in_flux.contains(&table))
             };
             let timings = planned.into_iter().filter(is_still).filter_map(|((number, signature, unaided), plan)| {
-                Some((signature, Timing { plan, latency: latency_ratio(workload, *number, &built, *unaided)? }))
+                let latency = latency_ratio(workload, *number, &built, *unaided)?;
+                let time = unaided.mul_f32(latency);
+                let run = timed_plan(workload, *number, time, time.mul_f64(1.01) >= limit_after(*unaided));
+                Some((signature, Timing { plan, latency }, run))
             });
             Ok(timings.collect())
         })
     }
+}
+
+type Measured<'a> = (&'a Signature, Timing, Option<TimedPlan>);
+
+fn note(measured: Vec<Measured>, model: &mut Model) {
+    for (signature, timing, run) in measured {
+        model.history.note_timing(signature, timing);
+        run.into_iter().for_each(|run| model.local_times.note(signature.shape, run));
+    }
+}
+
+fn timed_plan(workload: &Workload, statement: usize, time: Duration, was_stopped: bool) -> Option<TimedPlan> {
+    let (tree, _) = workload.operators(statement, &[])?;
+    Some(TimedPlan { tree, milliseconds: time.as_secs_f64() * 1000.0, was_stopped })
+}
+
+fn limit_after(unaided: Duration) -> Duration {
+    unaided.mul_f64(WORST_RATIO).max(LEAST_LIMIT)
 }
 
 /// Builds the indexes as the caller, who must own the tables. Returns the new indexes' OIDs.
@@ -171,7 +196,7 @@ fn tables_in_flux() -> Vec<Oid> {
 
 /// The machine's speed drifts, so a close result is timed again side by side, and a slowdown twice.
 fn latency_ratio(workload: &Workload, statement: usize, built: &[Oid], unaided: Duration) -> Option<f32> {
-    let run = |hidden| fastest_run(workload, statement, hidden, unaided.mul_f64(WORST_RATIO).max(LEAST_LIMIT));
+    let run = |hidden| fastest_run(workload, statement, hidden, limit_after(unaided));
     let with = run(&[])?;
     let without = if with > unaided / 2 { run(built)? } else { unaided };
     let is_slower = with.div_duration_f64(without) > CLEAR_SLOWDOWN;
@@ -179,14 +204,13 @@ fn latency_ratio(workload: &Workload, statement: usize, built: &[Oid], unaided: 
     Some(with.div_duration_f32(without))
 }
 
-/// Returns the fastest time, planning included. Returns `limit` if the statement takes longer, and `None` if it fails.
+/// Returns the fastest time in the executor. Returns `limit` if the statement takes longer, and `None` if it fails.
 fn fastest_run(workload: &Workload, statement: usize, hidden: &[Oid], limit: Duration) -> Option<Duration> {
     let (start, mut fastest) = (Instant::now(), limit);
     for run in 1..=MOST_RUNS {
-        let began = Instant::now();
-        let execute = || workload.plannable(statement).execute(hidden);
+        let execute = || workload.plannable(statement).execute(hidden, pg::process::elapsed_time);
         let Some(outcome) = alarm::within(limit, execute) else { break };
-        fastest = fastest.min(outcome.ok().map(|()| began.elapsed())?);
+        fastest = fastest.min(outcome.ok()?);
         if start.elapsed() > if run > 1 { ENOUGH } else { ENOUGH_FOR_ONE } {
             break;
         }

@@ -4,7 +4,7 @@ mod measure;
 pub mod models;
 
 use advisor::search::{self, CandidateId, TrainingSet};
-use learning::history::{Outline, PlanHistory, Signature};
+use learning::history::{Outline, Signature};
 use learning::training::TrainingInput;
 use learning::{Loaded, Model};
 use neural::job::{Checkpoint, Job, Subject};
@@ -19,14 +19,15 @@ use measure::StatementTimer;
 
 /// Trains from the last weights, and stores the result. Also returns the device.
 pub fn train(request: AdviceRequest, is_to_measure: bool) -> PgResult<(Model, String)> {
-    let (mut session, _) = AdvisorSession::of(request)?;
-    let (mut model, seed) = start_on(&session)?;
+    let last = models::load()?;
+    let (mut session, _) = AdvisorSession::of(request, last.as_ref())?;
+    let (mut model, seed) = start_on(&session, last)?;
     let budget_bytes = session.budget_bytes;
-    let timer = if is_to_measure { Some(StatementTimer::start(&session.workload, &mut model.history)?) } else { None };
-    let job = prepare(&mut session, model, seed, |planner, training_set, history| {
+    let timer = if is_to_measure { Some(StatementTimer::start(&session.workload, &mut model)?) } else { None };
+    let job = prepare(&mut session, model, seed, |planner, training_set, model| {
         Message::plain(format!("drew {} what-if samples", training_set.samples.len())).notice();
         if let Some(timer) = &timer {
-            timer.time_sets(planner, training_set, budget_bytes, seed, history)?;
+            timer.time_sets(planner, training_set, budget_bytes, seed, model)?;
         }
         Ok(())
     })?;
@@ -45,9 +46,9 @@ pub fn model_in(checkpoint: &Checkpoint) -> PgResult<Model> {
 
 /// Returns the last model, or an untrained one, with the session's statements registered in its history. Also returns a
 /// seed.
-pub fn start_on<P>(session: &AdvisorSession<P>) -> PgResult<(Model, u64)> {
+pub fn start_on<P>(session: &AdvisorSession<P>, last: Option<Loaded>) -> PgResult<(Model, u64)> {
     let seed = trainer::seed()?;
-    let mut model = models::load()?.map_or_else(|| Model::untrained(seed), |loaded| loaded.model);
+    let mut model = last.map_or_else(|| Model::untrained(seed), |loaded| loaded.model);
     model.history.register(&session.workload.statements);
     Ok((model, seed))
 }
@@ -57,7 +58,7 @@ pub fn prepare<P: CandidateFilter>(
     session: &mut AdvisorSession<P>,
     mut model: Model,
     seed: u64,
-    add_timings: impl FnOnce(&mut WhatIfPlanner, &TrainingSet, &mut PlanHistory) -> PgResult<()>,
+    add_timings: impl FnOnce(&mut WhatIfPlanner, &TrainingSet, &mut Model) -> PgResult<()>,
 ) -> PgResult<Job> {
     let signatures: Vec<_> = session.workload.statements.iter().map(Signature::of).collect();
     model.history.annotate(&mut session.workload.statements, &signatures);
@@ -69,7 +70,7 @@ pub fn prepare<P: CandidateFilter>(
             .hint("Let the application run for a while, or pass statements in \"queries\"."));
     }
     model.history.store_plans(&training_set.problem(request), &training_set, &signatures);
-    add_timings(&mut planner, &training_set, &mut model.history)?;
+    add_timings(&mut planner, &training_set, &mut model)?;
     let input = TrainingInput {
         statements: request.statements.to_vec(),
         existing: request.existing.to_vec(),

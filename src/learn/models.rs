@@ -30,7 +30,7 @@ pub fn load() -> PgResult<Option<Loaded>> {
 
 /// Loads the index model only if it has timings, which saves reading any other.
 pub fn load_timed() -> PgResult<Option<Loaded>> {
-    load_where("timings > 0")
+    load_where("(timings > 0 OR corrects)")
 }
 
 fn load_where(condition: &str) -> PgResult<Option<Loaded>> {
@@ -66,7 +66,7 @@ pub fn store(model: &Model, device: &str) -> PgResult<()> {
          INSERT INTO {MODELS} (kind, device, timings, corrects, model) VALUES ('index', $2, $3, $4, $5)"
     );
     let timings = model.history.timings() as i64;
-    let corrects = model.validation.holds();
+    let corrects = model.corrects();
     let bytes = model.to_bytes();
     catalog::with_own_table("stis_models", || {
         spi::run(&sql, &[&is_unreadable, &device, &timings, &corrects, &&bytes[..]])

@@ -37,6 +37,8 @@ look_ups! {
     commutator = get_commutator(operator: Oid) -> Oid;
     negator = get_negator(operator: Oid) -> Oid;
     operator_function = get_opcode(operator: Oid) -> Oid;
+    restriction_estimator = get_oprrest(operator: Oid) -> Oid;
+    type_length = get_typlen(type_oid: Oid) -> i16;
     strategy = get_op_opfamily_strategy(operator: Oid, family: Oid) -> i32;
     ordering_family = get_op_opfamily_sortfamily(operator: Oid, family: Oid) -> Oid;
     family_function = get_opfamily_proc(family: Oid, left: Oid, right: Oid, number: i16) -> Oid;

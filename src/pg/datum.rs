@@ -148,6 +148,10 @@ impl Held {
         Self { words, starts, by_value: layout.by_value }
     }
 
+    pub fn bytes(&self) -> usize {
+        size_of_val(&self.words[..]) + size_of_val(&self.starts[..])
+    }
+
     pub fn get(&self, number: usize) -> Option<Datum> {
         let words = &self.words[self.starts[number]?..];
         Some(if self.by_value { words[0].into() } else { words.as_ptr().into() })

@@ -6,8 +6,9 @@ use std::ptr::null_mut;
 use pgrx::pg_sys::{self, Datum, Oid};
 
 use super::catalog;
-use super::datum::{Layout, Value};
+use super::datum::{Held, Layout, Value};
 use super::node::{Node, Ptr};
+use super::spi;
 
 pub struct Evaluator {
     context: Ptr<pg_sys::ExprContext>,
@@ -87,4 +88,71 @@ impl Evaluator {
         unsafe { pg_sys::MemoryContextReset(self.context.ecxt_per_tuple_memory) };
         super::check_for_interrupts();
     }
+}
+
+/// Keeps one column of a query's rows beyond the sandbox.
+pub struct StoredColumn {
+    type_oid: Oid,
+    layout: Layout,
+    values: Held,
+    pub rows: usize,
+}
+
+impl StoredColumn {
+    /// Returns `None` if the values of the first column take more than `most_bytes`.
+    pub fn of(rows: &spi::Rows, most_bytes: usize) -> Option<Self> {
+        let values: Vec<_> = rows.iter().map(|row| row.value(0)).collect();
+        if values.iter().flatten().map(Value::full_size).sum::<usize>() > most_bytes {
+            return None;
+        }
+        let (type_oid, layout) = (rows.type_oid(0), Layout::of(rows.type_oid(0)));
+        let flat: Vec<_> = values.iter().map(|value| value.as_ref().map(Value::flattened)).collect();
+        Some(Self { type_oid, layout, values: Held::new(layout, flat.iter().map(Option::as_deref)), rows: flat.len() })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.values.bytes()
+    }
+
+    /// Returns `None` for NULL.
+    pub fn with_bytes<T>(&self, row: usize, read: impl FnOnce(&[u8]) -> T) -> Option<T> {
+        // SAFETY: the value has this layout, and does not outlive the call.
+        self.values.get(row).map(|datum| read(unsafe { Value::new(datum, self.layout) }.bytes()))
+    }
+}
+
+/// Returns those of `rows` for which a condition on the table holds. `columns` are those that it reads, by their
+/// numbers. Returns `None` if one of them has another type by now, or once the deadline has passed.
+pub fn passing(
+    table: Oid,
+    condition: Node,
+    columns: &[(i16, &StoredColumn)],
+    rows: &[u32],
+    deadline: std::time::Instant,
+) -> Option<Vec<u32>> {
+    const ROWS_BETWEEN_CHECKS: usize = 32;
+    let mut evaluator = Evaluator::new(table);
+    let is_current = |(number, column): &(i16, &StoredColumn)| {
+        *number > 0 && catalog::column_type(table, *number).is_some_and(|it| it.0 == column.type_oid)
+    };
+    if !columns.iter().all(is_current) {
+        return None;
+    }
+    let (program, mut passing) = (Program::of(condition), Vec::new());
+    for batch in rows.chunks(ROWS_BETWEEN_CHECKS) {
+        for &row in batch {
+            for (number, column) in columns {
+                // SAFETY: the column's type has just been checked, and its values outlive the evaluator.
+                unsafe { evaluator.set(*number, column.values.get(row as usize)) };
+            }
+            if evaluator.holds(program) {
+                passing.push(row);
+            }
+        }
+        evaluator.forget();
+        if std::time::Instant::now() > deadline {
+            return None;
+        }
+    }
+    Some(passing)
 }

@@ -23,6 +23,7 @@ pub mod node;
 pub mod parameters;
 pub mod parser;
 mod placeholder;
+pub mod path;
 pub mod plan;
 pub mod planner;
 pub mod postgis;

@@ -32,16 +32,23 @@ pub fn may_lack_a_box(type_oid: Oid, modifier: i32) -> bool {
 /// Returns SQL for the least x and y of a geometry or a geography, and nothing for another type. Each call names its
 /// exact types, so no function that someone has added beside PostGIS's can be chosen.
 pub fn corner(column: &str, type_oid: Oid) -> Vec<String> {
-    let is_spatial =
-        |row: &pg_sys::FormData_pg_type| ["geometry", "geography"].contains(&catalog::name_of(&row.typname).as_str());
-    let Some(row) =
-        catalog::type_row(type_oid).filter(|row| is_spatial(row) && is_member(pg_sys::TypeRelationId, type_oid))
-    else {
+    let is_spatial = spatial_type(type_oid).is_some() && is_member(pg_sys::TypeRelationId, type_oid);
+    let Some(row) = catalog::type_row(type_oid).filter(|_| is_spatial) else {
         return Vec::new();
     };
     let [geometry, bounds, x, y] =
         ["geometry", "box3d", "st_xmin", "st_ymin"].map(|name| catalog::qualified(row.typnamespace, name));
     [x, y].map(|least| format!("{least}({column}::{geometry}::{bounds})")).into()
+}
+
+/// Returns `Some` for a geometry or a geography, with whether it is the latter. It goes by the name alone, which is
+/// quick.
+pub fn spatial_type(type_oid: Oid) -> Option<bool> {
+    if catalog::is_built_in(type_oid) {
+        return None;
+    }
+    let name = catalog::name_of(&catalog::type_row(type_oid)?.typname);
+    ["geometry", "geography"].iter().position(|it| *it == name).map(|place| place == 1)
 }
 
 /// Returns whether the type is the n-dimensional bounding box, which is of varying length and yet small.

@@ -219,3 +219,8 @@ pub fn databases() -> Vec<Oid> {
     }
     found
 }
+
+/// Reads a clock that never goes back.
+pub fn elapsed_time() -> Duration {
+    nix::time::ClockId::CLOCK_MONOTONIC.now().map_or(Duration::ZERO, Duration::from)
+}

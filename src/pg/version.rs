@@ -21,6 +21,9 @@ pub const TRANSACTION_TIMEOUT: Option<&CStr> = cfg_select! {
     _ => Some(c"transaction_timeout"),
 };
 
+/// Until 17, a btree scan starts over for each value of a list, even where the list does not narrow it.
+pub const RESCANS_FOR_EACH_VALUE: bool = cfg!(any(feature = "pg15", feature = "pg16"));
+
 unsafe extern "C-unwind" {
     #[cfg_attr(not(feature = "pg15"), link_name = "expression_tree_walker_impl")]
     pub fn expression_tree_walker(node: *mut pg_sys::Node, walker: Walker, context: *mut c_void) -> bool;
@@ -349,4 +352,37 @@ pub unsafe fn update_row(
                 _ => { pg_sys::heap_update(table, &mut place, tuple, command, null_mut(), waits, &mut failure, &mut lock, &mut 0) }
             }
         }
+}
+
+/// A set operation reads one input that holds both sides until 17, and each side by itself from 18.
+pub fn set_operation_inputs(path: Ptr<pg_sys::SetOpPath>) -> [Option<Ptr<pg_sys::Path>>; 2] {
+    cfg_select! {
+        feature = "pg18" => [path.at(|it| it.leftpath), path.at(|it| it.rightpath)],
+        _ => [path.at(|it| it.subpath), None],
+    }
+}
+
+/// Returns the planner's estimate of an array's number of elements.
+pub fn array_length(array: Node) -> f64 {
+    // SAFETY: the call only reads the node, and the planner's state is optional.
+    unsafe {
+        cfg_select! {
+            any(feature = "pg15", feature = "pg16") => pg_sys::estimate_array_length(array.raw()).into(),
+            _ => pg_sys::estimate_array_length(null_mut(), array.raw()),
+        }
+    }
+}
+
+/// Returns, for a semi-join or an anti-join, the side whose rows it keeps and whether it is an anti-join. Later
+/// versions can keep the inner side's.
+pub fn semi_join(kind: pg_sys::JoinType::Type) -> Option<(usize, bool)> {
+    match kind {
+        pg_sys::JoinType::JOIN_SEMI => Some((0, false)),
+        pg_sys::JoinType::JOIN_ANTI => Some((0, true)),
+        #[cfg(feature = "pg18")]
+        pg_sys::JoinType::JOIN_RIGHT_SEMI => Some((1, false)),
+        #[cfg(not(feature = "pg15"))]
+        pg_sys::JoinType::JOIN_RIGHT_ANTI => Some((1, true)),
+        _ => None,
+    }
 }

@@ -1,4 +1,5 @@
-//! Corrects a plan's cost where it is known to mislead about time.
+//! Corrects a plan's cost by fixed rules. It is the baseline that the time model must beat, so only the benchmarks'
+//! build has it.
 
 use pgrx::pg_sys::{self, NodeTag, Plan, PlannedStmt};
 

@@ -52,7 +52,7 @@ impl Family {
 }
 
 impl Member {
-    fn of(oid: Oid) -> Option<Self> {
+    pub(super) fn of(oid: Oid) -> Option<Self> {
         let has_rows = |row: &pg_sys::FormData_pg_class| {
             matches!(row.relkind as u8, pg_sys::RELKIND_RELATION | pg_sys::RELKIND_MATVIEW)
         };

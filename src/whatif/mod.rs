@@ -1,6 +1,9 @@
 //! Defines hypothetical indexes, estimates their sizes and statistics, and plans statements with them.
 
-mod adjusted_cost;
+#[cfg(feature = "ablation")]
+pub mod adjusted_cost;
+mod calls;
+mod counting;
 mod definition;
 mod demotion;
 mod family;
@@ -8,8 +11,12 @@ mod hazard;
 mod hypothetical;
 mod measure;
 pub mod operand;
+mod operators;
 mod planning;
+mod pricing;
 mod sample;
+mod scans;
+mod selectivity;
 mod statement;
 mod stored;
 mod vetting;
@@ -19,4 +26,5 @@ pub use hazard::Hazard;
 pub use hypothetical::Hypothetical;
 pub use measure::{Purpose, WhatIfContext};
 pub use planning::{PlannedTable, Planning};
+pub use pricing::Pricer;
 pub use statement::{PlannableStatement, Planned, Scenario};

@@ -8,11 +8,13 @@ use std::ffi::CStr;
 use std::ptr::null;
 
 use pgrx::pg_sys::{self, Oid};
+use prediction::plan::PlanTree;
 
+use super::operators;
 use super::statement::Scenario;
 use crate::pg::hooks::IndexStatistics;
 use crate::pg::node::Ptr;
-use crate::pg::{self, catalog};
+use crate::pg::{self, catalog, probes};
 
 const WORK_PER_TABLE: u64 = 20;
 const WORK_PER_INDEX: u64 = 5;
@@ -22,6 +24,8 @@ pub type PlannedTable = (Ptr<pg_sys::PlannerInfo>, Ptr<pg_sys::RelOptInfo>);
 pub struct Planning<'a> {
     values: pg_sys::ParamListInfo,
     scenario: Scenario<'a>,
+    is_cursor: bool,
+    pub trees: RefCell<Vec<PlanTree>>,
     /// Each table comes with its range table index in its query.
     tables: RefCell<Vec<(PlannedTable, u32)>>,
     /// The count grows with the indexes and the pairs of paths that the planner considers.
@@ -33,8 +37,8 @@ thread_local! {
 }
 
 impl<'a> Planning<'a> {
-    pub fn new(values: pg_sys::ParamListInfo, scenario: Scenario<'a>) -> Self {
-        Self { values, scenario, tables: RefCell::default(), work: Cell::new(0) }
+    pub fn new(values: pg_sys::ParamListInfo, scenario: Scenario<'a>, is_cursor: bool) -> Self {
+        Self { values, scenario, is_cursor, trees: RefCell::default(), tables: RefCell::default(), work: Cell::new(0) }
     }
 
     /// Makes this the active planning during `work`, and not after it, however `work` ends.
@@ -81,9 +85,19 @@ impl<'a> Planning<'a> {
         self.work.update(|work| work + 1 + paths as u64 / 3);
     }
 
+    /// Runs once the outermost query has its final paths.
+    pub fn finish(&self, root: Ptr<pg_sys::PlannerInfo>) {
+        // Sampling plans queries of its own, after which the probes would be forgotten.
+        probes::take_back();
+        self.inspect();
+        if let Some(counter) = self.scenario.description {
+            self.trees.borrow_mut().extend(operators::describe(root, self.is_cursor, counter));
+        }
+    }
+
     /// Shows the tables to the scenario's inspector. From PostgreSQL 16, the planner has freed those whose join it
     /// removed, so they are left out.
-    pub fn inspect(&self) {
+    fn inspect(&self) {
         let Some(inspect) = self.scenario.inspect else { return };
         let remains =
             |&((root, info), number): &(PlannedTable, u32)| root.relation(number).map(Ptr::raw) == Some(info.raw());

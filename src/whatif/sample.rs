@@ -17,7 +17,7 @@ use crate::pg::support::Encoder;
 use crate::pg::{self, catalog, spi};
 
 /// The sample aims at as many rows as ANALYZE reads.
-const ROWS: f64 = 30_000.0;
+pub const ROWS: f64 = 30_000.0;
 const LEAST_PAGES: f64 = 400.0;
 const MOST_PAGES: f64 = 3_000.0;
 /// Large documents are taken apart only until this many bytes of them have been read.
@@ -107,10 +107,7 @@ pub struct Samples {
 impl Samples {
     /// Returns a cell for each row, with the row's page number as its hash.
     pub fn pages(&mut self, source: SampleSource) -> PgResult<Rc<SampledKeys>> {
-        self.fetch(source, "ctid", None, |rows| {
-            // A row's address starts with the two halves of its page number.
-            each_row(rows, |address| (u32::from_ne_bytes(*address.bytes().first_chunk().unwrap_or(&[0; 4])), 0))
-        })
+        self.fetch(source, "ctid", None, |rows| each_row(rows, |address| (page_of(address), 0)))
     }
 
     /// Returns a cell for each row, which is NULL where the condition does not hold.
@@ -159,6 +156,12 @@ impl Samples {
         self.cached.insert(key, cells.clone());
         Ok(cells)
     }
+}
+
+/// A row's address starts with the two halves of its page number, the high one first.
+pub fn page_of(address: Value) -> u32 {
+    let halves = address.bytes().as_chunks().0.iter().take(2);
+    halves.fold(0, |page, &half| page << 16 | u32::from(u16::from_ne_bytes(half)))
 }
 
 fn each_row(rows: &spi::Rows, describe: impl Fn(Value) -> (u32, u32)) -> SampledKeys {

@@ -3,18 +3,20 @@
 //! Each call parses the text anew inside a sandbox of its own, so no lock is held from one call to the next and no
 //! tree can go stale.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, CString};
+use std::time::Duration;
 
-use advisor::workload::Price;
 use itertools::Itertools;
 use pgrx::PgSqlErrorCode::{self, ERRCODE_SYNTAX_ERROR};
 use pgrx::pg_sys::{self, CmdType, Oid, RawParseMode};
+use prediction::plan::PlanTree;
 use rustc_hash::FxHashSet;
 use traffic::Sample;
 
+use super::counting::RowCounter;
 use super::planning::{PlannedTable, Planning};
-use super::{Hypothetical, adjusted_cost, demotion};
+use super::{Hypothetical, demotion};
 use crate::pg::node::{Node, Ptr};
 use crate::pg::report::Message;
 use crate::pg::sandbox::{self, PgResult};
@@ -54,6 +56,8 @@ pub struct Scenario<'a> {
     /// The inspector is shown every table that the planner looked at, while the planner's knowledge of them still
     /// holds.
     pub(super) inspect: Option<Inspector<'a>>,
+    /// If this is set, each plan is described as a tree of operators. Its rows are counted if there is a counter.
+    pub(super) description: Option<Option<&'a RefCell<RowCounter>>>,
     /// Only `PlannableStatement::execute` sets this flag.
     is_to_run: bool,
 }
@@ -64,7 +68,8 @@ pub type Inspector<'a> = &'a dyn Fn(&[PlannedTable]);
 pub struct Planned<'a> {
     /// There is more than one plan where a rule adds statements.
     pub plans: Vec<Ptr<pg_sys::PlannedStmt>>,
-
+    /// Describes the plans, if the scenario asked for that.
+    pub trees: Vec<PlanTree>,
     /// See `advisor::search::Answer`.
     pub work: u64,
     text: &'a CStr,
@@ -78,6 +83,10 @@ impl<'a> Scenario<'a> {
 
     pub fn inspected(self, inspect: Inspector<'a>) -> Self {
         Self { inspect: Some(inspect), ..self }
+    }
+
+    pub fn described(self, counter: Option<&'a RefCell<RowCounter>>) -> Self {
+        Self { description: Some(counter), ..self }
     }
 
     /// Returns the tables whose indexes the scenario changes.
@@ -116,6 +125,11 @@ impl PlannableStatement {
         self.role.get()
     }
 
+    /// Returns whether the text has parameters, and no values for them that could be taken for its own constants.
+    pub fn leaves_values_open(&self) -> bool {
+        self.sample.parameters.is_empty() && self.sample.text.windows(2).any(|it| it == b"$1")
+    }
+
     pub fn plan<T>(&self, scenario: Scenario, read: impl Fn(&Planned) -> PgResult<T>) -> PgResult<T> {
         self.require_plannable()?;
         if self.origin == StatementOrigin::Given {
@@ -130,14 +144,15 @@ impl PlannableStatement {
         }
     }
 
-    /// Executes the statement read-only. Refuses one that calls a volatile function, whose effects a rollback may not
-    /// undo.
-    pub fn execute(&self, hidden: &[Oid]) -> PgResult<()> {
+    /// Executes the statement read-only, and returns the time that `clock` shows for the executor. Refuses a statement
+    /// that calls a volatile function, whose effects a rollback may not undo.
+    pub fn execute(&self, hidden: &[Oid], clock: fn() -> Duration) -> PgResult<Duration> {
         self.plan(Scenario { hidden, is_to_run: true, ..Scenario::default() }, |planned| {
+            let start = clock();
             for &plan in &planned.plans {
                 executor::execute(plan, planned.text, planned.values);
             }
-            Ok(())
+            Ok(clock().saturating_sub(start))
         })
     }
 
@@ -197,7 +212,7 @@ impl PlannableStatement {
 
         let query = parameters::analyze(inner, &text, &self.sample);
         let values = parameters::bind(&self.sample);
-        let planning = Planning::new(values, scenario);
+        let planning = Planning::new(values, scenario, is_cursor);
         planning.during(|| {
             let queries = executor::rewrite(query);
             if scenario.is_to_run && queries.clone().any(|query| query.node().is_volatile()) {
@@ -210,18 +225,14 @@ impl PlannableStatement {
                 version::require_table_rights(plan);
                 plans.push(plan);
             }
-            read(&Planned { plans, work: planning.work.get(), text: &text, values })
+            read(&Planned { plans, trees: planning.trees.take(), work: planning.work.get(), text: &text, values })
         })
     }
 }
 
 impl Planned<'_> {
-    pub fn price(&self) -> Price {
-        let trees = self.plans.iter().filter_map(|plan| plan.at(|it| it.planTree));
-        Price {
-            cost: trees.map(|tree| tree.total_cost).sum(),
-            adjusted_cost: self.plans.iter().map(|&plan| adjusted_cost::of(plan)).sum(),
-        }
+    pub fn cost(&self) -> f64 {
+        self.plans.iter().filter_map(|plan| plan.at(|it| it.planTree)).map(|tree| tree.total_cost).sum()
     }
 
     /// Returns the indexes that the plans use, both real and hypothetical.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use advisor::search::{Choice, WORTH_A_CHANGE};
-use advisor::workload::CostCalibration;
+use advisor::workload::TimeCalibration;
 use advisor::{Index, upkeep};
 use itertools::Itertools;
 use pgrx::pg_sys::Oid;
@@ -123,7 +123,7 @@ impl Review<'_> {
             displaces = false;
         }
         for (number, statement) in self.workload.statements.iter().enumerate() {
-            let left = self.advice.least_adjusted_costs[number] / self.advice.prices[number].adjusted_cost.max(1e-3);
+            let left = self.advice.least_times[number] / self.advice.prices[number].time.max(1e-3);
             *plan.headroom.entry(self.id(number)).or_default() += statement.share * (1.0 - left).max(0.0);
         }
         self.share_out_upkeep(&mut plan.builds);
@@ -133,13 +133,13 @@ impl Review<'_> {
 
     fn times(&self, users: &mut FxHashMap<Oid, BTreeSet<StatementId>>) -> Vec<Times> {
         let workload = &self.workload;
-        let calibration = CostCalibration::calibrated_on(workload.statements.iter());
+        let calibration = TimeCalibration::calibrated_on(workload.statements.iter());
         let times = workload.statements.iter().enumerate().map(|(number, statement)| {
             pg::check_for_interrupts();
             let planned = if workload.hidden.is_empty() {
                 None
             } else {
-                workload.plannable(number).plan(Scenario::default(), |it| Ok((it.price(), it.indexes()))).ok()
+                workload.plan(number, Scenario::default()).map(|it| (it.price, it.indexes)).ok()
             };
             let (price, indexes) = planned.unwrap_or((statement.price, Vec::new()));
             let uses = indexes.iter().filter_map(|index| self.scope.as_named.get(index)).unique();

@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use advisor::Index;
 use advisor::search::Advice;
-use advisor::workload::CostCalibration;
+use advisor::workload::TimeCalibration;
 use itertools::Itertools;
+use learning::Loaded;
 use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tuning::StatementId;
@@ -21,7 +22,7 @@ use crate::learn::models;
 use crate::pg::catalog;
 use crate::pg::sandbox::PgResult;
 use crate::settings;
-use crate::whatif::{Definition, Hypothetical, Purpose, WhatIfContext};
+use crate::whatif::{Pricer, Definition, Hypothetical, Purpose, WhatIfContext};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
@@ -54,13 +55,13 @@ pub struct Scope<'a> {
     pub protected: FxHashSet<Oid>,
 }
 
-/// Pairs a session with the statement behind each of its workload's sources.
-pub type PreparedReview<'a> = (AdvisorSession<Scope<'a>>, Vec<StatementId>);
+/// Pairs a session with the statement behind each of its workload's sources, and the model that priced them.
+pub type PreparedReview<'a> = (AdvisorSession<Scope<'a>>, Vec<StatementId>, Option<Loaded>);
 
 impl<'a> Review<'a> {
     /// The caller must be in a transaction.
-    pub fn run((mut session, ids): PreparedReview<'a>) -> PgResult<Self> {
-        session.workload.consult(models::load()?);
+    pub fn run((mut session, ids, model): PreparedReview<'a>) -> PgResult<Self> {
+        session.workload.consult(model);
         let (advice, planner) = session.search(AdviceMethod::Auto);
         let (chosen, failures) = planner.finish(&advice);
         let AdvisorSession { workload, filter: scope, .. } = session;
@@ -71,7 +72,7 @@ impl<'a> Review<'a> {
     /// Returns the findings that do not depend on what the worker does about the advice.
     pub fn findings(&self) -> Findings {
         let statements = &self.workload.statements;
-        let calibration = CostCalibration::calibrated_on(statements.iter());
+        let calibration = TimeCalibration::calibrated_on(statements.iter());
         let time = |it: usize| statements[it].calls * calibration.predict(&statements[it], statements[it].price);
         let readers = (0..statements.len()).filter(|&it| !statements[it].scans.is_empty());
         let unknown: f64 = readers.clone().filter(|&it| !self.advice.is_known[it]).map(time).sum();
@@ -98,7 +99,8 @@ pub fn prepare<'a>(
         snapshot.own.iter().filter(|it| it.is_valid && !it.is_relied_on && may_change(snapshot, requesters, it.table));
     let competing: FxHashMap<Oid, &Owned> = competing.map(|it| (it.oid, it)).collect();
     let (ids, sources): (Vec<_>, _) = sources(snapshot, state, !requesters.is_empty()).into_iter().unzip();
-    let mut workload = Workload::load(sources, competing.keys().copied().collect(), &context, deadline);
+    let model = models::load()?;
+    let mut workload = Workload::load(sources, competing.keys().copied().collect(), &context, Pricer::new(model.as_ref()), deadline);
     let (inventory, hidden, existing) = Inventory::under(&mut workload, &mut context, false)?;
     let incumbents =
         hidden.into_iter().filter_map(|(table, it)| Some((table, (it.index?, competing[&it.oid])))).into_group_map();
@@ -129,7 +131,7 @@ pub fn prepare<'a>(
         scope.as_named.extend(named);
     }
     let budget_bytes = budget_bytes.saturating_sub(snapshot.used_bytes - at_stake);
-    Ok((AdvisorSession { context, workload, filter: scope, existing, incumbents, budget_bytes, deadline }, ids))
+    Ok((AdvisorSession { context, workload, filter: scope, existing, incumbents, budget_bytes, deadline }, ids, model))
 }
 
 /// Returns the likely statements, with the calls of an hour. On request, it returns all the captured traffic, as

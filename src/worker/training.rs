@@ -5,8 +5,9 @@ use std::time::Duration;
 use advisor::search::{CandidateId, TrainingSet};
 use advisor::workload::Observation;
 use itertools::Itertools;
-use learning::history::{PlanHistory, Signature, Timing};
-
+use learning::Model;
+use learning::history::{Signature, Timing};
+use prediction::training::TimedPlan;
 use tuning::{StatementId, TimingStats};
 
 use super::ledger::Blocklist;
@@ -70,12 +71,12 @@ impl Tuner {
         let drawn = transaction::catching(|| {
             Ok(transaction::run(|| {
                 sandbox::leave_no_statistics();
-                let (mut session, ids) = review::prepare(snapshot, &self.state, blocklist, &[], snapshot.budget_bytes)?;
-                let (model, seed) = learn::start_on(&session)?;
+                let (mut session, ids, last) = review::prepare(snapshot, &self.state, blocklist, &[], snapshot.budget_bytes)?;
+                let (model, seed) = learn::start_on(&session, last)?;
                 let incumbents = session.incumbents.clone();
-                learn::prepare(&mut session, model, seed, |planner, TrainingSet { candidates, .. }, history| {
+                learn::prepare(&mut session, model, seed, |planner, TrainingSet { candidates, .. }, model| {
                     let built = candidates.iter().positions(|it| incumbents.contains(&it.0)).collect_vec();
-                    self.record_observed_times(planner, &built, &ids, history);
+                    self.record_observed_times(planner, &built, &ids, model);
                     Ok(())
                 })
             }))
@@ -92,13 +93,13 @@ impl Tuner {
         }
     }
 
-    /// Records each statement's time with the worker's indexes, relative to its time before them.
+    /// Records each statement's plan and time before the worker's indexes and with them, and the ratio of the times.
     fn record_observed_times(
         &self,
         planner: &mut WhatIfPlanner,
         built: &[CandidateId],
         ids: &[StatementId],
-        history: &mut PlanHistory,
+        model: &mut Model,
     ) {
         let workload = planner.workload;
         // A time counts only if the plans that ran cost about what the planner now says.
@@ -108,12 +109,15 @@ impl Tuner {
         };
         for (number, statement) in workload.statements.iter().enumerate().filter(|it| it.1.writes.is_empty()) {
             let signature = Signature::of(statement);
+            let Some(stats) = self.state.tracker.stats(ids[workload.origins[number].source]) else { continue };
+            for (observed, hidden) in [(stats.unaided, &workload.hidden[..]), (stats.recent, &[])] {
+                if let Some((tree, cost)) = workload.operators(number, hidden)
+                    && let Some(milliseconds) = time(observed, cost)
+                {
+                    model.local_times.note(signature.shape, TimedPlan { tree, milliseconds, was_stopped: false });
+                }
+            }
             let mut timing = || {
-                let stats = self
-                    .state
-                    .tracker
-                    .stats(ids[workload.origins[number].source])
-                    .filter(|it| it.recent != it.unaided)?;
                 let before = time(stats.unaided, statement.price.cost)?;
                 let plan = learn::outline(planner, number, &signature, built)?;
                 let after = time(stats.recent, statement.price.scaled(plan.ratios).cost)?;
@@ -121,8 +125,8 @@ impl Tuner {
                 Some(Timing { plan, latency: (after / before) as f32 })
                     .filter(|it| it.latency > 0.0 && it.latency <= 1.0)
             };
-            if let Some(timing) = timing() {
-                history.note_timing(&signature, timing);
+            if stats.recent != stats.unaided && let Some(timing) = timing() {
+                model.history.note_timing(&signature, timing);
             }
         }
     }

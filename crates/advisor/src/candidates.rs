@@ -113,7 +113,7 @@ fn gist_pairs(conditions: &[&Condition]) -> Vec<Vec<Key>> {
 }
 
 fn partial(scan: &Scan) -> Vec<Index> {
-    let narrow = scan.filters.iter().filter(|filter| filter.selectivity <= WEAKEST_SELECTIVITY);
+    let narrow = scan.filters.iter().filter(|filter| filter.is_fixed && filter.selectivity <= WEAKEST_SELECTIVITY);
     let filters = narrow.sorted_by(|a, b| a.selectivity.total_cmp(&b.selectivity)).take(MOST_EQUALITIES).collect_vec();
     let restricted = |filters: &[&Filter]| {
         let pinned = |condition: &Condition| {

@@ -46,6 +46,8 @@ pub struct Filter {
     pub selectivity: f64,
     /// The filter leaves its column one value, so the column is not worth a key.
     pub pins: bool,
+    /// The filter holds no constant, or one that the application seems to send every time.
+    pub is_fixed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! Estimates what indexes add to writes, in the planner's cost units. The planner itself charges nothing for that.
+//! Estimates what indexes add to writes, for which the planner charges nothing. Costs are counted in btree entries.
 
 use std::sync::Arc;
 
@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::index::{Index, Method, TableId};
 
+const MS_PER_ENTRY: f64 = 0.003;
 /// Vacuum's later removal of an entry costs this share of its insertion.
 const REMOVAL: f64 = 0.2;
 /// An update that is not HOT costs this much more: it writes more WAL, and only vacuum can free the old version.
@@ -48,7 +49,7 @@ pub fn build_milliseconds(method: Method, entries: f64, rows: f64) -> f64 {
 /// Pairs an index with the cost of entering one row in it.
 pub type Kept<'a> = (&'a Index, f64);
 
-/// Returns the cost of maintaining `indexes` under `writes`. All of them must belong to one table.
+/// Returns the milliseconds spent on maintaining `indexes` under `writes`. All of them must belong to one table.
 pub fn total<'a>(writes: &[Write], indexes: impl Iterator<Item = Kept<'a>> + Clone) -> f64 {
     let insertion: f64 = indexes.clone().map(|(_, cost)| cost).sum();
     let per_row = |change: &Change| match change {
@@ -60,5 +61,5 @@ pub fn total<'a>(writes: &[Write], indexes: impl Iterator<Item = Kept<'a>> + Clo
         }
         Change::Update(_) => 0.0,
     };
-    writes.iter().map(|write| write.rows * per_row(&write.change)).sum()
+    writes.iter().map(|write| write.rows * per_row(&write.change)).sum::<f64>() * MS_PER_ENTRY
 }

@@ -1,27 +1,27 @@
-//! Describes the weighted statements of a workload, and converts the planner's cost to time.
+//! Describes the weighted statements of a workload, and fits predicted times to the observed ones.
 
 use itertools::Itertools;
 
 use serde::{Deserialize, Serialize};
 
 use crate::index::{Index, Operand};
-use crate::shape::Scan;
+use crate::shape::{Filter, Scan};
 use crate::upkeep::Write;
 
-/// This rate applies until a time has been observed. It is that of a sequential scan in memory, on current hardware.
-const USUAL_MS_PER_COST: f64 = 0.003;
-/// Parsing, planning and starting a statement cost this much, and no index saves any of it.
-pub(crate) const OVERHEAD_COST: f64 = 10.0;
-/// Below this adjusted cost, an observed time is mostly overhead and says little about the machine.
-const LEAST_CALIBRATING_COST: f64 = 300.0;
+/// Parsing, planning and starting a statement take this long, and no index saves any of it.
+pub(crate) const OVERHEAD_MS: f64 = 0.03;
+/// Below this predicted time, an observed one is mostly overhead and says little about the machine.
+const LEAST_CALIBRATING_MS: f64 = 1.0;
+/// A constant counts as fixed if values drawn from its column would match it in every sample at most this often.
+const MOST_CHANCE: f64 = 0.02;
 
-/// A price is the planner's estimate for one statement under one set of indexes.
+/// A price holds the estimates for one statement under one set of indexes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Price {
     /// The planner picks the plan with the least cost.
     pub cost: f64,
-    /// The cost is corrected here where it is known to mislead about time.
-    pub adjusted_cost: f64,
+    /// The time model expects the plan to take this many milliseconds.
+    pub time: f64,
 }
 
 /// Both fields are means over the calls that finished.
@@ -41,8 +41,6 @@ pub struct Statement {
     pub price: Price,
     /// One call takes this long under the existing indexes, if that is known.
     pub milliseconds: Option<f64>,
-    /// A model holds the statement's times under other indexes.
-    pub is_timed: bool,
     pub scans: Vec<Scan>,
     /// The row counts are those of one call.
     pub writes: Vec<Write>,
@@ -56,14 +54,14 @@ impl Statement {
 }
 
 impl Price {
-    /// Returns the ratio of the costs, then that of the adjusted costs.
+    /// Returns the ratio of the costs, then that of the predicted times.
     pub fn ratios_to(self, before: Self) -> [f64; 2] {
-        [(self.cost, before.cost), (self.adjusted_cost, before.adjusted_cost)]
-            .map(|(now, before)| now.max(1e-3) / before.max(1e-3))
+        [(self.cost, before.cost), (self.time, before.time)]
+            .map(|(now, before)| now.max(1e-6) / before.max(1e-6))
     }
 
-    pub fn scaled(self, [cost, adjusted_cost]: [f32; 2]) -> Self {
-        Self { cost: self.cost * f64::from(cost), adjusted_cost: self.adjusted_cost * f64::from(adjusted_cost) }
+    pub fn scaled(self, [cost, time]: [f32; 2]) -> Self {
+        Self { cost: self.cost * f64::from(cost), time: self.time * f64::from(time) }
     }
 }
 
@@ -77,40 +75,44 @@ impl Observation {
     }
 }
 
-/// Turns adjusted cost into time on this machine.
+/// Turns predicted time into time on this machine.
 #[derive(Clone, Copy, Debug)]
-pub struct CostCalibration {
-    pub ms_per_cost: f64,
+pub struct TimeCalibration {
+    /// A predicted millisecond takes this many here.
+    pub pace: f64,
 }
 
-impl CostCalibration {
+impl TimeCalibration {
     pub fn calibrated_on<'a>(statements: impl Iterator<Item = &'a Statement>) -> Self {
         let informative =
-            statements.filter(|it| it.writes.is_empty() && it.price.adjusted_cost >= LEAST_CALIBRATING_COST);
-        let rates = informative.filter_map(|it| Some(it.milliseconds? / it.price.adjusted_cost));
+            statements.filter(|it| it.writes.is_empty() && it.price.time >= LEAST_CALIBRATING_MS);
+        let rates = informative.filter_map(|it| Some(it.milliseconds? / it.price.time));
         let rates = rates.sorted_by(f64::total_cmp).collect_vec();
-        Self { ms_per_cost: rates.get(rates.len() / 2).copied().unwrap_or(USUAL_MS_PER_COST) }
+        Self { pace: rates.get(rates.len() / 2).copied().unwrap_or(1.0) }
     }
 
-    /// Returns a statement's milliseconds per unit of adjusted cost, from its own observed time if it has one.
+    /// Returns a statement's pace, from its own observed time if it has one.
     pub fn rate(self, statement: &Statement) -> f64 {
-        let Some(milliseconds) = statement.milliseconds else { return self.ms_per_cost };
-        let own = milliseconds / statement.price.adjusted_cost.max(1e-3);
+        let Some(milliseconds) = statement.milliseconds else { return self.pace };
+        let own = milliseconds / statement.price.time.max(1e-6);
         // The time of a write includes the writing and its lock waits, which no index shortens.
-        if statement.writes.is_empty() { own } else { own.min(2.0 * self.ms_per_cost) }
+        if statement.writes.is_empty() { own } else { own.min(2.0 * self.pace) }
     }
 
     /// Predicts the time of one call under another price.
     pub fn predict(self, statement: &Statement, price: Price) -> f64 {
         let rate = self.rate(statement);
-        let now = statement.milliseconds.unwrap_or(rate * statement.price.adjusted_cost);
-        (now + rate * (price.adjusted_cost - statement.price.adjusted_cost)).max(0.0)
+        let now = statement.milliseconds.unwrap_or(rate * statement.price.time);
+        (now + rate * (price.time - statement.price.time)).max(0.0)
     }
 }
 
 /// Given one statement's scans under several sets of values, keeps only the filters and expressions that occur under
-/// every set. The others hold a value that changes from call to call.
-pub fn keep_what_recurs(variants: &mut [&mut Vec<Scan>]) {
+/// every set. The others hold a value that changes from call to call. The sets were seen in so many
+/// `samples`, and `has_parameters` says that the statement's text leaves other values open.
+pub fn keep_what_recurs(variants: &mut [&mut Vec<Scan>], samples: usize, has_parameters: bool) {
+    // A value that is written out beside a parameter is part of the application's text.
+    let is_fixed = |filter: &Filter| has_parameters || filter.selectivity.powi(samples as i32) <= MOST_CHANCE;
     let mentioned = |scans: &[Scan]| -> Vec<Operand> {
         let conditions = scans.iter().flat_map(Scan::all_conditions);
         let keys = scans.iter().flat_map(|scan| &scan.order).map(|key| &key.operand);
@@ -122,6 +124,7 @@ pub fn keep_what_recurs(variants: &mut [&mut Vec<Scan>]) {
     let recurs = |operand: &Operand| operand.is_column() || counts.get(operand) == Some(&everywhere);
     for scan in variants.iter_mut().flat_map(|scans| scans.iter_mut()) {
         scan.filters.retain(|filter| recurs(&filter.condition));
+        scan.filters.iter_mut().for_each(|filter| filter.is_fixed |= is_fixed(filter));
         scan.order.truncate(scan.order.iter().take_while(|key| recurs(&key.operand)).count());
         for conditions in scan.alternatives.iter_mut().chain([&mut scan.conditions]) {
             conditions.retain(|condition| recurs(&condition.operand));

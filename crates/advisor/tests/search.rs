@@ -33,7 +33,7 @@ impl Planner for Model {
         uses.sort_unstable();
         let further_keys: usize = uses.iter().map(|&id| self.admitted[id].keys.len() - 1).sum();
         let cost = if uses.is_empty() { SCAN_COST } else { 10.0 + further_keys as f64 };
-        Some(Answer { plan: Plan { price: Price { cost, adjusted_cost: cost }, uses }, work: 100 })
+        Some(Answer { plan: Plan { price: Price { cost, time: cost }, uses }, work: 100 })
     }
 
     fn out_of_time(&mut self) -> bool {
@@ -53,7 +53,7 @@ impl Guide for ScriptedGuide {
         let mut uses: Vec<_> =
             self.0[statement].iter().flat_map(|&table| problem.candidates_on(table)).copied().collect();
         uses.sort_unstable();
-        vec![Plan { price: Price { cost: 10.0, adjusted_cost: 10.0 }, uses }]
+        vec![Plan { price: Price { cost: 10.0, time: 10.0 }, uses }]
     }
 
     fn tried(&self) -> Option<&Recipe> {
@@ -94,9 +94,8 @@ fn advise_beside(
     let statement = |(tables, calls): &(Vec<u32>, f64)| Statement {
         calls: *calls,
         share: 1.0,
-        price: Price { cost: SCAN_COST, adjusted_cost: SCAN_COST },
+        price: Price { cost: SCAN_COST, time: SCAN_COST },
         milliseconds: None,
-        is_timed: false,
         scans: tables.iter().map(scan).collect(),
         writes: Vec::new(),
     };

@@ -50,7 +50,7 @@ impl BoundModel {
         Self { loaded, signatures, left_out }
     }
 
-    /// Returns the price of a plan that uses these new indexes, with its adjusted cost set by the predicted latency.
+    /// Returns the price of a plan that uses these new indexes, with its predicted time set by the predicted latency.
     pub fn corrected<'a>(&self, statement: usize, uses: impl Iterator<Item = &'a Index>, mut price: Price) -> Price {
         if self.timed(statement).is_some() {
             let outline = self.signatures[statement].outline(uses.map(|it| (it.table, it.digest())), price);
@@ -74,7 +74,7 @@ impl BoundModel {
             if let Some(latency) = latency
                 && !plan.uses.is_empty()
             {
-                price.adjusted_cost = self.signatures[statement].price.adjusted_cost * f64::from(latency);
+                price.time = self.signatures[statement].price.time * f64::from(latency);
             }
         }
     }

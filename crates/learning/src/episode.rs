@@ -127,16 +127,14 @@ impl<'a> World<'a> {
 impl<'a> Episode<'a> {
     fn new(world: &'a World<'a>, task: &'a Task) -> Self {
         let problem = world.problem;
-        let weighted_time = |(number, it): (usize, &advisor::workload::Statement)| {
-            task.emphasis[number] * problem.weights[number].value * it.price.adjusted_cost
-        };
+        let weighted_time = |number: usize| task.emphasis[number] * problem.present_value(number);
         let mut episode = Self {
             world,
             task,
             members: Vec::new(),
             plans: vec![Prediction::default(); task.emphasis.len()],
             score: Score::default(),
-            whole: problem.request.statements.iter().enumerate().map(weighted_time).sum::<f64>().max(1e-9),
+            whole: (0..problem.weights.len()).map(weighted_time).sum::<f64>().max(1e-9),
             actions: FxHashMap::default(),
         };
         for (id, helps) in world.helps.iter().enumerate() {
@@ -162,10 +160,10 @@ impl<'a> Episode<'a> {
     ) -> EpisodeAction {
         let (problem, mut gain) = (self.world.problem, Score::default());
         for (statement, plan) in &plans {
-            let adjusted_cost = problem.request.statements[*statement].price.adjusted_cost;
-            let adjusted_costs =
-                [&self.plans[*statement], plan].map(|it| adjusted_cost * it.ratios[self.task.phase as usize]);
-            gain.add(problem.change_of_plan(*statement, adjusted_costs), self.task.emphasis[*statement]);
+            let time = problem.request.statements[*statement].price.time;
+            let [before, after] = [&self.plans[*statement], plan]
+                .map(|it| problem.score_of_plan(*statement, time * it.ratios[self.task.phase as usize]));
+            gain.add(after.since(before), self.task.emphasis[*statement]);
         }
         for (&id, sign) in adds.iter().map(|id| (id, 1.0)).chain(removes.iter().map(|id| (id, -1.0))) {
             let candidate = &problem.candidates[id];

@@ -6,12 +6,18 @@ use advisor::workload::Statement;
 use advisor::{Clause, Condition, Index, Method, Scan, Test};
 
 use crate::encoding::{CLAUSES, HASHED, one_hot};
+use crate::history::MS_PER_COST;
 
 const TESTS: usize = 5;
 /// A statement has one token for its head, and one for each clause.
 pub const TOKENS: usize = 1 + CLAUSES.len();
 pub const TOKEN_WIDTH: usize = CLAUSES.len() + HASHED.width + TESTS + 6;
 pub const PAIR_WIDTH: usize = HASHED.width + Method::ALL.len() + TESTS + 26;
+
+/// Returns the statement's predicted time in the unit of the planner's cost, as the features compare it with pages.
+fn time_as_cost(statement: &Statement) -> f64 {
+    (statement.price.time / MS_PER_COST).max(1e-3)
+}
 
 /// Scales a quantity that spans many orders of magnitude, so that 150 becomes about 1.
 fn scale(value: f64) -> f32 {
@@ -26,15 +32,14 @@ pub fn tokens(statement: &Statement) -> Vec<f32> {
         bits.extend((0..TESTS).map(|test| f32::from(conditions.iter().any(|it| it.test as usize == test))));
         let narrowest = conditions.iter().map(|it| it.selectivity).fold(1.0, f64::min);
         let [conditions, scans] = [conditions.len(), statement.scans.len()].map(|count| 1.0 + count as f64);
-        let price = statement.price;
         bits.extend(
             [
                 narrowest,
                 conditions,
                 scans,
                 largest / 1e3,
-                price.adjusted_cost / 1e4,
-                price.cost / price.adjusted_cost.max(1e-3),
+                time_as_cost(statement) / 1e4,
+                statement.price.cost / time_as_cost(statement),
             ]
             .map(scale),
         );
@@ -110,7 +115,7 @@ pub fn pair(statement: &Statement, candidate: &Candidate) -> Option<Vec<f32>> {
     let possible = fits.iter().filter(|fit| fit.filtered.is_some());
     let fit = possible.min_by(|a, b| a.selectivity(|_| true).total_cmp(&b.selectivity(|_| true)))?;
     let (scan, lead) = (fit.scan, fit.served.first());
-    let adjusted_cost = statement.price.adjusted_cost.max(1e-3);
+    let time = time_as_cost(statement);
     let is_pinned = |column: &advisor::Operand| index.predicate.iter().any(|it| it.shares_a_column_with(column));
     let covers = scan.columns.as_ref().is_some_and(|all| all.iter().all(|it| index.stores(it) || is_pinned(it)));
     let mentions_lead =
@@ -137,12 +142,12 @@ pub fn pair(statement: &Statement, candidate: &Candidate) -> Option<Vec<f32>> {
         lead.map_or(1.0, |it| it.selectivity),
         scan.selectivity,
         scan.rows / 1e5,
-        scan.pages / adjusted_cost,
-        (scan.pages + scan.rows / 100.0) / adjusted_cost,
-        (1.0 + scan.rows * constant) / adjusted_cost,
+        scan.pages / time,
+        (scan.pages + scan.rows / 100.0) / time,
+        (1.0 + scan.rows * constant) / time,
         (1.0 + scan.rows * whole) / 100.0,
         pages / scan.pages.max(1.0),
-        pages * constant / adjusted_cost,
+        pages * constant / time,
     ];
     let kinds =
         [one_hot(index.method as usize, Method::ALL.len()), one_hot(lead.map_or(TESTS, |it| it.test as usize), TESTS)];

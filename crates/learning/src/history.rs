@@ -19,6 +19,8 @@ const MOST_PLANS: usize = 120;
 const MOST_TIMINGS: usize = 32;
 /// The timings of a statement outlast this many trainings without it.
 const LONGEST_ABSENCE: u8 = 20;
+/// A sequential scan in memory takes about this long for each unit of its cost.
+pub(crate) const MS_PER_COST: f64 = 0.003;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PlanHistory {
@@ -34,8 +36,8 @@ pub struct Record {
     /// statement, or its first search ran out of time.
     offer: Option<u32>,
     plans: Vec<Outline>,
-    /// The rate was measured without new indexes.
-    ms_per_cost: Option<f32>,
+    /// This ratio of the measured to the predicted time is that without new indexes.
+    pace: Option<f32>,
     pub timings: Vec<Timing>,
 }
 
@@ -44,7 +46,7 @@ pub struct Record {
 pub struct Outline {
     /// The digests of the plan's new indexes are sorted.
     pub uses: Vec<u32>,
-    /// The first ratio is of cost, and the second of adjusted cost.
+    /// The first ratio is of cost, and the second of predicted time.
     pub ratios: [f32; 2],
 }
 
@@ -58,7 +60,7 @@ pub struct Timing {
 /// Identifies a statement in the history. Computing a signature generates the candidates of every scan, so callers
 /// should keep it.
 pub struct Signature {
-    shape: u32,
+    pub shape: u32,
     /// The coordinates are the logarithms of the statement's cost and of its selectivity.
     place: [f32; 2],
     pub(crate) price: Price,
@@ -145,6 +147,19 @@ impl PlanHistory {
         signature.nearest(records, |_| true).map(|at| &records[at])
     }
 
+    /// Version 1 valued plans by a corrected cost. Its timings stay, and its plans are looked for again.
+    pub(crate) fn convert_from_costs(&mut self) {
+        for record in self.by_shape.values_mut().flatten() {
+            record.pace = record.pace.map(|ms_per_cost| ms_per_cost / MS_PER_COST as f32);
+            (record.offer, record.plans) = (None, Vec::new());
+        }
+    }
+
+    /// A pace holds only for the weights that predicted the time.
+    pub(crate) fn forget_paces(&mut self) {
+        self.by_shape.values_mut().flatten().for_each(|record| record.pace = None);
+    }
+
     pub fn records(&self) -> impl Iterator<Item = &Record> {
         self.by_shape.values().flatten()
     }
@@ -189,8 +204,8 @@ impl PlanHistory {
     /// Stores the statement's time without new indexes. Earlier timings are dropped, since the data or the machine may
     /// have changed.
     pub fn start_timing(&mut self, signature: &Signature, milliseconds: f64) {
-        let rate = milliseconds / signature.price.adjusted_cost.max(1e-3);
-        self.change(signature, |record| (record.ms_per_cost, record.timings) = (Some(rate as f32), Vec::new()));
+        let rate = milliseconds / signature.price.time.max(1e-6);
+        self.change(signature, |record| (record.pace, record.timings) = (Some(rate as f32), Vec::new()));
     }
 
     pub fn note_timing(&mut self, signature: &Signature, timing: Timing) {
@@ -201,14 +216,13 @@ impl PlanHistory {
         });
     }
 
-    /// Gives each statement its measured time, unless it has a time already, and marks those that have timed plans.
+    /// Gives each statement its measured time, unless it has a time already.
     /// The statements' signatures stay the same.
     pub fn annotate(&self, statements: &mut [Statement], signatures: &[Signature]) {
         for (statement, signature) in statements.iter_mut().zip(signatures) {
             let Some(record) = self.of(signature) else { continue };
-            let measured = record.ms_per_cost.map(|rate| f64::from(rate) * statement.price.adjusted_cost);
+            let measured = record.pace.map(|rate| f64::from(rate) * statement.price.time);
             statement.milliseconds = statement.milliseconds.or(measured);
-            statement.is_timed = !record.timings.is_empty();
         }
     }
 

@@ -1,4 +1,4 @@
-//! The benefit network's last part predicts a plan's latency ratio from its ratios of cost and adjusted cost.
+//! The benefit network's last part predicts a plan's latency ratio from its ratios of cost and predicted time.
 //!
 //! A statement has only a handful of timings, too few to learn from alone. So the network attends to the timed plans
 //! that are most like the given plan, and learns across all statements how to extrapolate from them.
@@ -48,7 +48,7 @@ pub struct LatencyHead<B: Backend> {
 pub struct ValidationError {
     pub timings: usize,
     pub error: f64,
-    /// These errors come from predicting latency by the ratio of cost, and by the ratio of adjusted cost.
+    /// These errors come from predicting latency by the ratio of cost, and by the ratio of predicted time.
     pub planner_errors: [f64; 2],
 }
 
@@ -70,34 +70,34 @@ impl ValidationError {
 impl Case {
     fn new<'a>(plan: &Outline, timings: impl Iterator<Item = &'a Timing>) -> Self {
         let unaided = Timing { plan: Outline { uses: Vec::new(), ratios: [1.0; 2] }, latency: 1.0 };
-        let [cost, adjusted_cost] = plan.ratios;
+        let [cost, predicted] = plan.ratios;
         let beside = |other: &Timing| {
-            let (latency, [other_cost, other_adjusted_cost]) = (other.latency, other.plan.ratios);
+            let (latency, [other_cost, other_predicted]) = (other.latency, other.plan.ratios);
             let shared = plan.uses.iter().filter(|it| other.plan.uses.contains(it)).count() as f32;
             let [own, theirs] = [plan, &other.plan].map(|it| it.uses.len() as f32);
             let overlap = shared / (own + theirs - shared).max(1.0);
-            let (in_cost, in_adjusted_cost) = ((cost / other_cost).ln(), (adjusted_cost / other_adjusted_cost).ln());
+            let (in_cost, in_predicted) = ((cost / other_cost).ln(), (predicted / other_predicted).ln());
             let logarithms = [
                 in_cost,
-                in_adjusted_cost,
-                in_adjusted_cost.abs(),
-                adjusted_cost.ln(),
+                in_predicted,
+                in_predicted.abs(),
+                predicted.ln(),
                 latency.ln(),
-                (latency / other_adjusted_cost).ln(),
+                (latency / other_predicted).ln(),
             ];
             let others = [overlap, shared / own.max(1.0), shared / theirs.max(1.0), (own - theirs) / 4.0];
             let numbers = logarithms.map(|it| it.asinh()).into_iter().chain(others);
-            let features = numbers.chain([f32::from(theirs == 0.0), (cost / adjusted_cost).ln().asinh()]).collect();
-            let likeness = 3.0 * overlap - 2.0 * (2.0 * in_adjusted_cost.abs()).ln_1p() - in_cost.abs().ln_1p();
-            let shifted = (latency + adjusted_cost - other_adjusted_cost)
-                .max(latency.min(adjusted_cost))
-                .max(latency * adjusted_cost / other_adjusted_cost / 2.0);
+            let features = numbers.chain([f32::from(theirs == 0.0), (cost / predicted).ln().asinh()]).collect();
+            let likeness = 3.0 * overlap - 2.0 * (2.0 * in_predicted.abs()).ln_1p() - in_cost.abs().ln_1p();
+            let shifted = (latency + predicted - other_predicted)
+                .max(latency.min(predicted))
+                .max(latency * predicted / other_predicted / 2.0);
             let guesses = [
                 latency,
-                latency * adjusted_cost / other_adjusted_cost,
+                latency * predicted / other_predicted,
                 shifted,
                 latency * cost / other_cost,
-                adjusted_cost,
+                predicted,
             ];
             (
                 likeness,

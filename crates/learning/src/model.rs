@@ -6,6 +6,7 @@ use burn::tensor::backend::AutodiffBackend;
 use envelope::{Format, Unreadable};
 use neural::ddpg::{Policy, Saved};
 use neural::{Cpu, Weights};
+use prediction::LocalTimes;
 use serde::{Deserialize, Serialize};
 
 use crate::benefit::Network;
@@ -14,7 +15,7 @@ use crate::history::PlanHistory;
 use crate::latency::{self, LatencyHead, ValidationError};
 
 /// A change to `Model`, to the networks' layers or to their features needs a new version.
-const FORMAT: Format = Format { mark: b"STISINDX", version: 1 };
+const FORMAT: Format = Format { mark: b"STISINDX", version: 2 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Model {
@@ -27,6 +28,9 @@ pub struct Model {
     /// Holds the last advice that turned out to have a slower plan when it was built and timed.
     pub tried: Option<Recipe>,
     pub curves: Curves,
+    /// Version 2 stores these after the rest, which is laid out as in version 1.
+    #[serde(skip)]
+    pub local_times: LocalTimes,
 }
 
 /// Each curve has a point for each of its rounds in the last training.
@@ -70,17 +74,28 @@ impl Model {
             validation: ValidationError::default(),
             tried: None,
             curves: Curves::default(),
+            local_times: LocalTimes::default(),
         }
     }
 
-    /// Trains the latency head on the timings in the model's history.
+    /// Trains the latency head on the timings in the model's history, and tunes the time model.
     pub fn learn_latency<B: AutodiffBackend>(&mut self, random: &mut fastrand::Rng, device: &B::Device) {
         B::seed(device, random.u64(..));
         (self.latency, self.validation) = latency::train::<B>(&self.history, random, device);
+        let was_tuned = self.local_times.is_tuned();
+        self.local_times.tune::<B>(random, device);
+        if was_tuned || self.local_times.is_tuned() {
+            self.history.forget_paces();
+        }
+    }
+
+    /// Returns whether this database's timings change the predicted times of plans that were not timed.
+    pub fn corrects(&self) -> bool {
+        self.validation.holds() || self.local_times.is_tuned()
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        FORMAT.encode(self)
+        FORMAT.encode(&(self, &self.local_times))
     }
 
     /// Returns `None` if the weights do not fit the networks, or have diverged.
@@ -99,6 +114,14 @@ impl Model {
 
 impl Loaded {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Unreadable> {
-        FORMAT.decode::<Model>(bytes)?.load().ok_or(Unreadable::Damaged)
+        let model = match FORMAT.decode::<(Model, LocalTimes)>(bytes) {
+            Err(Unreadable::UnknownVersion(1)) => {
+                let mut model: Model = Format { version: 1, ..FORMAT }.decode(bytes)?;
+                model.history.convert_from_costs();
+                model
+            }
+            other => other.map(|(model, local_times)| Model { local_times, ..model })?,
+        };
+        model.load().ok_or(Unreadable::Damaged)
     }
 }

@@ -12,13 +12,12 @@ fn select(scans: &[&[(Clause, &str)]]) -> Statement {
         mentions: mentions.iter().map(|&(clause, it)| (clause, it.into())).collect(),
         ..Scan::default()
     };
-    let price = Price { cost: 1.0, adjusted_cost: 1.0 };
+    let price = Price { cost: 1.0, time: 1.0 };
     Statement {
         calls: 1.0,
         share: 1.0,
         price,
         milliseconds: None,
-        is_timed: false,
         scans: scans.iter().map(scan).collect(),
         writes: Vec::new(),
     }

@@ -7,7 +7,7 @@ use burn::backend::Autodiff;
 use stis_learning::history::{Signature, Timing};
 use stis_learning::{Ablation, BoundModel, Loaded, Model};
 
-const UNAIDED: Price = Price { cost: 1000.0, adjusted_cost: 1000.0 };
+const UNAIDED: Price = Price { cost: 1000.0, time: 1000.0 };
 
 fn reading(column: &str, table: u32, price: Price) -> Statement {
     let scan = Scan { table, selectivity: 0.1, mentions: vec![(Clause::Where, column.into())], ..Scan::default() };
@@ -16,7 +16,6 @@ fn reading(column: &str, table: u32, price: Price) -> Statement {
         share: 1.0,
         price,
         milliseconds: None,
-        is_timed: false,
         scans: vec![scan],
         writes: Vec::new(),
     }
@@ -27,7 +26,7 @@ fn index(number: usize) -> Index {
 }
 
 /// Makes twelve statements, each timed with six indexes. `latency` gets the statement's number and the ratio of
-/// adjusted cost.
+/// predicted time.
 fn timed(latency: impl Fn(usize, f32) -> f32) -> (Model, Vec<Statement>) {
     let (mut model, mut random) = (Model::untrained(1), fastrand::Rng::with_seed(1));
     let statements: Vec<_> = (0..12).map(|number| reading(&format!("c{number}"), 0, UNAIDED)).collect();
@@ -47,10 +46,10 @@ fn bind(bytes: &[u8], statements: &mut [Statement]) -> BoundModel {
     BoundModel::new(Loaded::from_bytes(bytes).expect("it opens"), statements, Ablation::Nothing)
 }
 
-/// Returns the predicted ratio for a plan to which the planner gives a tenth of the adjusted cost.
+/// Returns the predicted ratio for a plan to which the planner gives a tenth of the predicted time.
 fn predicted(bound_model: &BoundModel, statement: usize, key: usize) -> f64 {
-    bound_model.corrected(statement, [index(key)].iter(), UNAIDED.scaled([0.1; 2])).adjusted_cost
-        / UNAIDED.adjusted_cost
+    bound_model.corrected(statement, [index(key)].iter(), UNAIDED.scaled([0.1; 2])).time
+        / UNAIDED.time
 }
 
 /// The odd statements spend half their time on something that the planner does not see.
@@ -77,7 +76,7 @@ fn where_the_planner_is_as_good_only_a_timed_slowdown_counts() {
 }
 
 #[test]
-fn version_1_of_the_model_opens_and_knows_its_statements_in_a_restored_database() {
+fn version_1_of_the_model_keeps_its_timings_in_a_restored_database() {
     let mut statements = [
         reading("c1", 0, UNAIDED),
         reading("c1", 77, UNAIDED.scaled([1.2; 2])),
@@ -85,11 +84,8 @@ fn version_1_of_the_model_opens_and_knows_its_statements_in_a_restored_database(
         reading("other", 0, UNAIDED),
     ];
     let bound_model = bind(include_bytes!("version-1.model"), &mut statements);
-    assert_eq!([0, 1, 2, 3].map(|statement| bound_model.knows(statement, 7)), [true, true, false, false]);
-    assert!(!bound_model.knows(0, 8) && predicted(&bound_model, 0, 0) > 0.5);
-
-    let mut problem =
-        Problem::new(Request { statements: &statements, existing: &[], incumbents: &[], budget_bytes: 1 });
-    problem.add(Index { table: 77, ..index(0) }, 1, Measurement { bytes: 1, table_bytes: 10, entries_per_row: 1.0 });
-    assert_eq!([0, 1].map(|statement| bound_model.recall(&problem, statement).len()), [0, 1]);
+    assert_eq!(statements.each_ref().map(|it| it.milliseconds.is_some()), [true, true, false, false]);
+    assert!(predicted(&bound_model, 0, 0) > 0.5);
+    // Its plans were valued by another measure, so they are looked for again.
+    assert!(!bound_model.knows(0, 7));
 }

@@ -1,7 +1,7 @@
 //! With `--features cuda` this test tries the GPU. Where there is none, it checks the fallback to the CPU.
 
 use burn::tensor::backend::AutodiffBackend;
-use stis_neural::device::{self, DevicePreference, Work};
+use stis_neural::device::{self, DevicePreference, DeviceTrial, Work};
 
 struct Slope;
 
@@ -21,4 +21,10 @@ fn work_runs_where_it_can_and_says_why() {
     println!("{place}");
     assert_eq!(slope, [6.0]);
     assert!(place == "cuda" || place.starts_with("cpu, because "));
+}
+
+#[test]
+fn a_trial_gives_the_same_losses_each_time() {
+    let trial = || DeviceTrial::on::<burn::backend::Autodiff<stis_neural::Cpu>>(&Default::default());
+    assert!(trial().agrees_with(&trial()));
 }

@@ -5,6 +5,7 @@
 
 mod benchmark;
 mod transfers;
+mod weights;
 
 use std::io::{stdin, stdout};
 use std::process::{ExitCode, exit};
@@ -51,7 +52,10 @@ fn main() -> ExitCode {
             Ok(())
         }
         Some("transfers") => transfers(),
-        _ => Err("usage: stis-trainer benchmark, or stis-trainer transfers SEED".into()),
+        Some("weights") if let [_, _, timings, output] = &std::env::args().collect::<Vec<_>>()[..] => {
+            weights::train(timings.as_ref(), output.as_ref())
+        }
+        _ => Err("usage: stis-trainer benchmark, stis-trainer transfers SEED, or stis-trainer weights FOLDER FILE".into()),
     };
     if let Err(cause) = outcome {
         eprintln!("stis-trainer: {cause}");

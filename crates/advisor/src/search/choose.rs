@@ -8,7 +8,7 @@ use super::{CandidateId, Guide, Problem, WORTH_A_CHANGE, optimize};
 
 /// The planner is asked about the best set so far in at most this many rounds.
 const MOST_ROUNDS: usize = 3;
-/// The planner checks a set that was chosen on recalled plans at most this many times.
+/// The planner checks the set that was chosen on known plans at most this many times.
 const MOST_CHECKS: usize = 8;
 /// Another check must promise this share of the weighted time that is left.
 const WORTH_A_CHECK: f64 = 0.005;
@@ -16,6 +16,38 @@ const WORTH_A_CHECK: f64 = 0.005;
 const WORTH_FEWER_BUILDS: f64 = 0.02;
 
 pub fn by_search(explorer: &mut Explorer, start: &[CandidateId]) -> Vec<CandidateId> {
+    let chosen = explored(explorer, start);
+    checked(explorer, chosen, (f64::MIN, Vec::new())).1
+}
+
+/// Under a new set, the planner may pick a plan that no one has seen, and a slower one. So it is asked about each
+/// choice, which is then made again. `best` is the value and the members of the best set that has been checked.
+fn checked(
+    explorer: &mut Explorer,
+    mut chosen: Vec<CandidateId>,
+    mut best: (f64, Vec<CandidateId>),
+) -> (f64, Vec<CandidateId>) {
+    for _ in 0..MOST_CHECKS {
+        let recalled = explorer.recalled_count();
+        explorer.settle(&mut chosen);
+        let reached = value(explorer, &chosen);
+        if reached > best.0 {
+            best = (reached, chosen.clone());
+        }
+        if explorer.planner.out_of_time() {
+            break;
+        }
+        explorer.probe_slowdowns(&chosen);
+        let is_outdated = explorer.recalled_count() < recalled;
+        chosen = if is_outdated { explored(explorer, &chosen) } else { best_set(explorer, &chosen) };
+        if value(explorer, &chosen) <= best.0 + WORTH_A_CHECK * time_left(&explorer.problem, best.0) {
+            break;
+        }
+    }
+    best
+}
+
+fn explored(explorer: &mut Explorer, start: &[CandidateId]) -> Vec<CandidateId> {
     explorer.probe_each_statement();
     if !start.is_empty() {
         explorer.plans_under(start);
@@ -40,7 +72,7 @@ pub fn with_guide<'a>(
     incumbents: &[CandidateId],
 ) -> Vec<CandidateId> {
     explorer.follow(guide);
-    let mut found = by_search(explorer, incumbents);
+    let mut found = explored(explorer, incumbents);
     if explorer.planner.out_of_time() {
         return found;
     }
@@ -52,21 +84,8 @@ pub fn with_guide<'a>(
     let proposal = explorer.proposal_of(guide);
     explorer.probe_around(&proposal);
     let improved = best_set(explorer, &proposal);
-    let mut chosen = if value(explorer, &improved) > value(explorer, &found) { improved } else { found };
-
-    for _ in 0..MOST_CHECKS {
-        let recalled = explorer.recalled_count();
-        explorer.settle(&mut chosen);
-        let reached = value(explorer, &chosen);
-        if reached > best.0 {
-            best = (reached, chosen.clone());
-        }
-        let is_outdated = explorer.recalled_count() < recalled;
-        chosen = if is_outdated { by_search(explorer, &chosen) } else { best_set(explorer, &chosen) };
-        if value(explorer, &chosen) <= best.0 + WORTH_A_CHECK * time_left(&explorer.problem, best.0) {
-            break;
-        }
-    }
+    let chosen = if value(explorer, &improved) > value(explorer, &found) { improved } else { found };
+    let best = checked(explorer, chosen, best);
     let tried = guide.tried().map(|recipe| recipe.follow(explorer)).unwrap_or_default();
     // A set that was timed is worth more than one that only looks a little better.
     let least = best.0 - WORTH_A_CHANGE * time_left(&explorer.problem, best.0);

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::plans::KnownPlans;
-use super::problem::Problem;
+use super::problem::{CLEAR_SLOWDOWN, Problem};
 use super::selection::Selection;
 use super::{CandidateId, Guide, Plan, Planner, Request, optimize};
 use crate::candidates;
@@ -204,6 +204,20 @@ impl<'a> Explorer<'a> {
         self.learned
     }
 
+    /// Where a statement misuses the members, asks what it would do without each, or with a companion of its own.
+    pub fn probe_slowdowns(&mut self, chosen: &[CandidateId]) {
+        self.allow(2 * LEAST_CALLS, WORK_PER_ROUND);
+        for (number, base) in self.usable_by_each(chosen).iter().enumerate() {
+            let Plan { price, uses } = self.plans[number].best_within(base).clone();
+            if price.time > self.problem.request.statements[number].price.time * CLEAR_SLOWDOWN {
+                for used in uses {
+                    self.ask(number, base.iter().copied().filter(|&id| id != used).collect());
+                }
+                self.probe_smaller(number, base, self.proposed[number].clone());
+            }
+        }
+    }
+
     /// Asks only whether one index could stand in for two of `chosen`. Returns whether any answer was new.
     pub fn probe_merges(&mut self, chosen: &[CandidateId]) -> bool {
         self.learned = false;
@@ -227,7 +241,7 @@ impl<'a> Explorer<'a> {
                 let extended = self.extended(&bases[number], id).into_iter().sorted().collect_vec();
                 let is_known = self.plans[number].recall(&extended).is_some();
                 if !is_known && (self.calls >= last_call || self.ask(number, extended).is_none()) {
-                    let price = Price { cost: price.cost * WIDER, adjusted_cost: price.adjusted_cost * WIDER };
+                    let price = Price { cost: price.cost * WIDER, time: price.time * WIDER };
                     self.learned |=
                         self.plans[number].guess(Plan { price, uses: moved.into_iter().sorted().collect() });
                 }
@@ -263,7 +277,7 @@ impl<'a> Explorer<'a> {
     /// together, so that its sample is read once.
     fn heaviest_tables_first(&self) -> Vec<usize> {
         let problem = &self.problem;
-        let time = |&it: &usize| problem.weights[it].value * problem.request.statements[it].price.adjusted_cost;
+        let time = |&it: &usize| problem.present_value(it);
         let tables = problem.tables.iter().map(|table| (table.readers.iter().map(time).sum::<f64>(), &table.readers));
         let tables = tables.sorted_by(|a, b| b.0.total_cmp(&a.0));
         let readers = tables.flat_map(|(_, readers)| readers.iter().sorted_by(|a, b| time(b).total_cmp(&time(a))));
@@ -272,7 +286,7 @@ impl<'a> Explorer<'a> {
 
     fn has_more_to_gain(&self, statement: usize, base: &[CandidateId]) -> bool {
         let known = &self.plans[statement];
-        known.best_within(base).price.adjusted_cost > known.by_cost[0].price.adjusted_cost * NEAR_BEST
+        known.best_within(base).price.time > known.least_time() * NEAR_BEST
     }
 
     fn allow(&mut self, calls: usize, work: u64) {
@@ -381,13 +395,13 @@ impl<'a> Explorer<'a> {
         let floor = 1 + chosen.iter().map(|&id| candidates[id].bytes).sum::<u64>() / 20;
         let mut best = FxHashMap::<CandidateId, f64>::default();
         for (statement, known) in self.plans.iter().enumerate() {
-            let now = known.best_within(chosen).price.adjusted_cost;
+            let now = known.best_within(chosen).price.time;
             let mut own = FxHashMap::<CandidateId, f64>::default();
-            for plan in known.by_cost.iter().filter(|plan| plan.price.adjusted_cost < now) {
+            for plan in known.by_cost.iter().filter(|plan| plan.price.time < now) {
                 let missing = plan.uses.iter().filter(|id| chosen.binary_search(id).is_err()).collect_vec();
                 let bytes: u64 = missing.iter().map(|&&id| candidates[id].bytes).sum();
-                let density =
-                    self.problem.weights[statement].value * (now - plan.price.adjusted_cost) / (bytes + floor) as f64;
+                let [before, after] = [now, plan.price.time].map(|time| self.problem.weighted_time(statement, time));
+                let density = (before - after) / (bytes + floor) as f64;
                 for &id in missing {
                     own.entry(id).and_modify(|most| *most = most.max(density)).or_insert(density);
                 }

@@ -139,8 +139,8 @@ pub struct Advice {
     pub recipe: Recipe,
     /// Each statement has this price once all the choices are built.
     pub prices: Vec<Price>,
-    /// Each statement's best known plan has this adjusted cost, however much of the budget that plan would take.
-    pub least_adjusted_costs: Vec<f64>,
+    /// Each statement's best known plan has this predicted time, however much of the budget that plan would take.
+    pub least_times: Vec<f64>,
     /// The smallest index that was worth building but did not fit has this many bytes.
     pub smallest_left_out: Option<u64>,
     /// Incumbents that would be used were given up for a better set.
@@ -198,7 +198,7 @@ fn advise<'a>(explorer: &mut Explorer<'a>, strategy: Strategy<'a>) -> Advice {
         choices: describe(request, explorer, &chosen, &plans),
         recipe: Recipe::of(explorer, &chosen),
         prices: plans.iter().map(|plan| plan.price).collect(),
-        least_adjusted_costs: explorer.plans.iter().map(|known| known.by_cost[0].price.adjusted_cost).collect(),
+        least_times: explorer.plans.iter().map(plans::KnownPlans::least_time).collect(),
         weighted_time_left: 1.0 - selection.score.value / explorer.problem.whole_value().max(1e-9),
         smallest_left_out: optimize::smallest_left_out(selection).or(smallest_left_out),
         displaces,

@@ -35,6 +35,10 @@ impl KnownPlans {
         self.by_cost.iter().find(|plan| is_subset(&plan.uses, offered)).unwrap_or(self.present())
     }
 
+    pub fn least_time(&self) -> f64 {
+        self.by_cost.iter().map(|plan| plan.price.time).fold(f64::INFINITY, f64::min)
+    }
+
     /// Returns the plan as kept, and whether it was new.
     pub fn record(&mut self, offered: Vec<CandidateId>, mut plan: Plan) -> (Plan, bool) {
         if plan.uses.is_empty() {

@@ -8,42 +8,48 @@ use rustc_hash::FxHashMap;
 use super::{CandidateId, Measurement, Request, Score};
 use crate::index::{Index, TableId};
 use crate::upkeep::{self, Kept, Write};
-use crate::workload::{CostCalibration, OVERHEAD_COST, Statement};
+use crate::workload::{TimeCalibration, OVERHEAD_MS, Statement};
 
 /// A statement counts for its time and, so that the heaviest do not starve the rest, for as much again as a typical
 /// statement. That bonus is at most this many times its own time.
 const MOST_BONUS: f64 = 30.0;
+/// The bonus shrinks with this power of the statement's time, so that a tenfold speed-up is still worth having after
+/// another.
+const BONUS_POWER: f64 = 1.0 / 3.0;
 /// An index must bring a minimum benefit in speed-ups, summed over statements as logarithms: 0.1 is one statement made
 /// a tenth faster. An index as large as its table must bring `MIN_BENEFIT_PER_TABLE` more.
 const BASE_MIN_BENEFIT: f64 = 0.15;
 const MIN_BENEFIT_PER_TABLE: f64 = 0.5;
+/// Each new index on a table raises the minimum benefit of the next by this much, since every index slows the planning
+/// and the vacuuming of its table, and is one more to understand.
+const MIN_BENEFIT_PER_NEIGHBOUR: f64 = 0.1;
 /// Beside earlier advice the minimum benefit is this many times higher, so that estimates near the threshold do not
 /// bring new advice on every call.
 const MIN_BENEFIT_BESIDE_ADVICE: f64 = 2.0;
 
 /// A saving of a page or so does not count toward the minimum benefit, however many statements have it.
-const NEGLIGIBLE_COST: f64 = 6.0;
+const NEGLIGIBLE_MS: f64 = 0.02;
 /// Time lost by a statement counts for more than time gained.
 const SLOWDOWN_WEIGHT: f64 = 2.0;
-/// Lost time counts for far more where the statement has been timed and the slowdown is past what may be noise.
-const TIMED_SLOWDOWN_WEIGHT: f64 = 30.0;
+/// Lost time counts for far more where the slowdown is past what may be noise.
+const CLEAR_SLOWDOWN_WEIGHT: f64 = 30.0;
 pub const CLEAR_SLOWDOWN: f64 = 1.2;
 
 pub struct Problem<'a> {
     pub request: Request<'a>,
-    pub calibration: CostCalibration,
+    pub calibration: TimeCalibration,
     pub weights: Vec<Weight>,
     pub candidates: Vec<Candidate>,
     pub tables: Vec<TableCosts<'a>>,
     table_numbers: FxHashMap<TableId, usize>,
 }
 
-/// A weight says what one unit of a statement's adjusted cost is worth.
 #[derive(Clone, Copy)]
 pub struct Weight {
+    /// One millisecond of the statement's predicted time takes this many of the workload's.
     pub milliseconds: f64,
-    /// The value is the time plus the bonus; see `MOST_BONUS`.
-    pub value: f64,
+    /// See `MOST_BONUS`.
+    bonus: f64,
 }
 
 pub struct Candidate {
@@ -89,7 +95,7 @@ impl<'a> Problem<'a> {
             table.existing.push((&existing.index, upkeep::insertion(existing.index.method, 1.0)));
             table.advised_before |= existing.advised;
         }
-        let calibration = CostCalibration::calibrated_on(request.statements.iter());
+        let calibration = TimeCalibration::calibrated_on(request.statements.iter());
         Self {
             request,
             calibration,
@@ -123,29 +129,43 @@ impl<'a> Problem<'a> {
         self.candidates.len() - 1
     }
 
-    /// Scores a statement's move from the first adjusted cost to the second.
-    pub fn change_of_plan(&self, statement: usize, adjusted_costs: [f64; 2]) -> Score {
-        let Statement { price, share, is_timed, .. } = &self.request.statements[statement];
-        let weight = self.weights[statement];
-        let past = |adjusted_cost: f64, ratio: f64| (adjusted_cost - ratio * price.adjusted_cost).max(0.0);
-        let [before, after] =
-            adjusted_costs.map(|adjusted_cost| adjusted_cost + (SLOWDOWN_WEIGHT - 1.0) * past(adjusted_cost, 1.0));
-        let clearly_lost = past(adjusted_costs[1], CLEAR_SLOWDOWN) - past(adjusted_costs[0], CLEAR_SLOWDOWN);
-        let penalty = if *is_timed { TIMED_SLOWDOWN_WEIGHT * clearly_lost } else { 0.0 };
-        let effective_cost = |adjusted_cost: f64| {
-            OVERHEAD_COST + adjusted_cost.max((adjusted_cost + NEGLIGIBLE_COST).min(price.adjusted_cost))
-        };
+    /// Returns what a statement counts for when its plan has this predicted time. The search minimises the sum.
+    pub fn weighted_time(&self, statement: usize, time: f64) -> f64 {
+        let (Weight { milliseconds, bonus }, present) = (self.weights[statement], self.request.statements[statement].price.time);
+        let past = |ratio: f64| (time + OVERHEAD_MS - ratio * (present + OVERHEAD_MS)).max(0.0);
+        let lost = SLOWDOWN_WEIGHT * past(1.0) + CLEAR_SLOWDOWN_WEIGHT * past(CLEAR_SLOWDOWN);
+        let left = (time.min(present) + OVERHEAD_MS) / (present + OVERHEAD_MS);
+        milliseconds * (time.min(present) + lost) + bonus * (left.powf(BONUS_POWER) + lost / (present + OVERHEAD_MS))
+    }
+
+    /// Returns the statement's weighted time without new indexes.
+    pub fn present_value(&self, statement: usize) -> f64 {
+        self.weighted_time(statement, self.request.statements[statement].price.time)
+    }
+
+    /// Scores a statement's move from its present plan to one with this predicted time.
+    pub fn score_of_plan(&self, statement: usize, time: f64) -> Score {
+        let Statement { price, share, .. } = &self.request.statements[statement];
+        let with_loss = time + (SLOWDOWN_WEIGHT - 1.0) * (time - price.time).max(0.0);
+        let effective_time = OVERHEAD_MS + with_loss.max((time + NEGLIGIBLE_MS).min(price.time));
         Score {
-            value: weight.value * (before - after - penalty),
-            milliseconds: weight.milliseconds * (before - after),
-            surplus: share * (effective_cost(before) / effective_cost(after)).ln(),
+            value: self.present_value(statement) - self.weighted_time(statement, time),
+            milliseconds: self.weights[statement].milliseconds * (price.time - with_loss),
+            surplus: share * ((OVERHEAD_MS + price.time) / effective_time).ln(),
             ..Score::default()
         }
     }
 
+    /// Returns the minimum benefit of a candidate beside these other members on its table.
+    pub fn min_benefit(&self, id: CandidateId, members: &[CandidateId]) -> f64 {
+        let is_new = |id: CandidateId| self.candidates[id].min_benefit > 0.0;
+        let neighbours = members.iter().filter(|&&other| other != id && is_new(other) && is_new(id)).count();
+        self.candidates[id].min_benefit + MIN_BENEFIT_PER_NEIGHBOUR * neighbours as f64
+    }
+
     /// Returns the workload's weighted time without new indexes.
     pub fn whole_value(&self) -> f64 {
-        self.weights.iter().zip(self.request.statements).map(|(weight, it)| weight.value * it.price.adjusted_cost).sum()
+        (0..self.weights.len()).map(|statement| self.present_value(statement)).sum()
     }
 
     pub fn candidates_on(&self, table: TableId) -> &[CandidateId] {
@@ -163,7 +183,7 @@ impl<'a> Problem<'a> {
             return 0.0;
         }
         let added = added.iter().map(|&id| (&self.candidates[id].index, self.candidates[id].insertion));
-        upkeep::total(&table.writes, table.existing.iter().copied().chain(added)) * self.calibration.ms_per_cost
+        upkeep::total(&table.writes, table.existing.iter().copied().chain(added)) * self.calibration.pace
     }
 
     /// Returns the time of the whole workload without new indexes.
@@ -177,16 +197,15 @@ impl<'a> Problem<'a> {
     }
 }
 
-pub(super) fn weigh(statements: &[Statement], calibration: CostCalibration) -> Vec<Weight> {
-    let whole_time = |it: &Statement| it.calls / it.share * calibration.rate(it) * it.price.adjusted_cost;
+pub(super) fn weigh(statements: &[Statement], calibration: TimeCalibration) -> Vec<Weight> {
+    let whole_time = |it: &Statement| it.calls / it.share * calibration.rate(it) * it.price.time;
     let times =
         statements.iter().filter(|it| !it.scans.is_empty()).map(whole_time).sorted_by(f64::total_cmp).collect_vec();
     let cap = times.get(times.len() * 3 / 4).copied().unwrap_or(0.0);
     let typical = times.iter().map(|time| time.min(cap)).sum::<f64>() / times.len().max(1) as f64;
-    let weight = |statement: &Statement| {
-        let milliseconds = statement.calls * calibration.rate(statement);
-        let bonus = statement.share * typical.min(MOST_BONUS * whole_time(statement));
-        Weight { milliseconds, value: milliseconds + bonus / (statement.price.adjusted_cost + OVERHEAD_COST) }
+    let weight = |statement: &Statement| Weight {
+        milliseconds: statement.calls * calibration.rate(statement),
+        bonus: statement.share * typical.min(MOST_BONUS * whole_time(statement)),
     };
     statements.iter().map(weight).collect()
 }

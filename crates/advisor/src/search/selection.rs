@@ -68,6 +68,8 @@ pub struct Selection<'a> {
     pub score: Score,
     /// Each statement gets the plan at this position in its `by_cost`.
     pub current: Vec<usize>,
+    /// Holds the score of each plan in each statement's `by_cost`.
+    plan_scores: Vec<Vec<Score>>,
     is_member: Vec<bool>,
     by_table: Vec<Vec<CandidateId>>,
     /// Lists, for each candidate, the plans that use it.
@@ -90,11 +92,15 @@ impl<'a> Selection<'a> {
                 }
             }
         }
+        let scores = |(statement, known): (usize, &KnownPlans)| {
+            known.by_cost.iter().map(|plan| problem.score_of_plan(statement, plan.price.time)).collect()
+        };
         let mut selection = Self {
             problem,
             plans,
             score: Score::default(),
             current: plans.iter().map(|known| known.by_cost.len() - 1).collect(),
+            plan_scores: plans.iter().enumerate().map(scores).collect(),
             is_member: vec![false; count],
             by_table: vec![Vec::new(); problem.tables.len()],
             appearances,
@@ -184,7 +190,7 @@ impl<'a> Selection<'a> {
         let sign = if joined { 1 } else { -1 };
         self.score.value -= upkeep;
         self.score.upkeep += upkeep;
-        self.score.surplus -= candidate.min_benefit * sign as f64;
+        self.score.surplus -= self.problem.min_benefit(id, &self.by_table[candidate.table]) * sign as f64;
         self.score.bytes += candidate.bytes as i64 * sign;
 
         for appearance in 0..self.appearances[id].len() {
@@ -215,8 +221,8 @@ impl<'a> Selection<'a> {
 
     fn replan(&mut self, statement: usize, place: usize) {
         let from = self.current[statement];
-        let adjusted_costs = [from, place].map(|place| self.plans[statement].by_cost[place].price.adjusted_cost);
-        self.score.add(self.problem.change_of_plan(statement, adjusted_costs), 1.0);
+        let [before, after] = [from, place].map(|place| self.plan_scores[statement][place]);
+        self.score.add(after.since(before), 1.0);
         self.journal.push(Edit::Replanned { statement, from });
         self.switch_plan(statement, place);
     }
