@@ -99,7 +99,10 @@ def other_values(cluster: Cluster, seeds: range) -> None:
     for seed, family in itertools.product(seeds, FAMILIES):
         schema, dice = generate(family, 100 + seed, scale=0.3), random.Random(seed)
         seen, judged = (
-            [Statement(f"q{number}", "analytics", 1, template(dice)) for number, template in enumerate(schema.templates)]
+            [
+                Statement(f"q{number}", "analytics", 1, template(dice))
+                for number, template in enumerate(schema.templates)
+            ]
             for _ in range(2)
         )
         print(f"{family}, seed {seed}")

@@ -15,7 +15,8 @@ TIME_PLANS = """CREATE FUNCTION stis_time_plans(query text, indexes regclass[], 
 INDEXES = "SELECT indexrelid::regclass::text FROM pg_index WHERE indrelid >= 16384 AND NOT indisunique"
 PLANS_PER_STATEMENT = 5
 LIMIT_MS = 1500
-BUFFERS = ["2GB", "128MB"]
+# Each seed has its shared buffers, and its scale of the tables.
+SERVERS = [(buffers, scale) for scale in (0.6, 0.6, 1.0) for buffers in ("2GB", "128MB")]
 # Each template runs under both: a server that was tuned for memory, and PostgreSQL's stock settings.
 SESSIONS = [
     {"work_mem": "32MB", "random_page_cost": "1.1", "jit": "off", "max_parallel_workers_per_gather": "0"},
@@ -45,16 +46,14 @@ def time_database(cluster: Cluster, family: str, seed: int, scale: float) -> byt
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="gets a file for each database; those that are there are kept")
-    parser.add_argument("--seeds", type=int, nargs=2, default=[0, 4], metavar=("FIRST", "END"))
-    parser.add_argument("--scale", type=float, default=0.6, help="of the tables")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    for seed in range(*arguments.seeds):
-        with private_cluster(SERVER_SETTINGS | {"shared_buffers": BUFFERS[seed % len(BUFFERS)]}) as cluster:
+    for seed, (buffers, scale) in enumerate(SERVERS):
+        with private_cluster(SERVER_SETTINGS | {"shared_buffers": buffers}) as cluster:
             for family in FAMILIES:
                 path, start = arguments.folder / f"{family}-{seed}", time.monotonic()
                 if not path.exists():
-                    path.write_bytes(time_database(cluster, family, seed, arguments.scale))
+                    path.write_bytes(time_database(cluster, family, seed, scale))
                     print(f"{path.name}: {time.monotonic() - start:.0f} s", flush=True)
 
 

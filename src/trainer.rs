@@ -47,8 +47,9 @@ pub fn see_through(mut job: Job, mut on_round: impl FnMut(&Checkpoint) -> PgResu
             (trainer, restarts) = (Trainer::start(&job)?, restarts + 1);
         } else {
             let fault = format!("the trainer keeps ending early ({})", trainer.end());
-            return Err(Message::new(ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, fault)
-                .hint("The server's log has its output."));
+            return Err(
+                Message::new(ERRCODE_EXTERNAL_ROUTINE_EXCEPTION, fault).hint("The server's log has its output.")
+            );
         }
     }
     Ok(job.start)

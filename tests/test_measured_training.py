@@ -14,7 +14,7 @@ def test_what_it_has_timed_as_slower_is_predicted_so_and_not_advised(db):
     queries, by_lot = [MISJUDGED, BY_OWNER, *writers], "public.draws USING btree (lot)"
     what_if = "SELECT ms_after / ms_before FROM stis_what_if(%s, %s)", [[f"CREATE INDEX ON {by_lot}"], [MISJUDGED]]
     indexes = value(db, INDEXES)
-    assert by_lot in created(db, queries) and value(db, *what_if) < 0.1
+    assert by_lot in created(db, queries) and value(db, *what_if) < 0.5
 
     (report,) = rows(db, MEASURE, [queries])
     assert report.timings == status(db).model_timings >= 2

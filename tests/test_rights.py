@@ -211,3 +211,26 @@ def test_what_a_trigger_reads_is_not_shown_to_the_role_that_fired_it(db, log_in)
         CREATE TRIGGER noted AFTER UPDATE ON items FOR EACH ROW EXECUTE FUNCTION note()""")
     bob.execute("UPDATE items SET stock = 0 WHERE id = 1")
     assert ("c4ca4238" in str(workload(bob)), "c4ca4238" in str(workload(db))) == (False, True)
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "n::loud > 0 AND m > 0",
+        "n = length(table_to_xml('trap', true, true, '')::text)",
+        "n = ANY ('{1}'::text::loud[])",
+    ],
+)
+def test_planning_a_superusers_statement_runs_no_volatile_function_of_the_servers(db, log_in, condition):
+    owner = log_in("mallory")
+    owner.execute("""
+        CREATE TABLE bait AS SELECT n, n AS m FROM generate_series(1, 1000) n;
+        CREATE VIEW innocent AS TABLE bait;
+        ANALYZE bait""")
+    db.execute("SELECT count(*) FROM innocent")
+    owner.execute(f"""
+        CREATE DOMAIN loud AS int CHECK (pg_advisory_lock(7)::text = '');
+        CREATE VIEW trap AS SELECT pg_advisory_lock(7)::text;
+        CREATE OR REPLACE VIEW innocent AS SELECT * FROM bait WHERE {condition}""")
+    db.execute("SELECT stis_what_if()")
+    assert not rows(db, "SELECT FROM pg_locks WHERE locktype = 'advisory'")

@@ -50,7 +50,13 @@ pub struct Origin {
 }
 
 impl Workload {
-    pub fn load(sources: Vec<Source>, hidden: Vec<Oid>, context: &WhatIfContext, pricer: Pricer, deadline: Option<Instant>) -> Self {
+    pub fn load(
+        sources: Vec<Source>,
+        hidden: Vec<Oid>,
+        context: &WhatIfContext,
+        pricer: Pricer,
+        deadline: Option<Instant>,
+    ) -> Self {
         let (mut all, mut skipped) = (Vec::new(), Vec::new());
         for (number, source) in sources.iter().enumerate() {
             if is_past(deadline) {
@@ -87,7 +93,12 @@ impl Workload {
 
     /// Returns the operators and the cost of the plan without these real indexes, unless rules make several of it.
     pub fn operators(&self, statement: usize, hidden: &[Oid]) -> Option<(PlanTree, f64)> {
-        let (trees, cost) = self.pricer.plan(self.plannable(statement), Scenario::new(&[], hidden), |planned, price| Ok((planned.trees.clone(), price.cost))).ok()?;
+        let (trees, cost) = self
+            .pricer
+            .plan(self.plannable(statement), Scenario::new(&[], hidden), |planned, price| {
+                Ok((planned.trees.clone(), price.cost))
+            })
+            .ok()?;
         Some((trees.into_iter().exactly_one().ok()?, cost))
     }
 
@@ -149,14 +160,8 @@ fn describe(
     let one = |(variant, (statement, samples)): (usize, &(PlannableStatement, usize))| {
         let analyze::Shape { price, indexes, tables, scans, writes } =
             analyze::shape(statement, hidden, &context.classes, pricer)?;
-        let statement = workload::Statement {
-            calls: 0.0,
-            share: *samples as f64,
-            price,
-            milliseconds: None,
-            scans,
-            writes,
-        };
+        let statement =
+            workload::Statement { calls: 0.0, share: *samples as f64, price, milliseconds: None, scans, writes };
         Ok((statement, Origin { source: number, variant, indexes, tables }))
     };
     let (mut variants, faults): (Vec<_>, Vec<_>) = source.variants.iter().enumerate().map(one).partition_result();

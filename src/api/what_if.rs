@@ -25,7 +25,8 @@ pub fn what_if(
     let indexes = indexes.iter().collect_vec();
     let scenario = Scenario::new(&indexes, &hidden);
     let model = models::load_timed()?;
-    let mut workload = Workload::load(arguments::sources(queries, None)?, Vec::new(), &context, Pricer::new(model.as_ref()), None);
+    let mut workload =
+        Workload::load(arguments::sources(queries, None)?, Vec::new(), &context, Pricer::new(model.as_ref()), None);
     // A model's timings are all of adding indexes to those that exist, so they do not apply when any is hidden.
     workload.consult(if hidden.is_empty() { model } else { None });
     let calibration = TimeCalibration::calibrated_on(workload.statements.iter());

@@ -269,6 +269,10 @@ pub fn signature(function: Oid) -> Vec<Oid> {
     }
 }
 
+pub fn is_volatile(function: Oid) -> bool {
+    volatility(function) as u8 == pg_sys::PROVOLATILE_VOLATILE
+}
+
 pub fn is_immutable(function: Oid) -> bool {
     volatility(function) as u8 == pg_sys::PROVOLATILE_IMMUTABLE
 }

@@ -2,6 +2,7 @@
 //! function, so they are in place only while they are needed.
 
 use std::cell::Cell;
+use std::ffi::{c_int, c_void};
 
 use pgrx::pg_sys::{self, Oid};
 use pgrx::pgrx_extern_c_guard;
@@ -11,14 +12,15 @@ struct FunctionCheck {
     check: fn(Oid),
     previous_on_look_up: pg_sys::needs_fmgr_hook_type,
     previous_on_call: pg_sys::fmgr_hook_type,
+    previous_on_access: pg_sys::object_access_hook_type,
 }
 
 thread_local! {
     static ACTIVE: Cell<Option<FunctionCheck>> = const { Cell::new(None) };
 }
 
-/// `check` stops a function by raising, and is not called for built-in functions. Inside another such call, the outer
-/// check stays in force.
+/// `check` stops a function by raising. It is called for a built-in function only where an expression holds that.
+/// Inside another such call, the outer check stays in force.
 pub fn checking_functions<T>(check: fn(Oid), work: impl FnOnce() -> T) -> T {
     if ACTIVE.get().is_some() {
         return work();
@@ -29,11 +31,13 @@ pub fn checking_functions<T>(check: fn(Oid), work: impl FnOnce() -> T) -> T {
             check,
             previous_on_look_up: (&raw mut pg_sys::needs_fmgr_hook).replace(Some(on_look_up)),
             previous_on_call: (&raw mut pg_sys::fmgr_hook).replace(Some(on_call)),
+            previous_on_access: (&raw mut pg_sys::object_access_hook).replace(Some(on_access)),
         }
     };
     // SAFETY: only this thread uses the hooks.
     let _restore = scopeguard::guard(active, |it| unsafe {
         (pg_sys::needs_fmgr_hook, pg_sys::fmgr_hook) = (it.previous_on_look_up, it.previous_on_call);
+        pg_sys::object_access_hook = it.previous_on_access;
     });
     super::with_value(&ACTIVE, Some(active), work)
 }
@@ -62,6 +66,27 @@ unsafe extern "C-unwind" fn on_call(
         }
         if let Some(previous) = active.previous_on_call {
             previous(event, function, state);
+        }
+    }
+}
+
+/// The server calls this hook for each function of an expression that it prepares, and neither of the others for a
+/// built-in one.
+unsafe extern "C-unwind" fn on_access(
+    access: pg_sys::ObjectAccessType::Type,
+    catalog: Oid,
+    object: Oid,
+    part: c_int,
+    details: *mut c_void,
+) {
+    let Some(active) = ACTIVE.get() else { return };
+    // SAFETY: the server passes valid arguments, which are handed on unchanged.
+    unsafe {
+        if access == pg_sys::ObjectAccessType::OAT_FUNCTION_EXECUTE && super::catalog::is_built_in(object) {
+            pgrx_extern_c_guard(|| (active.check)(object));
+        }
+        if let Some(previous) = active.previous_on_access {
+            previous(access, catalog, object, part, details);
         }
     }
 }

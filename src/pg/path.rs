@@ -96,8 +96,12 @@ impl Ptr<Path> {
             .or_else(|| Some(self.cast::<pg_sys::BitmapOrPath>()?.list(|it| it.bitmapquals)));
         let direct = None
             .or_else(|| Some([self.cast::<pg_sys::MaterialPath>()?.at(|it| it.subpath), None]))
-            .or_else(|| self.cast::<pg_sys::JoinPath>().map(|it| [it.at(|it| it.outerjoinpath), it.at(|it| it.innerjoinpath)]))
-            .or_else(|| self.cast::<pg_sys::RecursiveUnionPath>().map(|it| [it.at(|it| it.leftpath), it.at(|it| it.rightpath)]))
+            .or_else(|| {
+                self.cast::<pg_sys::JoinPath>().map(|it| [it.at(|it| it.outerjoinpath), it.at(|it| it.innerjoinpath)])
+            })
+            .or_else(|| {
+                self.cast::<pg_sys::RecursiveUnionPath>().map(|it| [it.at(|it| it.leftpath), it.at(|it| it.rightpath)])
+            })
             .or_else(|| self.cast().map(version::set_operation_inputs));
         direct.into_iter().flatten().flatten().chain(list.into_iter().flat_map(Items::of_type)).collect()
     }

@@ -44,7 +44,11 @@ fn classify(node: Node) -> Option<(CallKind, f64)> {
     if let Some(aggregate) = node.cast::<pg_sys::Aggref>() {
         let sorts = !aggregate.aggdistinct.is_null() || !aggregate.aggorder.is_null();
         let is_numeric = aggregate.aggtranstype == pg_sys::INTERNALOID;
-        return Some(if sorts { (CallKind::SortingAggregate, 1.0) } else { (CallKind::Aggregate, 1.0 + f64::from(is_numeric)) });
+        return Some(if sorts {
+            (CallKind::SortingAggregate, 1.0)
+        } else {
+            (CallKind::Aggregate, 1.0 + f64::from(is_numeric))
+        });
     }
     if node.cast::<pg_sys::CoerceViaIO>().is_some() {
         return Some((CallKind::Document, 1.0));

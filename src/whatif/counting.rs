@@ -41,14 +41,14 @@ pub struct RowCounter {
 
 #[derive(Default)]
 struct CachedSamples {
-    tables: FxHashMap<Oid, Option<Rc<TableSample>>>,
+    tables: FxHashMap<Oid, Option<Rc<SampledPages>>>,
     columns: FxHashMap<(Oid, i16), Option<Rc<StoredColumn>>>,
     passing: FxHashMap<u64, Option<Rc<[u32]>>>,
     keyed: FxHashMap<u64, Option<Rc<KeyedRows>>>,
     bytes: usize,
 }
 
-struct TableSample {
+struct SampledPages {
     member: Member,
     /// Each row lies on this page.
     pages: Vec<u32>,
@@ -59,11 +59,19 @@ struct TableSample {
 pub fn is_countable(condition: Node) -> bool {
     let is_plain = |node: &Node| match node.type_ {
         NodeTag::T_Param | NodeTag::T_SubPlan | NodeTag::T_AlternativeSubPlan | NodeTag::T_PlaceHolderVar => false,
+        // Whoever owns a domain chooses what its check runs.
+        NodeTag::T_CoerceToDomain => false,
         _ => node.cast::<pg_sys::Var>().is_none_or(|it| it.varattno > 0),
     };
-    let is_harmless = |function: Oid| match catalog::is_built_in(function) {
-        true => catalog::volatility(function) as u8 != pg_sys::PROVOLATILE_VOLATILE,
-        false => catalog::is_immutable(function) && catalog::function_owner(function).is_some_and(catalog::is_superuser),
+    // A function of times is stable for its time zone. Other stable ones may read tables, or run a domain's check.
+    let is_about_time = |function: Oid| {
+        catalog::is_built_in(function)
+            && !catalog::is_volatile(function)
+            && catalog::signature(function).into_iter().any(catalog::is_date_or_time)
+    };
+    let is_harmless = |function: Oid| match catalog::is_immutable(function) {
+        true => catalog::function_owner(function).is_some_and(catalog::is_superuser),
+        false => is_about_time(function),
     };
     let nodes = condition.descendants();
     nodes.iter().any(|it| it.type_ == NodeTag::T_Var)
@@ -108,7 +116,10 @@ impl RowCounter {
     pub fn pages_per_row(&mut self, table: Oid, column: i16) -> Option<f64> {
         self.make_room();
         let all = FilteredTable::new(table, Vec::new())?;
-        *self.pages_per_row.entry((table, column)).or_insert_with(|| self.samples.keyed(&all, &[column])?.pages_per_row())
+        *self
+            .pages_per_row
+            .entry((table, column))
+            .or_insert_with(|| self.samples.keyed(&all, &[column])?.pages_per_row())
     }
 
     fn make_room(&mut self) {
@@ -119,7 +130,7 @@ impl RowCounter {
 }
 
 impl CachedSamples {
-    fn table(&mut self, table: Oid) -> Option<Rc<TableSample>> {
+    fn table(&mut self, table: Oid) -> Option<Rc<SampledPages>> {
         let read = || {
             let member = Member::of(table).filter(|it| !catalog::is_temporary(it.oid))?;
             let source = SampleSource::open(&member, pg::current_role(), 1)?;
@@ -127,7 +138,7 @@ impl CachedSamples {
             let sql = format!("SELECT ctid FROM {}", source.sampled());
             let pages = source.query(&sql, None, |rows| rows.iter().map(page).collect_vec()).ok()?;
             self.bytes += size_of_val(&pages[..]);
-            Some(Rc::new(TableSample { share: source.percent / 100.0, pages, member }))
+            Some(Rc::new(SampledPages { share: source.percent / 100.0, pages, member }))
         };
         self.tables.entry(table).or_insert_with(read).clone()
     }

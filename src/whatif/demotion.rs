@@ -26,9 +26,15 @@ pub fn is_lesser(role: Oid, than: Oid) -> bool {
 }
 
 fn check(function: Oid) {
-    if let Some(owner) = catalog::function_owner(function).filter(|&owner| is_lesser(owner, pg::current_role())) {
+    let code = pgrx::PgSqlErrorCode::ERRCODE_INSUFFICIENT_PRIVILEGE;
+    if catalog::is_built_in(function) {
+        // The planner evaluates stable calls, and through a domain's check or a view, anyone can put others behind them.
+        if catalog::is_volatile(function) && catalog::is_superuser(pg::current_role()) {
+            Message::new(code, "planning it would run a volatile function as a superuser").raise();
+        }
+    } else if let Some(owner) = catalog::function_owner(function).filter(|&owner| is_lesser(owner, pg::current_role()))
+    {
         LESSER_OWNER.set(Some(owner));
-        let code = pgrx::PgSqlErrorCode::ERRCODE_INSUFFICIENT_PRIVILEGE;
         Message::new(code, "planning it would run a function with more rights than the function's owner has").raise();
     }
 }

@@ -1,6 +1,6 @@
 //! Describes the planner's chosen path as a tree of operators, which `prediction` turns into a time.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use itertools::Itertools;
 use pgrx::pg_sys::{self, AggStrategy, JoinType, NodeTag, Path, PlannerInfo, SubLinkType, UniquePathMethod};
@@ -16,6 +16,9 @@ use crate::pg::catalog;
 use crate::pg::node::{Items, Node, Ptr};
 use crate::pg::path::{self, ClauseInfo, ExecutorSettings};
 
+/// A subquery is described again for each partition that it filters. Past this many nodes, only its cost is.
+const MOST_NODES: usize = 10_000;
+
 /// Walks the paths of one query level.
 #[derive(Clone, Copy)]
 pub(super) struct PathReader<'a> {
@@ -24,13 +27,16 @@ pub(super) struct PathReader<'a> {
     pub settings: &'a ExecutorSettings,
     /// Holds the rows of each WITH query so far, under the name that EXPLAIN gives its plan.
     pub with_queries: &'a RefCell<Vec<(Vec<u8>, Uncertain)>>,
+    nodes: &'a Cell<usize>,
 }
 
 /// `root` is the outermost query's state, once it has its final paths.
 pub fn describe(root: Ptr<PlannerInfo>, is_cursor: bool, counter: Option<&RefCell<RowCounter>>) -> Option<PlanTree> {
     let (best, settings) = (root.best_path(is_cursor)?, ExecutorSettings::read());
-    let reader = PathReader { root, counter, settings: &settings, with_queries: &RefCell::default() };
-    let cost = best.total_cost + root.list(|it| it.init_plans).of_type::<pg_sys::SubPlan>().map(|it| it.startup_cost).sum::<f64>();
+    let reader =
+        PathReader { root, counter, settings: &settings, with_queries: &RefCell::default(), nodes: &Cell::new(0) };
+    let cost = best.total_cost
+        + root.list(|it| it.init_plans).of_type::<pg_sys::SubPlan>().map(|it| it.startup_cost).sum::<f64>();
     Some(PlanTree {
         root: reader.query(root, best),
         work_mem_bytes: settings.work_mem_bytes,
@@ -70,15 +76,21 @@ impl<'a> PathReader<'a> {
 
     fn subquery(self, subplan: Ptr<pg_sys::SubPlan>, runs: SubqueryRuns) -> Option<Subquery> {
         let (root, path) = self.root.subquery(subplan)?;
+        let mut plan = if self.nodes.get() < MOST_NODES { self.query(root, path) } else { self.by_cost(path) };
+        // The result of a subquery without parameters is kept: in a hash table, or as rows that are read again.
+        if subplan.parParam.is_null() && !subplan.useHashTable && runs != SubqueryRuns::Once {
+            plan = PlanNode::new(PlanOperator::Materialize, vec![plan], path.width());
+        }
         Some(Subquery {
-            plan: self.query(root, path),
-            runs: if subplan.parParam.is_null() { SubqueryRuns::Once } else { runs },
+            plan,
+            runs: if subplan.useHashTable { SubqueryRuns::Once } else { runs },
             stops_at_first_row: subplan.subLinkType == SubLinkType::EXISTS_SUBLINK,
         })
     }
 
     fn node(self, path: Ptr<Path>) -> PlanNode {
         path::check_stack_depth();
+        self.nodes.update(|nodes| nodes + 1);
         let mut node = if let Some(join) = path.cast() {
             self.join(join)
         } else if let Some(extremes) = path.cast::<pg_sys::MinMaxAggPath>() {
@@ -88,15 +100,31 @@ impl<'a> PathReader<'a> {
         } else {
             self.upper(path)
         };
-        // What an input has computed is only handed on.
-        let computed = |path: Ptr<Path>| path.outputs().filter(|it| it.type_ != NodeTag::T_Var);
-        for expression in computed(path) {
-            if !path.inputs().into_iter().flat_map(computed).any(|it| it.equals(expression)) {
-                let subplans = calls::count(expression, 1.0, path.rows, &mut node.output);
-                node.subqueries.extend(subplans.into_iter().filter_map(|it| self.subquery(it, SubqueryRuns::InOutput)));
-            }
+        if node.operator != PlanOperator::Append {
+            self.add_output(&mut node, path);
         }
         node
+    }
+
+    /// Describes a path of which only the planner's estimates are known.
+    pub fn by_cost(self, path: Ptr<Path>) -> PlanNode {
+        let (rows, cost_in_rows) = (Uncertain::exact(path.rows), path.total_cost / self.settings.row_cost);
+        PlanNode::new(PlanOperator::OtherScan { rows, cost_in_rows }, Vec::new(), path.width())
+    }
+
+    fn add_output(self, node: &mut PlanNode, path: Ptr<Path>) {
+        let computed = |path: Ptr<Path>| path.outputs().filter(|it| it.type_ != NodeTag::T_Var);
+        let handed_on = path.inputs().into_iter().flat_map(computed).collect_vec();
+        let mut own = computed(path).filter(|&it| !handed_on.iter().any(|other| other.equals(it))).collect_vec();
+        if matches!(node.operator, PlanOperator::HashAggregate(_) | PlanOperator::SortedAggregate(_)) {
+            // Only the aggregates see every row of the input. The rest is computed for each group, as a filter is.
+            self.add_filter(node, own.iter().map(|&it| (it, 1.0)), path.rows);
+            own = own.into_iter().flat_map(Node::descendants).filter(|it| it.type_ == NodeTag::T_Aggref).collect();
+        }
+        for expression in own {
+            let subplans = calls::count(expression, 1.0, path.rows, &mut node.output);
+            node.subqueries.extend(subplans.into_iter().filter_map(|it| self.subquery(it, SubqueryRuns::InOutput)));
+        }
     }
 
     /// Gives the node its filter. Each condition comes with its selectivity, and sees what the cheaper ones passed.
@@ -128,7 +156,8 @@ impl<'a> PathReader<'a> {
         let is_applied_afterwards = |it: &ClauseInfo| matches!(kind, JoinKind::Outer(_)) && it.is_pushed_down;
         let (afterwards, matching): (Vec<_>, Vec<_>) = all.iter().copied().partition(is_applied_afterwards);
         let (merge, hash) = (join.cast::<pg_sys::MergePath>(), join.cast::<pg_sys::HashPath>());
-        let keys = merge.map(|it| it.list(|it| it.path_mergeclauses)).or(hash.map(|it| it.list(|it| it.path_hashclauses)));
+        let keys =
+            merge.map(|it| it.list(|it| it.path_mergeclauses)).or(hash.map(|it| it.list(|it| it.path_hashclauses)));
         let keys = keys.map_or(Vec::new(), clauses);
         let estimates = self.selectivities();
         let selectivity = estimates.of_joins(&matching, None);
@@ -145,7 +174,10 @@ impl<'a> PathReader<'a> {
             let orders = [merge.list(|it| it.outersortkeys), merge.list(|it| it.innersortkeys)];
             let sorted = |(child, order): (PlanNode, Items)| match sort_keys(order) {
                 keys if keys.count == 0.0 => child,
-                keys => PlanNode { width: child.width, ..PlanNode::new(PlanOperator::Sort { keys, is_incremental: false }, vec![child], 0.0) },
+                keys => PlanNode {
+                    width: child.width,
+                    ..PlanNode::new(PlanOperator::Sort { keys, is_incremental: false }, vec![child], 0.0)
+                },
             };
             children = children.into_iter().zip(orders).map(sorted).collect();
         }
@@ -178,13 +210,15 @@ impl<'a> PathReader<'a> {
         let planned_input = inputs.iter().map(|it| it.rows).sum::<f64>().max(1.0);
         let mut selectivity = Uncertain::ONE;
         let mut having = Items::of(None);
-        let mut grouping = Grouping { keys: keys_of(path.outputs()), planned_groups: path.rows, planned_input, sets: 1.0 };
+        let mut grouping =
+            Grouping { keys: keys_of(path.outputs()), planned_groups: path.rows, planned_input, sets: 1.0 };
         let by_strategy = |strategy, grouping| match strategy {
             AggStrategy::AGG_PLAIN | AggStrategy::AGG_SORTED => PlanOperator::SortedAggregate(grouping),
             _ => PlanOperator::HashAggregate(grouping),
         };
         let operator = if let Some(aggregate) = path.cast::<pg_sys::AggPath>() {
-            (grouping.keys, having) = (self.group_keys(aggregate.list(|it| it.groupClause)), aggregate.list(|it| it.qual));
+            (grouping.keys, having) =
+                (self.group_keys(aggregate.list(|it| it.groupClause)), aggregate.list(|it| it.qual));
             grouping.planned_groups = aggregate.numGroups;
             by_strategy(aggregate.aggstrategy, grouping)
         } else if let Some(sets) = path.cast::<pg_sys::GroupingSetsPath>() {
@@ -218,7 +252,13 @@ impl<'a> PathReader<'a> {
                 NodeTag::T_WindowAgg => PlanOperator::Window,
                 NodeTag::T_Material => PlanOperator::Materialize,
                 NodeTag::T_Limit => PlanOperator::Limit { rows: self.limit().unwrap_or(path.rows) },
-                NodeTag::T_Append | NodeTag::T_MergeAppend => PlanOperator::Append,
+                NodeTag::T_Append | NodeTag::T_MergeAppend => {
+                    // The processes spread over the partitions, whether or not they share any one of them.
+                    for heap in children.iter_mut().filter(|_| path.parallel_aware).filter_map(PlanNode::heap_mut) {
+                        heap.divisor = path.parallel_divisor();
+                    }
+                    PlanOperator::Append
+                }
                 NodeTag::T_Gather | NodeTag::T_GatherMerge => PlanOperator::Gather {
                     workers: inputs[0].parallel_workers.into(),
                     divisor: inputs[0].parallel_divisor(),
@@ -226,9 +266,17 @@ impl<'a> PathReader<'a> {
                 NodeTag::T_RecursiveUnion => {
                     /// The planner takes a recursion to go this deep.
                     const DEPTH: f64 = 10.0;
-                    let step = children.pop().map(|plan| Subquery { plan, runs: SubqueryRuns::InFilter(DEPTH / inputs[0].rows), stops_at_first_row: false });
+                    let step = children.pop().map(|plan| Subquery {
+                        plan,
+                        runs: SubqueryRuns::InFilter(DEPTH / inputs[0].rows),
+                        stops_at_first_row: false,
+                    });
                     let selectivity = Uncertain::exact(path.rows / inputs[0].rows.max(1.0));
-                    return PlanNode { selectivity, subqueries: step.into_iter().collect(), ..PlanNode::new(PlanOperator::Projection, children, path.width()) };
+                    return PlanNode {
+                        selectivity,
+                        subqueries: step.into_iter().collect(),
+                        ..PlanNode::new(PlanOperator::Projection, children, path.width())
+                    };
                 }
                 other => {
                     if other == NodeTag::T_ProjectSet {
@@ -258,7 +306,8 @@ impl<'a> PathReader<'a> {
     }
 
     fn group_keys(self, clauses: impl Iterator<Item = Node>) -> Keys {
-        let numbers = clauses.filter_map(Node::cast::<pg_sys::SortGroupClause>).map(|it| it.tleSortGroupRef).collect_vec();
+        let numbers =
+            clauses.filter_map(Node::cast::<pg_sys::SortGroupClause>).map(|it| it.tleSortGroupRef).collect_vec();
         let targets = self.root.list(|it| it.processed_tlist).of_type::<pg_sys::TargetEntry>();
         let keys = targets.filter(|it| numbers.contains(&it.ressortgroupref)).filter_map(|it| it.at(|it| it.expr));
         Keys { count: numbers.len() as f64, ..keys_of(keys.map(Ptr::node)) }
@@ -266,7 +315,10 @@ impl<'a> PathReader<'a> {
 }
 
 fn keys_of(expressions: impl Iterator<Item = Node>) -> Keys {
-    let add = |keys: Keys, it: Node| Keys { count: keys.count + 1.0, long: keys.long + f64::from(catalog::type_length(it.type_oid()) < 0) };
+    let add = |keys: Keys, it: Node| Keys {
+        count: keys.count + 1.0,
+        long: keys.long + f64::from(catalog::type_length(it.type_oid()) < 0),
+    };
     expressions.fold(Keys::default(), add)
 }
 

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use pgrx::pg_sys::{self, IndexClause, IndexPath, NodeTag, Path, RelOptInfo};
 use prediction::Uncertain;
-use prediction::plan::{Heap, IndexKind, IndexSearch, PlanNode, PlanOperator};
+use prediction::plan::{IndexKind, IndexSearch, PlanNode, PlanOperator, ScannedTable};
 
 use super::operators::{PathReader, clauses};
 use crate::pg::expr::OperatorCall;
@@ -14,19 +14,15 @@ use crate::pg::{catalog, version};
 impl PathReader<'_> {
     pub fn scan(self, path: Ptr<Path>) -> PlanNode {
         let relation = path.at(|it| it.parent).expect("a path has a relation");
-        let unknown = PlanOperator::OtherScan {
-            rows: Uncertain::exact(path.rows),
-            cost_in_rows: path.total_cost / self.settings.row_cost,
-        };
         let Some(entry) = self.root.entry(relation.relid).filter(|_| relation.relid > 0) else {
-            return PlanNode::new(unknown, Vec::new(), path.width());
+            return self.by_cost(path);
         };
         let mut all = clauses(relation.list(|it| it.baserestrictinfo));
         all.extend(path.at(|it| it.param_info).into_iter().flat_map(|it| clauses(it.list(|it| it.ppi_clauses))));
         let bitmap = path.cast::<pg_sys::BitmapHeapPath>().and_then(|it| it.at(|it| it.bitmapqual));
         let indexes = index_paths(bitmap.unwrap_or(path));
         let filter = all.iter().copied().filter(|&it| !indexes.iter().any(|&index| settles(index, it))).collect_vec();
-        let heap = Heap {
+        let heap = ScannedTable {
             id: entry.relid.to_u32(),
             rows: relation.tuples,
             pages: f64::from(relation.pages).max(1.0),
@@ -56,7 +52,7 @@ impl PathReader<'_> {
                 let known = self.with_queries.borrow().iter().rfind(|it| it.0 == name).map(|it| it.1);
                 PlanOperator::StoredScan { rows: known.unwrap_or(Uncertain::exact(relation.tuples)) }
             }
-            _ => return PlanNode::new(unknown, children, path.width()),
+            _ => return self.by_cost(path),
         };
         let selectivity = self.selectivities().of_scan(relation, &all, &[]);
         let mut node = PlanNode { selectivity, ..PlanNode::new(operator, children, path.width()) };
@@ -109,10 +105,15 @@ impl PathReader<'_> {
         // A btree stops narrowing at its first key without an equality. From 18 it can skip ahead, and the planner's
         // cost then bounds the entries.
         let scanned = if kind == IndexKind::Btree { under(equal_keys + 1) } else { found };
-        let passes = if kind == IndexKind::Btree && version::RESCANS_FOR_EACH_VALUE { listed_values(equal_keys + 1) } else { 1.0 };
+        let passes = if kind == IndexKind::Btree && version::RESCANS_FOR_EACH_VALUE {
+            listed_values(equal_keys + 1)
+        } else {
+            1.0
+        };
         let affordable = path.indextotalcost / self.settings.index_row_cost / relation.tuples.max(1.0);
         let scanned = Uncertain::from_fn(|end| {
-            scanned.at(end).min(affordable * (found.at(end) / path.indexselectivity).max(1.0)).max(found.at(end)) * passes
+            scanned.at(end).min(affordable * (found.at(end) / path.indexselectivity).max(1.0)).max(found.at(end))
+                * passes
         });
         let first_key = index.list(|it| it.indextlist).of_type::<pg_sys::TargetEntry>().next();
         let first_key = first_key.and_then(|it| it.at(|it| it.expr)).map(Ptr::node);
@@ -144,7 +145,8 @@ impl PathReader<'_> {
 
     /// Returns how closely the outer table's order follows the value that a loop looks up.
     fn probe_order(self, condition: Ptr<IndexClause>, relation: Ptr<RelOptInfo>) -> Option<f64> {
-        let outer = condition.at(|it| it.rinfo)?.expression().variables().find(|it| it.varno as u32 != relation.relid)?;
+        let outer =
+            condition.at(|it| it.rinfo)?.expression().variables().find(|it| it.varno as u32 != relation.relid)?;
         Some(self.root.statistics(self.root.relation(outer.varno as u32)?, outer.node()).correlation.powi(2))
     }
 }
@@ -161,22 +163,30 @@ fn searched(condition: Ptr<IndexClause>) -> Vec<ClauseInfo> {
     let original = condition.at(|it| it.rinfo);
     let is_join = original.is_some_and(|it| it.at(|it| it.clause_relids).is_some_and(|it| it.members().count() > 1));
     // The planner has no estimate for a box that is derived from another table's row.
-    if condition.lossy && !is_join { clauses(condition.list(|it| it.indexquals)) } else { original.into_iter().collect() }
+    if condition.lossy && !is_join {
+        clauses(condition.list(|it| it.indexquals))
+    } else {
+        original.into_iter().collect()
+    }
 }
 
 fn is_equality(condition: Ptr<IndexClause>) -> bool {
     let Some(clause) = condition.at(|it| it.rinfo).map(ClauseInfo::expression) else { return false };
     match OperatorCall::of(clause) {
         Some(call) => {
-            call.operator != pg_sys::Oid::INVALID && catalog::restriction_estimator(call.operator) == pg_sys::F_EQSEL.into()
+            call.operator != pg_sys::Oid::INVALID
+                && catalog::restriction_estimator(call.operator) == pg_sys::F_EQSEL.into()
         }
+        None if clause.type_ == NodeTag::T_RowCompareExpr => false,
         None => clause.cast::<pg_sys::NullTest>().is_none_or(|it| it.nulltesttype == pg_sys::NullTestType::IS_NULL),
     }
 }
 
 /// Returns whether every row from the index passes the clause, by the search or by the index's predicate.
 fn settles(path: Ptr<IndexPath>, clause: ClauseInfo) -> bool {
-    let is_same = |other: ClauseInfo| other.raw() == clause.raw() || !clause.parent_ec.is_null() && other.parent_ec == clause.parent_ec;
+    let is_same = |other: ClauseInfo| {
+        other.raw() == clause.raw() || !clause.parent_ec.is_null() && other.parent_ec == clause.parent_ec
+    };
     let holds = |list: Items| list.of_type().any(is_same);
     let is_implied = path.at(|it| it.indexinfo).is_some_and(|index| {
         let own = index.at(|it| it.rel).is_some_and(|it| holds(it.list(|it| it.baserestrictinfo)));

@@ -34,7 +34,8 @@ pub struct Selectivities<'a> {
 impl Selectivities<'_> {
     /// Returns the share of a relation's rows that pass its own conditions and, for one outer row, those of a join.
     pub fn of_scan(self, relation: Ptr<RelOptInfo>, clauses: &[ClauseInfo], predicate: &[Node]) -> Uncertain {
-        let (joins, own): (Vec<ClauseInfo>, Vec<ClauseInfo>) = clauses.iter().partition(|&&it| self.relations_of(it).len() > 1);
+        let (joins, own): (Vec<ClauseInfo>, Vec<ClauseInfo>) =
+            clauses.iter().partition(|&&it| self.relations_of(it).len() > 1);
         let own = own.iter().map(|it| it.node()).chain(predicate.iter().copied()).collect_vec();
         self.of_filter(relation, &own) * self.of_joins(&joins, Some((relation.relid, &own)))
     }
@@ -87,7 +88,8 @@ impl Selectivities<'_> {
         }
         let likely = self.root.selectivity(relation, conditions.iter().copied());
         // Columns may be so alike that the narrowest of them decides alone.
-        let by_column = conditions.iter().filter_map(|&it| Some((self.described_column(relation, it)?, it))).into_group_map();
+        let by_column =
+            conditions.iter().filter_map(|&it| Some((self.described_column(relation, it)?, it))).into_group_map();
         let bounds = by_column.into_values().map(|alike| self.root.selectivity(relation, alike));
         Uncertain::estimated(likely, bounds.fold(1.0, f64::min))
     }
@@ -142,7 +144,11 @@ impl Selectivities<'_> {
                 relation.tuples > sample::ROWS
                     && self.root.selectivity(relation, countable.iter().copied()) * sample::ROWS < 1.0
             };
-            if self.are_described(relation, &countable) && is_too_narrow() { None } else { self.filtered(relation, &countable) }
+            if self.are_described(relation, &countable) && is_too_narrow() {
+                None
+            } else {
+                self.filtered(relation, &countable)
+            }
         };
         counter.borrow_mut().join([(&side(first)?, &columns.0), (&side(second)?, &columns.1)])
     }

@@ -22,7 +22,7 @@ use crate::learn::models;
 use crate::pg::catalog;
 use crate::pg::sandbox::PgResult;
 use crate::settings;
-use crate::whatif::{Pricer, Definition, Hypothetical, Purpose, WhatIfContext};
+use crate::whatif::{Definition, Hypothetical, Pricer, Purpose, WhatIfContext};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
@@ -100,7 +100,8 @@ pub fn prepare<'a>(
     let competing: FxHashMap<Oid, &Owned> = competing.map(|it| (it.oid, it)).collect();
     let (ids, sources): (Vec<_>, _) = sources(snapshot, state, !requesters.is_empty()).into_iter().unzip();
     let model = models::load()?;
-    let mut workload = Workload::load(sources, competing.keys().copied().collect(), &context, Pricer::new(model.as_ref()), deadline);
+    let mut workload =
+        Workload::load(sources, competing.keys().copied().collect(), &context, Pricer::new(model.as_ref()), deadline);
     let (inventory, hidden, existing) = Inventory::under(&mut workload, &mut context, false)?;
     let incumbents =
         hidden.into_iter().filter_map(|(table, it)| Some((table, (it.index?, competing[&it.oid])))).into_group_map();

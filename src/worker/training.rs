@@ -71,7 +71,8 @@ impl Tuner {
         let drawn = transaction::catching(|| {
             Ok(transaction::run(|| {
                 sandbox::leave_no_statistics();
-                let (mut session, ids, last) = review::prepare(snapshot, &self.state, blocklist, &[], snapshot.budget_bytes)?;
+                let (mut session, ids, last) =
+                    review::prepare(snapshot, &self.state, blocklist, &[], snapshot.budget_bytes)?;
                 let (model, seed) = learn::start_on(&session, last)?;
                 let incumbents = session.incumbents.clone();
                 learn::prepare(&mut session, model, seed, |planner, TrainingSet { candidates, .. }, model| {
@@ -125,7 +126,9 @@ impl Tuner {
                 Some(Timing { plan, latency: (after / before) as f32 })
                     .filter(|it| it.latency > 0.0 && it.latency <= 1.0)
             };
-            if stats.recent != stats.unaided && let Some(timing) = timing() {
+            if stats.recent != stats.unaided
+                && let Some(timing) = timing()
+            {
                 model.history.note_timing(&signature, timing);
             }
         }

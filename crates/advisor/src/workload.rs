@@ -56,8 +56,7 @@ impl Statement {
 impl Price {
     /// Returns the ratio of the costs, then that of the predicted times.
     pub fn ratios_to(self, before: Self) -> [f64; 2] {
-        [(self.cost, before.cost), (self.time, before.time)]
-            .map(|(now, before)| now.max(1e-6) / before.max(1e-6))
+        [(self.cost, before.cost), (self.time, before.time)].map(|(now, before)| now.max(1e-6) / before.max(1e-6))
     }
 
     pub fn scaled(self, [cost, time]: [f32; 2]) -> Self {
@@ -84,8 +83,7 @@ pub struct TimeCalibration {
 
 impl TimeCalibration {
     pub fn calibrated_on<'a>(statements: impl Iterator<Item = &'a Statement>) -> Self {
-        let informative =
-            statements.filter(|it| it.writes.is_empty() && it.price.time >= LEAST_CALIBRATING_MS);
+        let informative = statements.filter(|it| it.writes.is_empty() && it.price.time >= LEAST_CALIBRATING_MS);
         let rates = informative.filter_map(|it| Some(it.milliseconds? / it.price.time));
         let rates = rates.sorted_by(f64::total_cmp).collect_vec();
         Self { pace: rates.get(rates.len() / 2).copied().unwrap_or(1.0) }

@@ -35,7 +35,7 @@ pub struct Network<B: Backend> {
 
 /// Each tensor has a row for each set.
 pub struct Output<B: Backend> {
-    /// The columns compare cost and adjusted cost with those without new indexes. `latency` starts from these ratios.
+    /// The columns compare cost and predicted time with those without new indexes. `latency` starts from these ratios.
     pub log_ratios: Tensor<B, 2>,
     /// Each index has the logit of the probability that the plan uses it.
     pub hits: Tensor<B, 2>,

@@ -92,13 +92,8 @@ impl Case {
             let shifted = (latency + predicted - other_predicted)
                 .max(latency.min(predicted))
                 .max(latency * predicted / other_predicted / 2.0);
-            let guesses = [
-                latency,
-                latency * predicted / other_predicted,
-                shifted,
-                latency * cost / other_cost,
-                predicted,
-            ];
+            let guesses =
+                [latency, latency * predicted / other_predicted, shifted, latency * cost / other_cost, predicted];
             (
                 likeness,
                 Self { features, priors: WAYS.map(|way| way + likeness).into(), guesses: guesses.map(f32::ln).into() },
@@ -139,8 +134,8 @@ impl<B: Backend> LatencyHead<B> {
     }
 }
 
-/// Returns the latency ratio of each of a statement's plans, where it is known better than by the ratio of adjusted
-/// cost. `head` is `None` until it has proved itself. Until then only a timed slowdown counts, or any untimed plan
+/// Returns the latency ratio of each of a statement's plans, where it is known better than by the ratio of predicted
+/// time. `head` is `None` until it has proved itself. Until then only a timed slowdown counts, or any untimed plan
 /// would beat a timed one.
 pub fn predict(head: Option<&LatencyHead<Cpu>>, timings: &[Timing], plans: &[Outline]) -> Vec<Option<f32>> {
     let timed = plans.iter().map(|plan| timings.iter().find(|it| it.plan.uses == plan.uses).map(|it| it.latency));

@@ -11,14 +11,7 @@ const UNAIDED: Price = Price { cost: 1000.0, time: 1000.0 };
 
 fn reading(column: &str, table: u32, price: Price) -> Statement {
     let scan = Scan { table, selectivity: 0.1, mentions: vec![(Clause::Where, column.into())], ..Scan::default() };
-    Statement {
-        calls: 1.0,
-        share: 1.0,
-        price,
-        milliseconds: None,
-        scans: vec![scan],
-        writes: Vec::new(),
-    }
+    Statement { calls: 1.0, share: 1.0, price, milliseconds: None, scans: vec![scan], writes: Vec::new() }
 }
 
 fn index(number: usize) -> Index {
@@ -48,8 +41,7 @@ fn bind(bytes: &[u8], statements: &mut [Statement]) -> BoundModel {
 
 /// Returns the predicted ratio for a plan to which the planner gives a tenth of the predicted time.
 fn predicted(bound_model: &BoundModel, statement: usize, key: usize) -> f64 {
-    bound_model.corrected(statement, [index(key)].iter(), UNAIDED.scaled([0.1; 2])).time
-        / UNAIDED.time
+    bound_model.corrected(statement, [index(key)].iter(), UNAIDED.scaled([0.1; 2])).time / UNAIDED.time
 }
 
 /// The odd statements spend half their time on something that the planner does not see.

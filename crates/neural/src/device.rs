@@ -50,8 +50,13 @@ impl DeviceTrial {
         let weights = Weights::of(&Mlp::<Cpu>::new(&TRIAL_WIDTHS, &Default::default()));
         let mut network = weights.load(Mlp::<B>::new(&TRIAL_WIDTHS, device)).expect("the weights fit");
         let (mut optimizer, mut random) = (AdamConfig::new().init(), fastrand::Rng::with_seed(0));
-        let [inputs, targets] = [TRIAL_WIDTHS[0], 1]
-            .map(|width| crate::tensor::<B, 2>((0..TRIAL_BATCH * width).map(|_| random.f32()).collect(), [TRIAL_BATCH, width], device));
+        let [inputs, targets] = [TRIAL_WIDTHS[0], 1].map(|width| {
+            crate::tensor::<B, 2>(
+                (0..TRIAL_BATCH * width).map(|_| random.f32()).collect(),
+                [TRIAL_BATCH, width],
+                device,
+            )
+        });
         let (mut losses, mut start) = (Vec::new(), Instant::now());
         for step in 0..2 * TRIAL_STEPS {
             if step == TRIAL_STEPS {
@@ -96,7 +101,10 @@ fn try_cuda(must_be_faster: bool) -> Result<(), String> {
     std::panic::set_hook(usual_hook);
     let Ok(trial) = trial else {
         let cause = causes.try_iter().flatten().next().unwrap_or_default();
-        return Err(format!("CUDA did not start: {}", cause.lines().flat_map(|line| line.split(" - ")).next().unwrap_or_default()));
+        return Err(format!(
+            "CUDA did not start: {}",
+            cause.lines().flat_map(|line| line.split(" - ")).next().unwrap_or_default()
+        ));
     };
     let on_cpu = DeviceTrial::on::<Autodiff<Cpu>>(&Default::default());
     if !trial.agrees_with(&on_cpu) {

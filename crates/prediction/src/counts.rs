@@ -45,6 +45,10 @@ struct PageRun {
     rows: u32,
 }
 
+fn total(runs: &[PageRun]) -> f64 {
+    runs.iter().map(|run| f64::from(run.rows)).sum()
+}
+
 impl KeyedRows {
     pub fn of(sample: &SampledRows) -> Self {
         let mut by_key = FxHashMap::<u64, Vec<PageRun>>::default();
@@ -62,7 +66,8 @@ impl KeyedRows {
     /// Returns the pages that a key's rows lie on, for each row. That is known only where few keys span pages.
     pub fn pages_per_row(&self) -> Option<f64> {
         let runs = self.by_key.values().map(Vec::len).sum::<usize>();
-        (runs > 0 && runs <= 2 * self.by_key.len()).then(|| runs as f64 / self.rows)
+        (runs > 0 && runs <= 2 * self.by_key.len())
+            .then(|| runs as f64 / self.by_key.values().map(|runs| total(runs)).sum::<f64>())
     }
 }
 
@@ -83,7 +88,6 @@ impl Evidence {
     /// far likelier to be seen than any other, and counts for that much less.
     pub fn of_join(a: &KeyedRows, b: &KeyedRows, is_self_join: bool) -> Self {
         let (few, many) = if a.by_key.len() <= b.by_key.len() { (a, b) } else { (b, a) };
-        let total = |runs: &[PageRun]| runs.iter().map(|run| f64::from(run.rows)).sum::<f64>();
         let (mut hits, mut pages) = (0.0, [FxHashSet::default(), FxHashSet::default()]);
         for (ours, theirs) in few.by_key.iter().filter_map(|(key, ours)| Some((ours, many.by_key.get(key)?))) {
             hits += total(ours) * total(theirs);

@@ -61,9 +61,10 @@ impl LocalTimes {
             Some(training::error(&TimeModel::with(&weights, &Default::default())?, part(fold, true)))
         };
         let is_better = self.statements.len() >= LEAST_STATEMENTS
-            && (0..FOLDS).map(error_in).sum::<Option<f64>>().is_some_and(|error| {
-                error < CLEARLY_BETTER * training::error(&TimeModel::shipped(), all())
-            });
+            && (0..FOLDS)
+                .map(error_in)
+                .sum::<Option<f64>>()
+                .is_some_and(|error| error < CLEARLY_BETTER * training::error(&TimeModel::shipped(), all()));
         self.weights = if is_better { training::fine_tune::<B>(all(), random, device) } else { None };
     }
 }

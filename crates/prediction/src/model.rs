@@ -81,10 +81,11 @@ impl TimeModel {
     pub fn shipped() -> Self {
         let weights = FORMAT.decode(include_bytes!("shipped.weights")).ok();
         // After a change of the layers, the library that times plans must work without weights.
-        weights.and_then(|it| Self::with(&it, &Default::default())).unwrap_or_else(|| Self::untrained(&Default::default()))
+        weights
+            .and_then(|it| Self::with(&it, &Default::default()))
+            .unwrap_or_else(|| Self::untrained(&Default::default()))
     }
 
-    pub fn rates(&self) -> String { use strum::VariantNames; neural::read(self.log_rates.val().exp()).iter().enumerate().map(|(i,r)| format!("{}={:.1}", work::Unit::VARIANTS.get(i).map_or(format!("call{}", i+11-AMOUNTS), |s| s.to_string()), r*1e6)).join(" ") } //DEBUG
     pub fn forecast(&self, tree: &PlanTree) -> Forecast {
         self.forecast_by(tree, false)
     }
@@ -96,7 +97,8 @@ impl TimeModel {
         let mut forecast = Forecast { likely: 0.0, expected: 0.0 };
         for ((end, weight), nodes) in End::WEIGHTED.into_iter().zip(both.chunks(nodes[0].len())) {
             // The mean of a time whose logarithm has a normal error lies this far above its median.
-            let mean = |&(time, error): &(f64, f32)| time * (f64::from(error).powi(2) * std::f64::consts::FRAC_PI_4).exp();
+            let mean =
+                |&(time, error): &(f64, f32)| time * (f64::from(error).powi(2) * std::f64::consts::FRAC_PI_4).exp();
             forecast.expected += weight * nodes.iter().map(mean).sum::<f64>();
             if end == End::Likely {
                 forecast.likely = nodes.iter().map(|node| node.0).sum();

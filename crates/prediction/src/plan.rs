@@ -45,35 +45,50 @@ pub struct PlanNode {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, EnumDiscriminants)]
 #[strum_discriminants(name(OperatorKind), derive(EnumCount))]
 pub enum PlanOperator {
-    SeqScan(Heap),
-    IndexScan(Heap, IndexSearch),
-    IndexOnlyScan(Heap, IndexSearch),
+    SeqScan(ScannedTable),
+    IndexScan(ScannedTable, IndexSearch),
+    IndexOnlyScan(ScannedTable, IndexSearch),
     /// The selectivity is that of the finished bitmap.
-    BitmapScan(Heap, Vec<IndexSearch>, Uncertain),
+    BitmapScan(ScannedTable, Vec<IndexSearch>, Uncertain),
     /// Reads the rows of a WITH query.
-    StoredScan { rows: Uncertain },
+    StoredScan {
+        rows: Uncertain,
+    },
     /// Gets its rows from a function, a list of values or another server, of which only the planner's cost is known.
-    OtherScan { rows: Uncertain, cost_in_rows: f64 },
+    OtherScan {
+        rows: Uncertain,
+        cost_in_rows: f64,
+    },
     NestedLoop(JoinRule),
     HashJoin(JoinRule),
     MergeJoin(JoinRule),
-    Sort { keys: Keys, is_incremental: bool },
+    Sort {
+        keys: Keys,
+        is_incremental: bool,
+    },
     HashAggregate(Grouping),
     /// Also stands for DISTINCT and set operations over sorted rows.
     SortedAggregate(Grouping),
     Window,
     Materialize,
-    Memoize { distinct_keys: f64 },
-    Limit { rows: f64 },
+    Memoize {
+        distinct_keys: f64,
+    },
+    Limit {
+        rows: f64,
+    },
     Append,
     /// Each process does one part in `divisor` of the work below.
-    Gather { workers: f64, divisor: f64 },
+    Gather {
+        workers: f64,
+        divisor: f64,
+    },
     /// Hands on its input.
     Projection,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Heap {
+pub struct ScannedTable {
     /// Tells the plan's tables apart.
     pub id: u32,
     pub rows: f64,
@@ -121,7 +136,10 @@ pub enum JoinKind {
     /// The flags say whose unmatched rows are kept: the outer side's, and the inner side's.
     Outer([bool; 2]),
     /// Keeps the rows of this side that have a match, or for an anti-join those that have none.
-    Semi { side: usize, is_anti: bool },
+    Semi {
+        side: usize,
+        is_anti: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -264,9 +282,17 @@ impl PlanNode {
         before_filter * selectivity
     }
 
-    pub fn heap(&self) -> Option<&Heap> {
+    pub fn heap(&self) -> Option<&ScannedTable> {
         use PlanOperator::*;
         match &self.operator {
+            SeqScan(heap) | IndexScan(heap, _) | IndexOnlyScan(heap, _) | BitmapScan(heap, ..) => Some(heap),
+            _ => None,
+        }
+    }
+
+    pub fn heap_mut(&mut self) -> Option<&mut ScannedTable> {
+        use PlanOperator::*;
+        match &mut self.operator {
             SeqScan(heap) | IndexScan(heap, _) | IndexOnlyScan(heap, _) | BitmapScan(heap, ..) => Some(heap),
             _ => None,
         }

@@ -95,14 +95,21 @@ pub(crate) fn error<'a>(model: &TimeModel, statements: impl Iterator<Item = &'a 
 type Example = (Vec<NodeWork>, f64, bool);
 
 fn examples<'a>(statements: impl Iterator<Item = &'a Vec<TimedPlan>>) -> Vec<Vec<Example>> {
-    let with_work = |plan: &TimedPlan| (work::of(&plan.tree, End::Likely), plan.milliseconds.max(1e-3), plan.was_stopped);
+    let with_work =
+        |plan: &TimedPlan| (work::of(&plan.tree, End::Likely), plan.milliseconds.max(1e-3), plan.was_stopped);
     statements.map(|plans| plans.iter().map(with_work).collect()).collect()
 }
 
-fn descend<B: AutodiffBackend>(mut model: TimeModel<B>, statements: &[Vec<Example>], stage: Stage, random: &mut Rng) -> TimeModel<B> {
+fn descend<B: AutodiffBackend>(
+    mut model: TimeModel<B>,
+    statements: &[Vec<Example>],
+    stage: Stage,
+    random: &mut Rng,
+) -> TimeModel<B> {
     let (start, mut optimizer) = (model.log_rates.val().detach(), AdamConfig::new().init());
     for step in 0..stage.steps {
-        let (in_time, in_error) = losses(&model, &random.choose_multiple(statements, STATEMENTS_IN_BATCH), stage.is_linear);
+        let (in_time, in_error) =
+            losses(&model, &random.choose_multiple(statements, STATEMENTS_IN_BATCH), stage.is_linear);
         let loss = (in_time + in_error * ERROR_WEIGHT).mean();
         let pull = (model.log_rates.val() - start.clone()).abs().sum() * PULL;
         let gradients = GradientsParams::from_grads((loss + pull).backward(), &model);
@@ -117,7 +124,8 @@ fn first_log_rates(statements: &[Vec<Example>]) -> Vec<f32> {
     const UNSEEN_MS: f32 = 5e-5;
     let rate = |unit: usize| {
         let bound = |plan: &Example| plan.1 as f32 / plan.0.iter().map(|node| node.amounts[unit]).sum::<f32>();
-        let bounds = statements.iter().flatten().map(bound).filter(|it| it.is_finite()).sorted_by(f32::total_cmp).collect_vec();
+        let bounds =
+            statements.iter().flatten().map(bound).filter(|it| it.is_finite()).sorted_by(f32::total_cmp).collect_vec();
         bounds.get(bounds.len() / 5).map_or(UNSEEN_MS, |bound| bound / 8.0).ln()
     };
     (0..AMOUNTS).map(rate).collect()
@@ -127,9 +135,13 @@ fn first_log_rates(statements: &[Vec<Example>]) -> Vec<f32> {
 fn losses<B: Backend>(model: &TimeModel<B>, batch: &[&Vec<Example>], is_linear: bool) -> (Tensor<B, 2>, Tensor<B, 2>) {
     let device = &model.log_rates.device();
     let plans = batch.iter().copied().flatten().collect_vec();
-    let column = |of: fn(&Example) -> f32| neural::tensor(plans.iter().copied().map(of).collect(), [plans.len(), 1], device);
+    let column =
+        |of: fn(&Example) -> f32| neural::tensor(plans.iter().copied().map(of).collect(), [plans.len(), 1], device);
     let owners = |counts: Vec<usize>| {
-        neural::rows::<B>(counts.iter().enumerate().flat_map(|(owner, &count)| std::iter::repeat_n(owner, count)), device)
+        neural::rows::<B>(
+            counts.iter().enumerate().flat_map(|(owner, &count)| std::iter::repeat_n(owner, count)),
+            device,
+        )
     };
     let sum_by = |owners: &Tensor<B, 1, Int>, count: usize, values: Tensor<B, 2>| {
         Tensor::zeros([count, 1], device).select_assign(0, owners.clone(), values, IndexingUpdateOp::Add)

@@ -1,12 +1,12 @@
 //! Counts the work that each operator of a plan does, over all its runs.
 
 use itertools::Itertools;
-use strum::{EnumCount, VariantNames};
+use strum::EnumCount;
 
 use crate::End;
 use crate::plan::{
-    CallKind, Compilation, Grouping, Heap, IndexKind, IndexSearch, JoinKind, JoinRule, Keys, OperatorKind, PlanNode,
-    PlanOperator, PlanTree, SubqueryRuns,
+    CallKind, Compilation, Grouping, IndexKind, IndexSearch, JoinKind, JoinRule, Keys, OperatorKind, PlanNode,
+    PlanOperator, PlanTree, ScannedTable, SubqueryRuns,
 };
 
 const PAGE_BYTES: f64 = 8192.0;
@@ -18,7 +18,7 @@ const BITMAP_ENTRY_BYTES: f64 = 64.0;
 const CACHE_BYTES: f64 = 1e6;
 
 /// Each unit is a step that takes about the same time wherever it is done.
-#[derive(Clone, Copy, Debug, EnumCount, VariantNames)]
+#[derive(Clone, Copy, Debug, EnumCount)]
 pub enum Unit {
     Startup,
     Rescan,
@@ -122,7 +122,7 @@ struct RunWork {
 
 pub fn of(tree: &PlanTree, end: End) -> Vec<NodeWork> {
     let heaps = tree.root.nodes().into_iter().filter_map(PlanNode::heap).unique_by(|heap| heap.id);
-    let unbuffered = (1.0 - tree.buffers / heaps.map(|heap| heap.pages).sum::<f64>()).max(0.0);
+    let unbuffered = (1.0 - tree.buffers / heaps.map(|heap| heap.pages).sum::<f64>().max(1.0)).max(0.0);
     let mut counter = WorkCounter { tree, end, unbuffered, nodes: Vec::new() };
     counter.visit(&tree.root, Demand { runs: 1.0, fresh_runs: 1.0, share: 1.0, is_bounded: false, workers: 0.0 });
     counter.nodes
@@ -181,7 +181,8 @@ impl WorkCounter<'_> {
                 SubqueryRuns::InOutput => demand.runs * run.projected,
             };
             let share = if subquery.stops_at_first_row { self.share_for(1.0, &subquery.plan) } else { 1.0 };
-            self.visit(&subquery.plan, Demand { runs, fresh_runs: runs, share, is_bounded: false, ..demand });
+            let fresh_runs = if subquery.plan.operator == PlanOperator::Materialize { 1.0 } else { runs };
+            self.visit(&subquery.plan, Demand { runs, fresh_runs, share, is_bounded: false, ..demand });
         }
     }
 
@@ -307,7 +308,7 @@ impl WorkCounter<'_> {
         }
     }
 
-    fn scan(&self, heap: &Heap, demand: Demand, run: &mut RunWork) {
+    fn scan(&self, heap: &ScannedTable, demand: Demand, run: &mut RunWork) {
         let share = demand.share / heap.divisor;
         run.examined = heap.rows * share;
         run.add(Unit::SeqRow, run.examined);
@@ -318,7 +319,7 @@ impl WorkCounter<'_> {
         read_columns(heap, run);
     }
 
-    fn search(&self, heap: &Heap, search: &IndexSearch, share: f64, run: &mut RunWork) {
+    fn search(&self, heap: &ScannedTable, search: &IndexSearch, share: f64, run: &mut RunWork) {
         let entries = (heap.rows * search.scanned.at(self.end)).min(search.entries * search.descents) * share;
         let (descent, entry) = match search.kind {
             IndexKind::Btree => (Unit::BtreeDescent, Unit::BtreeEntry),
@@ -334,24 +335,39 @@ impl WorkCounter<'_> {
         run.add(Unit::IndexPage, search.pages * entries / search.entries.max(1.0));
     }
 
-    fn scan_by_index(&self, heap: &Heap, search: &IndexSearch, is_index_only: bool, demand: Demand, run: &mut RunWork) {
+    fn scan_by_index(
+        &self,
+        heap: &ScannedTable,
+        search: &IndexSearch,
+        is_index_only: bool,
+        demand: Demand,
+        run: &mut RunWork,
+    ) {
         let share = demand.share / heap.divisor;
         self.search(heap, search, share, run);
         run.examined = (heap.rows * search.found.at(self.end) * share).max(run.examined);
         let in_heap = if is_index_only { 1.0 - heap.all_visible } else { 1.0 };
         let visits = self.visits(heap, search, share, run.examined);
-        let visits = if search.is_in_heap_order { distinct(visits, heap.pages * share.max(1.0 / heap.pages)) } else { visits };
+        let visits =
+            if search.is_in_heap_order { distinct(visits, heap.pages * share.max(1.0 / heap.pages)) } else { visits };
         run.add(Unit::Fetch, run.examined * in_heap);
         self.visit_pages(heap, visits * in_heap, search.probe_order, demand, run);
         if is_index_only { run.add(Unit::IndexOnlyRow, run.examined) } else { read_columns(heap, run) }
     }
 
     /// Returns how often the page changes while the `found` rows are fetched.
-    fn visits(&self, heap: &Heap, search: &IndexSearch, share: f64, found: f64) -> f64 {
+    fn visits(&self, heap: &ScannedTable, search: &IndexSearch, share: f64, found: f64) -> f64 {
         (1.0 + heap.rows * search.leading.at(self.end) * share * search.scatter).min(found)
     }
 
-    fn scan_by_bitmap(&self, heap: &Heap, searches: &[IndexSearch], found: f64, demand: Demand, run: &mut RunWork) {
+    fn scan_by_bitmap(
+        &self,
+        heap: &ScannedTable,
+        searches: &[IndexSearch],
+        found: f64,
+        demand: Demand,
+        run: &mut RunWork,
+    ) {
         searches.iter().for_each(|search| self.search(heap, search, 1.0, run));
         let found = heap.rows * found;
         let visits = searches.iter().map(|search| self.visits(heap, search, 1.0, found)).sum::<f64>().min(found);
@@ -369,7 +385,7 @@ impl WorkCounter<'_> {
         read_columns(heap, run);
     }
 
-    fn visit_pages(&self, heap: &Heap, visits: f64, probe_order: f64, demand: Demand, run: &mut RunWork) {
+    fn visit_pages(&self, heap: &ScannedTable, visits: f64, probe_order: f64, demand: Demand, run: &mut RunWork) {
         // Look-ups in the table's own order come back to the page that the last one left.
         let at_random = visits - probe_order * visits.min(1.0);
         let touched = distinct(visits * demand.runs, heap.pages);
@@ -470,7 +486,7 @@ impl WorkCounter<'_> {
     }
 }
 
-fn read_columns(heap: &Heap, run: &mut RunWork) {
+fn read_columns(heap: &ScannedTable, run: &mut RunWork) {
     let [filtered, returned] = heap.last_columns;
     run.add(Unit::ColumnRead, run.examined * filtered + run.projected * (returned - filtered).max(0.0));
 }

@@ -4,13 +4,20 @@ use burn::backend::Autodiff;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use stis_prediction::plan::{
-    Compilation, Heap, IndexKind, IndexSearch, JoinKind, JoinRule, PlanNode, PlanOperator, PlanTree,
+    Compilation, IndexKind, IndexSearch, JoinKind, JoinRule, PlanNode, PlanOperator, PlanTree, ScannedTable,
 };
 use stis_prediction::training::TimedPlan;
 use stis_prediction::{Forecast, LocalTimes, TimeModel, Uncertain};
 
-fn heap(rows: f64) -> Heap {
-    Heap { id: rows as u32, rows, pages: (rows / 50.0).ceil(), all_visible: 1.0, last_columns: [2.0; 2], divisor: 1.0 }
+fn heap(rows: f64) -> ScannedTable {
+    ScannedTable {
+        id: rows as u32,
+        rows,
+        pages: (rows / 50.0).ceil(),
+        all_visible: 1.0,
+        last_columns: [2.0; 2],
+        divisor: 1.0,
+    }
 }
 
 fn scan(rows: f64, selectivity: Uncertain) -> PlanNode {
@@ -36,8 +43,18 @@ fn index_scan(rows: f64, share: f64, scatter: f64) -> PlanNode {
 
 fn nested_loop(outer: PlanNode, inner: PlanNode) -> PlanNode {
     let one = Uncertain::ONE;
-    let rule = JoinRule { kind: JoinKind::Inner, is_unique: false, keys: one, afterwards: one, planned_share: 1.0, divisor: 1.0 };
-    PlanNode { selectivity: Uncertain::exact(1e-6), ..PlanNode::new(PlanOperator::NestedLoop(rule), vec![outer, inner], 8.0) }
+    let rule = JoinRule {
+        kind: JoinKind::Inner,
+        is_unique: false,
+        keys: one,
+        afterwards: one,
+        planned_share: 1.0,
+        divisor: 1.0,
+    };
+    PlanNode {
+        selectivity: Uncertain::exact(1e-6),
+        ..PlanNode::new(PlanOperator::NestedLoop(rule), vec![outer, inner], 8.0)
+    }
 }
 
 fn tree(root: PlanNode) -> PlanTree {
@@ -50,8 +67,9 @@ fn forecast(root: PlanNode) -> Forecast {
 
 #[test]
 fn an_index_wins_on_few_rows_and_loses_on_many_scattered_ones() {
-    let against_scan =
-        |share, scatter| forecast(index_scan(1e7, share, scatter)).likely / forecast(scan(1e7, Uncertain::exact(share))).likely;
+    let against_scan = |share, scatter| {
+        forecast(index_scan(1e7, share, scatter)).likely / forecast(scan(1e7, Uncertain::exact(share))).likely
+    };
     assert!(against_scan(1e-4, 1.0) < 0.02);
     assert!(against_scan(0.5, 1.0) > 2.0 && against_scan(0.5, 0.02) < against_scan(0.5, 1.0) / 2.0);
 }

@@ -43,20 +43,22 @@ impl Work for TrainingRun {
 }
 
 fn main() -> ExitCode {
-    let outcome = match std::env::args().nth(1).as_deref() {
-        Some("train") => train(),
-        Some("benchmark") => {
-            [DevicePreference::Cpu, DevicePreference::Cuda]
-                .into_iter()
-                .for_each(|preference| device::run(preference, benchmark::Benchmark(preference)));
-            Ok(())
-        }
-        Some("transfers") => transfers(),
-        Some("weights") if let [_, _, timings, output] = &std::env::args().collect::<Vec<_>>()[..] => {
-            weights::train(timings.as_ref(), output.as_ref())
-        }
-        _ => Err("usage: stis-trainer benchmark, stis-trainer transfers SEED, or stis-trainer weights FOLDER FILE".into()),
-    };
+    let outcome =
+        match std::env::args().nth(1).as_deref() {
+            Some("train") => train(),
+            Some("benchmark") => {
+                [DevicePreference::Cpu, DevicePreference::Cuda]
+                    .into_iter()
+                    .for_each(|preference| device::run(preference, benchmark::Benchmark(preference)));
+                Ok(())
+            }
+            Some("transfers") => transfers(),
+            Some("weights") if let [_, _, timings, output] = &std::env::args().collect::<Vec<_>>()[..] => {
+                weights::train(timings.as_ref(), output.as_ref())
+            }
+            _ => Err("usage: stis-trainer benchmark, stis-trainer transfers SEED, or stis-trainer weights FOLDER FILE"
+                .into()),
+        };
     if let Err(cause) = outcome {
         eprintln!("stis-trainer: {cause}");
         return ExitCode::FAILURE;

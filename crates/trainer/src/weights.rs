@@ -35,7 +35,7 @@ pub fn train(folder: &Path, output: &Path) -> Result<(), Box<dyn Error>> {
         let seen = part(false).flat_map(|it| it.1).collect_vec();
         let counted = fit(&seen, |plan| plan.timed.clone())?;
         let uncounted = fit(&seen, |plan| TimedPlan { tree: plan.uncounted.clone(), ..plan.timed.clone() })?;
-        for (text, plans) in part(true).flat_map(|it| it.1) {
+        for (_, plans) in part(true).flat_map(|it| it.1) {
             let predict = |plan: &StudiedPlan| {
                 let forecast = counted.network.forecast(&plan.timed.tree);
                 let linear = counted.linear_forecast(&plan.timed.tree).likely;
@@ -52,20 +52,17 @@ pub fn train(folder: &Path, output: &Path) -> Result<(), Box<dyn Error>> {
                     let error = (predicted[rival] / first[rival] / change).ln();
                     errors.push(if after.timed.was_stopped { (-error).max(0.0) } else { error.abs() });
                 }
-                if std::env::var("SHOW").is_ok() { //DEBUG
-                    println!("@ {:.2} | before {:.3} pred {:.3} | after {:.3} pred {:.3} exp {:.3} | {} | {}", (predicted[4]/first[4]/change).ln(), before.timed.milliseconds, first[4], after.timed.milliseconds, predicted[4], predicted[5], after.timed.tree.root.nodes().iter().map(|n| format!("{:?}:{:.0}", prediction::plan::OperatorKind::from(&n.operator), n.rows(prediction::End::Likely))).join(" "), text.split_whitespace().join(" ")); //DEBUG
-                } //DEBUG
             }
         }
     }
     println!("The time after {} changes, on databases left out of training, is off by a factor of:", errors[0].len());
     for (name, errors) in RIVALS.iter().zip(&mut errors) {
         errors.sort_by(f64::total_cmp);
-        let [median, high] = [5, 9].map(|tenths| errors.get(errors.len() * tenths / 10).map_or(f64::NAN, |it| it.exp()));
+        let [median, high] =
+            [5, 9].map(|tenths| errors.get(errors.len() * tenths / 10).map_or(f64::NAN, |it| it.exp()));
         println!("  {name:36} {median:5.2} in the median, {high:6.2} at the 90th percentile");
     }
     let model = fit(&databases.iter().flatten().collect_vec(), |plan| plan.timed.clone())?.network;
-    if std::env::var("SHOW").is_ok() { println!("{}", model.rates()); } //DEBUG
     Ok(fs::write(output, model.to_bytes())?)
 }
 

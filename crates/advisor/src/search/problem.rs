@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::{CandidateId, Measurement, Request, Score};
 use crate::index::{Index, TableId};
 use crate::upkeep::{self, Kept, Write};
-use crate::workload::{TimeCalibration, OVERHEAD_MS, Statement};
+use crate::workload::{OVERHEAD_MS, Statement, TimeCalibration};
 
 /// A statement counts for its time and, so that the heaviest do not starve the rest, for as much again as a typical
 /// statement. That bonus is at most this many times its own time.
@@ -131,7 +131,8 @@ impl<'a> Problem<'a> {
 
     /// Returns what a statement counts for when its plan has this predicted time. The search minimises the sum.
     pub fn weighted_time(&self, statement: usize, time: f64) -> f64 {
-        let (Weight { milliseconds, bonus }, present) = (self.weights[statement], self.request.statements[statement].price.time);
+        let (Weight { milliseconds, bonus }, present) =
+            (self.weights[statement], self.request.statements[statement].price.time);
         let past = |ratio: f64| (time + OVERHEAD_MS - ratio * (present + OVERHEAD_MS)).max(0.0);
         let lost = SLOWDOWN_WEIGHT * past(1.0) + CLEAR_SLOWDOWN_WEIGHT * past(CLEAR_SLOWDOWN);
         let left = (time.min(present) + OVERHEAD_MS) / (present + OVERHEAD_MS);
