@@ -13,6 +13,7 @@ use super::calls;
 use super::counting::RowCounter;
 use super::selectivity::Selectivities;
 use crate::pg::catalog;
+use crate::pg::expr::OperatorCall;
 use crate::pg::node::{Items, Node, Ptr};
 use crate::pg::path::{self, ClauseInfo, ExecutorSettings};
 
@@ -65,7 +66,7 @@ impl<'a> PathReader<'a> {
         let describe = |subplan: Ptr<pg_sys::SubPlan>| {
             let subquery = reader.subquery(subplan, SubqueryRuns::Once)?;
             let name = subplan.string(|it| it.plan_name)?.to_bytes().into();
-            self.with_queries.borrow_mut().push((name, Uncertain::from_fn(|end| subquery.plan.rows(end))));
+            self.with_queries.borrow_mut().push((name, subquery.plan.rows()));
             Some(subquery)
         };
         let once = root.list(|it| it.init_plans).of_type().filter_map(describe).collect_vec();
@@ -170,6 +171,8 @@ impl<'a> PathReader<'a> {
             planned_share: (path.rows / inputs[side].rows.max(1.0)).min(1.0),
             divisor: if path.parallel_aware { inputs[1].parallel_divisor() } else { 1.0 },
         };
+        children =
+            children.into_iter().zip(&inputs).map(|(child, &input)| self.with_keys(child, input, &keys)).collect();
         if let Some(merge) = merge {
             let orders = [merge.list(|it| it.outersortkeys), merge.list(|it| it.innersortkeys)];
             let sorted = |(child, order): (PlanNode, Items)| match sort_keys(order) {
@@ -189,6 +192,20 @@ impl<'a> PathReader<'a> {
         let mut node = PlanNode { selectivity, ..PlanNode::new(operator, children, path.width()) };
         let filter = all.into_iter().filter(|it| keys.iter().all(|key| key.raw() != it.raw()));
         self.add_filter(&mut node, filter.map(|it| (it.expression(), self.root.pair_selectivity(it))), path.rows);
+        node
+    }
+
+    /// A join computes its hash or merge keys for each row of an input, subqueries included.
+    fn with_keys(self, child: PlanNode, input: Ptr<Path>, keys: &[ClauseInfo]) -> PlanNode {
+        let own = input.at(|it| it.parent).and_then(|it| it.at(|it| it.relids));
+        let is_own = |column: Ptr<pg_sys::Var>| own.is_some_and(|own| own.members().contains(&column.varno));
+        let sides = keys.iter().filter_map(|key| OperatorCall::of(key.expression())).flat_map(|call| call.arguments);
+        let computed = sides.filter(|it| it.bare().type_ != NodeTag::T_Var && it.variables().all(is_own)).collect_vec();
+        if computed.is_empty() {
+            return child;
+        }
+        let mut node = PlanNode::new(PlanOperator::Projection, vec![child], input.width());
+        self.add_filter(&mut node, computed.into_iter().map(|it| (it, 1.0)), input.rows);
         node
     }
 

@@ -115,12 +115,25 @@ impl Selectivities<'_> {
         if keys.is_empty() {
             return Uncertain::ONE;
         }
-        let each = keys.iter().map(|&key| self.root.pair_selectivity(key)).collect_vec();
+        let rows = numbers.iter().filter_map(|&it| self.root.relation(it)).map(|it| it.tuples).fold(1.0, f64::max);
+        // Without statistics the planner takes a key to have 200 values, but most joins are by a key that is unique.
+        let of_key = |&key: &ClauseInfo| {
+            let planned = self.root.pair_selectivity(key);
+            if self.has_statistics(key) { planned } else { planned.min(1.0 / rows) }
+        };
+        let each = keys.iter().map(of_key).collect_vec();
         let narrowest = each.iter().copied().fold(1.0, f64::min);
         // Several keys together have no more values than the larger side has rows.
-        let rows = numbers.iter().filter_map(|&it| self.root.relation(it)).map(|it| it.tuples).fold(1.0, f64::max);
         let planned = Uncertain::estimated(each.iter().product::<f64>().max(narrowest.min(1.0 / rows)), narrowest);
         self.count_pairs(numbers, keys, scanned).map_or(planned, |evidence| evidence.correct(planned))
+    }
+
+    fn has_statistics(self, key: ClauseInfo) -> bool {
+        let is_known = |column: Ptr<pg_sys::Var>| {
+            let relation = self.root.relation(column.varno as u32);
+            relation.is_some_and(|it| self.root.statistics(it, column.node()).distinct.is_some())
+        };
+        key.expression().variables().any(is_known)
     }
 
     fn count_pairs(

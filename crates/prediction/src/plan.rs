@@ -235,7 +235,7 @@ impl JoinRule {
         let sides = [sides[0], sides[1] * self.divisor];
         let matched = |side: usize| self.matched(sides[1 - side] * selectivity);
         let pairs = sides[0] * sides[1] * selectivity;
-        let kept = match self.kind {
+        match self.kind {
             JoinKind::Inner => pairs,
             JoinKind::Outer(keeps) => {
                 pairs + (0..2).filter(|&side| keeps[side]).map(|side| sides[side] * (1.0 - matched(side))).sum::<f64>()
@@ -250,8 +250,7 @@ impl JoinRule {
                         End::High => by_chance.max(self.planned_share),
                     }
             }
-        };
-        kept * self.afterwards.at(end)
+        }
     }
 }
 
@@ -262,24 +261,25 @@ impl PlanNode {
     }
 
     /// Returns the rows of one whole run, in one process.
-    pub fn rows(&self, end: End) -> f64 {
+    pub fn rows(&self) -> Uncertain {
         use PlanOperator::*;
-        let input = || self.children.iter().map(|child| child.rows(end)).sum::<f64>();
-        let selectivity = self.selectivity.at(end);
+        let inputs: Vec<_> = self.children.iter().map(Self::rows).collect();
+        let input = Uncertain::from_fn(|end| inputs.iter().map(|rows| rows.at(end)).sum());
         let before_filter = match &self.operator {
             SeqScan(heap) | IndexScan(heap, _) | IndexOnlyScan(heap, _) | BitmapScan(heap, ..) => {
-                heap.rows / heap.divisor
+                Uncertain::exact(heap.rows / heap.divisor)
             }
-            StoredScan { rows } | OtherScan { rows, .. } => rows.at(end),
+            StoredScan { rows } | OtherScan { rows, .. } => *rows,
             NestedLoop(rule) | HashJoin(rule) | MergeJoin(rule) => {
-                return rule.rows([0, 1].map(|side| self.children[side].rows(end)), selectivity, end);
+                let joined = |[outer, inner, selectivity]: [f64; 3], end| rule.rows([outer, inner], selectivity, end);
+                return Uncertain::combine([inputs[0], inputs[1], self.selectivity], joined) * rule.afterwards;
             }
-            HashAggregate(grouping) | SortedAggregate(grouping) => grouping.groups(input()),
-            Limit { rows } => input().min(*rows),
-            Gather { divisor, .. } => input() * divisor,
-            Sort { .. } | Window | Materialize | Memoize { .. } | Append | Projection => input(),
+            HashAggregate(grouping) | SortedAggregate(grouping) => input.map(|rows| grouping.groups(rows)),
+            Limit { rows } => input.map(|input| input.min(*rows)),
+            Gather { divisor, .. } => input.map(|rows| rows * divisor),
+            Sort { .. } | Window | Materialize | Memoize { .. } | Append | Projection => input,
         };
-        before_filter * selectivity
+        before_filter * self.selectivity
     }
 
     pub fn heap(&self) -> Option<&ScannedTable> {

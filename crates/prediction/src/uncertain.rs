@@ -54,6 +54,25 @@ impl Uncertain {
         Self(self.0.map(change))
     }
 
+    /// Applies a rule to estimates whose errors are independent. They are seldom all at one end, so the logarithms of
+    /// their effects add as squares. The rule is also told at which end it may put a doubt of its own.
+    pub(crate) fn combine<const N: usize>(inputs: [Self; N], rule: impl Fn([f64; N], End) -> f64) -> Self {
+        let likely = inputs.map(Self::likely);
+        let result = rule(likely, End::Likely);
+        if result <= 0.0 {
+            return Self::exact(0.0);
+        }
+        let mut squares = [0.0; 2];
+        for end in [End::Low, End::High] {
+            let with_one_moved =
+                |moved| std::array::from_fn(|at| if at == moved { inputs[at].at(end) } else { likely[at] });
+            for other in (0..N).map(|moved| rule(with_one_moved(moved), End::Likely)).chain([rule(likely, end)]) {
+                squares[usize::from(other > result)] += (other / result).ln().powi(2);
+            }
+        }
+        Self([result / squares[0].sqrt().exp(), result, result * squares[1].sqrt().exp()])
+    }
+
     pub(crate) fn between(low: f64, likely: f64, high: f64) -> Self {
         Self([low, likely.max(low).min(high), high])
     }
@@ -63,7 +82,11 @@ impl Mul for Uncertain {
     type Output = Self;
 
     fn mul(self, other: Self) -> Self {
-        Self::from_fn(|end| self.at(end) * other.at(end))
+        let is_exact = |it: Self| it.0[0] == it.0[2];
+        if is_exact(self) || is_exact(other) {
+            return Self::from_fn(|end| self.at(end) * other.at(end));
+        }
+        Self::combine([self, other], |[a, b], _| a * b)
     }
 }
 

@@ -151,7 +151,7 @@ impl RunWork {
 
 impl WorkCounter<'_> {
     fn visit(&mut self, node: &PlanNode, demand: Demand) {
-        let rows = node.rows(self.end) * demand.share;
+        let rows = node.rows().at(self.end) * demand.share;
         let mut run = RunWork { amounts: [0.0; AMOUNTS], examined: rows, projected: rows };
         self.count(node, demand, &mut run);
         run.add(Unit::Rescan, 1.0);
@@ -188,7 +188,7 @@ impl WorkCounter<'_> {
 
     /// Counts one run of the node, and visits its children.
     fn count(&mut self, node: &PlanNode, demand: Demand, run: &mut RunWork) {
-        let input = node.children.iter().map(|child| child.rows(self.end)).sum::<f64>();
+        let input = node.children.iter().map(|child| child.rows().at(self.end)).sum::<f64>();
         let of_children = match &node.operator {
             PlanOperator::SeqScan(heap) => return self.scan(heap, demand, run),
             PlanOperator::IndexScan(heap, search) => return self.scan_by_index(heap, search, false, demand, run),
@@ -209,7 +209,7 @@ impl WorkCounter<'_> {
             PlanOperator::NestedLoop(rule) => return self.nested_loop(node, rule, demand, run),
             PlanOperator::HashJoin(rule) => return self.hash_join(node, rule, demand, run),
             PlanOperator::MergeJoin(rule) => {
-                let pairs = node.children.iter().map(|child| child.rows(self.end)).product::<f64>();
+                let pairs = node.children.iter().map(|child| child.rows().at(self.end)).product::<f64>();
                 run.examined = pairs * rule.keys.at(self.end) * demand.share;
                 run.add(Unit::MergeRow, input * demand.share);
                 run.add(Unit::JoinPair, run.examined);
@@ -284,7 +284,7 @@ impl WorkCounter<'_> {
     /// Returns the share of a node's run that yields its first `wanted` rows. As a rule the rows that pass are spread
     /// evenly. At worst all that fail come first, and the low end lies halfway there, on a logarithmic scale.
     fn share_for(&self, wanted: f64, node: &PlanNode) -> f64 {
-        let rows = node.rows(self.end);
+        let rows = node.rows().at(self.end);
         let even = (wanted / rows.max(f64::MIN_POSITIVE)).min(1.0);
         if self.end != End::Low {
             return even;
@@ -304,7 +304,7 @@ impl WorkCounter<'_> {
                 self.streamed(&node.children[0])
             }
             PlanOperator::Projection => node.children.iter().map(|child| self.streamed(child)).sum(),
-            _ => node.rows(self.end),
+            _ => node.rows().at(self.end),
         }
     }
 
@@ -396,7 +396,7 @@ impl WorkCounter<'_> {
 
     fn nested_loop(&mut self, node: &PlanNode, rule: &JoinRule, demand: Demand, run: &mut RunWork) {
         let [outer, inner] = [&node.children[0], &node.children[1]];
-        let (loops, inner_rows) = (outer.rows(self.end) * demand.share, inner.rows(self.end));
+        let (loops, inner_rows) = (outer.rows().at(self.end) * demand.share, inner.rows().at(self.end));
         let share = if rule.is_unique || matches!(rule.kind, JoinKind::Semi { .. }) {
             let matches = inner_rows * node.selectivity.at(self.end);
             let matched = rule.matched(matches);
@@ -415,7 +415,7 @@ impl WorkCounter<'_> {
 
     fn hash_join(&mut self, node: &PlanNode, rule: &JoinRule, demand: Demand, run: &mut RunWork) {
         let [outer, inner] = [&node.children[0], &node.children[1]];
-        let (probes, inserted) = (outer.rows(self.end) * demand.share, inner.rows(self.end));
+        let (probes, inserted) = (outer.rows().at(self.end) * demand.share, inner.rows().at(self.end));
         let bytes = inserted * rule.divisor * (inner.width + ROW_OVERHEAD);
         let matches = inserted * rule.divisor * rule.keys.at(self.end);
         let stops_early = matches!(rule.kind, JoinKind::Semi { side: 0, .. });

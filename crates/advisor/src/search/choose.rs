@@ -3,15 +3,17 @@
 use itertools::Itertools;
 
 use super::explore::Explorer;
+use super::plans::KnownPlans;
 use super::selection::Selection;
 use super::{CandidateId, Guide, Problem, WORTH_A_CHANGE, optimize};
 
 /// The planner is asked about the best set so far in at most this many rounds.
 const MOST_ROUNDS: usize = 3;
 /// The planner checks the set that was chosen on known plans at most this many times.
-const MOST_CHECKS: usize = 8;
-/// Another check must promise this share of the weighted time that is left.
-const WORTH_A_CHECK: f64 = 0.005;
+const MOST_CHECKS: usize = 5;
+const MOST_REPAIRS: usize = 4;
+/// Another check must promise this share of the weighted time that is still at stake.
+const WORTH_A_CHECK: f64 = 0.02;
 /// At most this share of the weighted time that is left is given up, in all, so that incumbents need not be rebuilt.
 const WORTH_FEWER_BUILDS: f64 = 0.02;
 
@@ -29,6 +31,7 @@ fn checked(
 ) -> (f64, Vec<CandidateId>) {
     for _ in 0..MOST_CHECKS {
         let recalled = explorer.recalled_count();
+        chosen = without_surprises(explorer, chosen);
         explorer.settle(&mut chosen);
         let reached = value(explorer, &chosen);
         if reached > best.0 {
@@ -37,14 +40,28 @@ fn checked(
         if explorer.planner.out_of_time() {
             break;
         }
-        explorer.probe_slowdowns(&chosen);
+        explorer.probe_last_gains(&chosen);
         let is_outdated = explorer.recalled_count() < recalled;
+        let least = best.0 + WORTH_A_CHECK * time_at_stake(explorer, best.0);
         chosen = if is_outdated { explored(explorer, &chosen) } else { best_set(explorer, &chosen) };
-        if value(explorer, &chosen) <= best.0 + WORTH_A_CHECK * time_left(&explorer.problem, best.0) {
+        if value(explorer, &chosen) <= least {
             break;
         }
     }
     best
+}
+
+/// Plans the statements under a set, and repairs it, until their plans are as good as the known ones promised.
+fn without_surprises(explorer: &mut Explorer, mut set: Vec<CandidateId>) -> Vec<CandidateId> {
+    for _ in 0..MOST_REPAIRS {
+        let promised = value(explorer, &set);
+        explorer.plans_under(&set);
+        if value(explorer, &set) >= promised - WORTH_A_CHECK * time_at_stake(explorer, promised) {
+            break;
+        }
+        set = optimize::repaired(&explorer.problem, &explorer.plans, &set);
+    }
+    set
 }
 
 fn explored(explorer: &mut Explorer, start: &[CandidateId]) -> Vec<CandidateId> {
@@ -55,6 +72,10 @@ fn explored(explorer: &mut Explorer, start: &[CandidateId]) -> Vec<CandidateId> 
     }
     let mut chosen = best_set(explorer, start);
     for _ in 0..MOST_ROUNDS {
+        // Recalled statements are spared the planner until the end.
+        if explorer.recalled_count() == 0 {
+            chosen = without_surprises(explorer, chosen);
+        }
         if !explorer.probe_around(&chosen) {
             break;
         }
@@ -160,4 +181,10 @@ fn value(explorer: &Explorer, set: &[CandidateId]) -> f64 {
 /// Returns the weighted time that a set of this value leaves.
 fn time_left(problem: &Problem, value: f64) -> f64 {
     (problem.whole_value() - value).max(0.0)
+}
+
+/// Returns what a set of this value leaves to gain. A slow statement that no index helps has no part in it.
+fn time_at_stake(explorer: &Explorer, value: f64) -> f64 {
+    let most = |(number, known): (usize, &KnownPlans)| explorer.problem.score_of_plan(number, known.least_time()).value;
+    (explorer.plans.iter().enumerate().map(most).sum::<f64>() - value).max(0.0)
 }

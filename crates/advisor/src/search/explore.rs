@@ -6,7 +6,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::plans::KnownPlans;
-use super::problem::{CLEAR_SLOWDOWN, Problem};
+use super::problem::{Problem, is_clearly_slower};
 use super::selection::Selection;
 use super::{CandidateId, Guide, Plan, Planner, Request, optimize};
 use crate::candidates;
@@ -204,16 +204,32 @@ impl<'a> Explorer<'a> {
         self.learned
     }
 
-    /// Where a statement misuses the members, asks what it would do without each, or with a companion of its own.
-    pub fn probe_slowdowns(&mut self, chosen: &[CandidateId]) {
-        self.allow(2 * LEAST_CALLS, WORK_PER_ROUND);
+    /// Where a statement misuses a member, asks what it would do with a companion, and what that member's users would
+    /// do without it. Asks the others what they would make of the budget that is left.
+    pub fn probe_last_gains(&mut self, chosen: &[CandidateId]) {
+        self.allow(LEAST_CALLS, WORK_PER_ROUND);
+        let selection = Selection::of(&self.problem, &self.plans, chosen);
+        let (misused, slowed) = (selection.misused(), selection.slowed().collect_vec());
+        let room = self.problem.request.budget_bytes.saturating_sub(selection.score.bytes as u64);
         for (number, base) in self.usable_by_each(chosen).iter().enumerate() {
             let Plan { price, uses } = self.plans[number].best_within(base).clone();
-            if price.time > self.problem.request.statements[number].price.time * CLEAR_SLOWDOWN {
-                for used in uses {
-                    self.ask(number, base.iter().copied().filter(|&id| id != used).collect());
+            for &doubtful in uses.iter().filter(|id| misused.contains(id)) {
+                let candidates = &self.problem.candidates;
+                let start = |id: CandidateId| (candidates[id].table, &candidates[id].index.keys[0]);
+                let others = self.proposed[number]
+                    .iter()
+                    .filter(|&&id| start(id) != start(doubtful) && candidates[id].index.include.is_empty());
+                let without = base.iter().copied().filter(|&id| id != doubtful).collect_vec();
+                let with_others = without.iter().chain(others).copied().collect();
+                if self.ask(number, without).is_some_and(|plan| is_clearly_slower(plan.price, price)) {
+                    self.ask(number, with_others);
                 }
+            }
+            if slowed.contains(&number) {
                 self.probe_smaller(number, base, self.proposed[number].clone());
+            } else if self.has_more_to_gain(number, base) {
+                let fitting = self.proposed[number].iter().filter(|&&id| self.problem.candidates[id].bytes <= room);
+                self.ask(number, base.iter().chain(fitting).copied().collect());
             }
         }
     }

@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use super::CandidateId;
 use super::plans::KnownPlans;
 use super::problem::Problem;
-use super::selection::{Score, Selection};
+use super::selection::{Mark, Score, Selection};
 
 const PERTURBATIONS: usize = 24;
 
@@ -43,14 +43,35 @@ pub fn best_set(
             removed.iter().for_each(|&id| selection.remove(id));
             removed
         };
-        improve(&mut selection, &excluded);
-        if selection.overspent() || selection.score.value <= before.value * (1.0 + 1e-12) {
-            selection.roll_back(mark);
-        } else {
-            improve(&mut selection, &[]);
-        }
+        refill_or_undo(&mut selection, &excluded, mark, before);
     }
     selection.members()
+}
+
+/// Works like `mended`, and also tries to do without each index that some statement misuses.
+pub fn repaired(problem: &Problem, plans: &[KnownPlans], start: &[CandidateId]) -> Vec<CandidateId> {
+    let mut selection = mended(problem, plans, start);
+    // The other users of a misused index may do nearly as well with others, which no single step shows.
+    for id in selection.misused() {
+        let (before, mark, index) = (selection.score, selection.mark(), &problem.candidates[id].index);
+        let alike = problem
+            .candidates_on(index.table)
+            .iter()
+            .filter(|&&it| problem.candidates[it].index.keys[0] == index.keys[0]);
+        let alike = alike.copied().collect_vec();
+        alike.iter().for_each(|&id| selection.remove(id));
+        refill_or_undo(&mut selection, &alike, mark, before);
+    }
+    selection.members()
+}
+
+fn refill_or_undo(selection: &mut Selection, excluded: &[CandidateId], mark: Mark, before: Score) {
+    improve(selection, excluded);
+    if selection.overspent() || selection.score.value <= before.value * (1.0 + 1e-12) {
+        selection.roll_back(mark);
+    } else {
+        improve(selection, &[]);
+    }
 }
 
 /// Works like `grown`, and also drops the members that do not pay.

@@ -50,7 +50,14 @@ impl KnownPlans {
             is_subset(&known.uses, &offered) && (known.price.cost <= plan.price.cost || known.uses == plan.uses)
         };
         self.by_cost.retain(|known| !(is_refuted(known) && self.guessed.remove(&known.uses)));
-        let new = self.insert(plan.clone());
+        // The planner takes costs within a hundredth as equal, and then goes by order. If it has once passed over a
+        // plan for a slower one, it is expected to do so again.
+        let (expected, mut ranked) = (self.best_within(&offered).price, plan.clone());
+        if !plan.uses.is_empty() && expected.cost <= plan.price.cost && expected.time < plan.price.time {
+            ranked.price.cost = expected.cost.next_down();
+            self.by_cost.retain(|known| known.uses != plan.uses);
+        }
+        let new = self.insert(ranked);
         self.answers.push((offered, plan.clone()));
         (plan, new)
     }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::{CandidateId, Measurement, Request, Score};
 use crate::index::{Index, TableId};
 use crate::upkeep::{self, Kept, Write};
-use crate::workload::{OVERHEAD_MS, Statement, TimeCalibration};
+use crate::workload::{OVERHEAD_MS, Price, Statement, TimeCalibration};
 
 /// A statement counts for its time and, so that the heaviest do not starve the rest, for as much again as a typical
 /// statement. That bonus is at most this many times its own time.
@@ -31,8 +31,10 @@ const MIN_BENEFIT_BESIDE_ADVICE: f64 = 2.0;
 const NEGLIGIBLE_MS: f64 = 0.02;
 /// Time lost by a statement counts for more than time gained.
 const SLOWDOWN_WEIGHT: f64 = 2.0;
-/// Lost time counts for far more where the slowdown is past what may be noise.
-const CLEAR_SLOWDOWN_WEIGHT: f64 = 30.0;
+/// A small predicted loss may be the model's error, and a large one is not. So the weight grows by this much with each
+/// multiple of the statement's time that is lost, and by `MOST_GROWTH` at most.
+const SLOWDOWN_GROWTH: f64 = 5.0;
+const MOST_GROWTH: f64 = 30.0;
 pub const CLEAR_SLOWDOWN: f64 = 1.2;
 
 pub struct Problem<'a> {
@@ -133,8 +135,9 @@ impl<'a> Problem<'a> {
     pub fn weighted_time(&self, statement: usize, time: f64) -> f64 {
         let (Weight { milliseconds, bonus }, present) =
             (self.weights[statement], self.request.statements[statement].price.time);
-        let past = |ratio: f64| (time + OVERHEAD_MS - ratio * (present + OVERHEAD_MS)).max(0.0);
-        let lost = SLOWDOWN_WEIGHT * past(1.0) + CLEAR_SLOWDOWN_WEIGHT * past(CLEAR_SLOWDOWN);
+        let slowdown = (time - present).max(0.0);
+        let lost =
+            slowdown * (SLOWDOWN_WEIGHT + (SLOWDOWN_GROWTH * slowdown / (present + OVERHEAD_MS)).min(MOST_GROWTH));
         let left = (time.min(present) + OVERHEAD_MS) / (present + OVERHEAD_MS);
         milliseconds * (time.min(present) + lost) + bonus * (left.powf(BONUS_POWER) + lost / (present + OVERHEAD_MS))
     }
@@ -196,6 +199,10 @@ impl<'a> Problem<'a> {
             .sum::<f64>()
             .max(1e-9)
     }
+}
+
+pub(super) fn is_clearly_slower(price: Price, than: Price) -> bool {
+    price.time + OVERHEAD_MS > (than.time + OVERHEAD_MS) * CLEAR_SLOWDOWN
 }
 
 pub(super) fn weigh(statements: &[Statement], calibration: TimeCalibration) -> Vec<Weight> {

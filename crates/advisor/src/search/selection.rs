@@ -1,8 +1,10 @@
 //! Prices a set of candidates from known plans, and changes it step by step.
 
-use super::CandidateId;
+use itertools::Itertools;
+
 use super::plans::KnownPlans;
-use super::problem::Problem;
+use super::problem::{Problem, is_clearly_slower};
+use super::{CandidateId, Plan};
 
 /// A score compares a set with building nothing.
 #[derive(Clone, Copy, Debug, Default)]
@@ -120,6 +122,21 @@ impl<'a> Selection<'a> {
 
     pub fn contains(&self, id: CandidateId) -> bool {
         self.is_member[id]
+    }
+
+    /// Returns the statements that the members make clearly slower.
+    pub fn slowed(&self) -> impl Iterator<Item = usize> {
+        let statements = self.problem.request.statements;
+        (0..statements.len()).filter(move |&it| is_clearly_slower(self.plan_of(it).price, statements[it].price))
+    }
+
+    /// Returns the members in those statements' plans.
+    pub fn misused(&self) -> Vec<CandidateId> {
+        self.slowed().flat_map(|statement| &self.plan_of(statement).uses).copied().unique().collect()
+    }
+
+    fn plan_of(&self, statement: usize) -> &Plan {
+        &self.plans[statement].by_cost[self.current[statement]]
     }
 
     pub fn overspent(&self) -> bool {
