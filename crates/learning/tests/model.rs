@@ -1,6 +1,6 @@
 //! Tests what a model knows of statements, and when it trusts its timings.
 
-use advisor::search::{Guide, Measurement, Problem, Request};
+use advisor::search::Guide;
 use advisor::workload::{Price, Statement};
 use advisor::{Clause, Index, Key, Method, Operand, Scan};
 use burn::backend::Autodiff;
@@ -76,8 +76,11 @@ fn version_1_of_the_model_keeps_its_timings_in_a_restored_database() {
         reading("other", 0, UNAIDED),
     ];
     let bound_model = bind(include_bytes!("version-1.model"), &mut statements);
-    assert_eq!(statements.each_ref().map(|it| it.milliseconds.is_some()), [true, true, false, false]);
-    assert!(predicted(&bound_model, 0, 0) > 0.5);
+    let is_timed = |(statement, table)| {
+        let timed = Index { table, ..index(0) };
+        bound_model.corrected(statement, [timed].iter(), UNAIDED.scaled([0.1; 2])).time > UNAIDED.time / 2.0
+    };
+    assert_eq!([(0, 0), (1, 77), (2, 0), (3, 0)].map(is_timed), [true, true, false, false]);
     // Its plans were valued by another measure, so they are looked for again.
     assert!(!bound_model.knows(0, 7));
 }

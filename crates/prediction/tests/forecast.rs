@@ -111,5 +111,5 @@ fn a_slower_server_is_learned_and_noise_is_not() {
     let unseen = scan(7.5e4, Uncertain::ONE);
     let slowness = tuned(|_| 3.0).model().forecast(&tree(unseen.clone())).likely / forecast(unseen).likely;
     assert!((2.5..3.5).contains(&slowness));
-    assert!(!tuned(|statement| [0.7, 1.4][statement as usize % 2]).is_tuned());
+    assert!(!tuned(|statement| [0.7, 1.0, 1.4, 0.85, 1.2][statement as usize % 5]).is_tuned());
 }
