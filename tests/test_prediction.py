@@ -66,3 +66,9 @@ def test_a_constant_goes_into_a_predicate_only_once_it_recurs(sales):
     for _ in range(4):
         sales.execute(query)
     assert created(sales) == ["public.sales USING btree (id) WHERE (route = 'sea'::text)"]
+
+
+def test_a_subquery_counts_for_each_row_where_it_is_the_key_of_a_join(sales):
+    first = "SELECT min(id) FROM sales WHERE shop = shops.id"
+    scan, join = times_after(sales, None, [TWINS, f"SELECT note FROM shops JOIN sales ON sales.id = ({first})"])
+    assert join > 100 * scan

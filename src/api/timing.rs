@@ -11,7 +11,7 @@ use crate::pg::alarm;
 use crate::pg::function::ResultSet;
 use crate::pg::sandbox::PgResult;
 use crate::pg::types::Array;
-use crate::whatif::{PlannableStatement, Planned, Pricer, Scenario, adjusted_cost};
+use crate::whatif::{PlannableStatement, Pricer, Scenario, adjusted_cost};
 
 const DRAWS: usize = 40;
 /// A plan that is faster than this is run again, and its fastest run counts.
@@ -41,9 +41,9 @@ pub fn time_plans(
         let kept = [0.0, 1.0].get(draw).copied().unwrap_or_else(|| random.f64());
         let hidden = indexes.iter().copied().filter(|_| random.f64() >= kept).collect_vec();
         let scenario = Scenario::new(&[], &hidden);
-        let describe =
-            |planned: &Planned| Ok((planned.cost(), adjusted_cost::of(planned.plans[0]), planned.trees[0].clone()));
-        let (cost, adjusted_cost, uncounted) = statement.plan(scenario.described(None), describe)?;
+        let (cost, adjusted_cost, uncounted) = statement.plan(scenario.described(None), |planned| {
+            Ok((planned.cost(), adjusted_cost::of(planned.plans[0]), planned.trees[0].clone()))
+        })?;
         if plans.iter().any(|known| (known.cost / cost - 1.0).abs() < 0.01) {
             continue;
         }

@@ -27,4 +27,4 @@ pub use hypothetical::Hypothetical;
 pub use measure::{Purpose, WhatIfContext};
 pub use planning::{PlannedTable, Planning};
 pub use pricing::Pricer;
-pub use statement::{PlannableStatement, Planned, Scenario};
+pub use statement::{PlannableStatement, Scenario};
