@@ -6,10 +6,13 @@
 
 use std::cell::Cell;
 
-use pgrx::pg_sys::Oid;
+use pgrx::pg_sys::{self, Oid};
 
 use crate::pg::report::Message;
 use crate::pg::{self, catalog, fmgr};
+
+/// These volatile functions change nothing, and read nothing that is private.
+const WITHOUT_EFFECTS: [u32; 3] = [pg_sys::F_PG_SLEEP, pg_sys::F_CLOCK_TIMESTAMP, pg_sys::F_GEN_RANDOM_UUID];
 
 thread_local! {
     static LESSER_OWNER: Cell<Option<Oid>> = const { Cell::new(None) };
@@ -29,7 +32,8 @@ fn check(function: Oid) {
     let code = pgrx::PgSqlErrorCode::ERRCODE_INSUFFICIENT_PRIVILEGE;
     if catalog::is_built_in(function) {
         // The planner evaluates stable calls, and through a domain's check or a view, anyone can put others behind them.
-        if catalog::is_volatile(function) && catalog::is_superuser(pg::current_role()) {
+        let has_effects = catalog::is_volatile(function) && !WITHOUT_EFFECTS.contains(&function.to_u32());
+        if has_effects && catalog::is_superuser(pg::current_role()) {
             Message::new(code, "planning it would run a volatile function as a superuser").raise();
         }
     } else if let Some(owner) = catalog::function_owner(function).filter(|&owner| is_lesser(owner, pg::current_role()))
