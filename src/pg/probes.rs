@@ -40,6 +40,14 @@ pub fn take_back() {
     }
 }
 
+/// Keeps the current planning's records across `work`, which may plan queries of its own.
+pub fn keeping_track<T>(work: impl FnOnce() -> T) -> T {
+    let tracked = TRACKED.take();
+    let result = work();
+    TRACKED.set(tracked);
+    result
+}
+
 fn with_scans(index: Oid, prefix: &str, visit: impl FnOnce(&mut i64)) {
     // SAFETY: the planner has locked the index, and the counts are this backend's own.
     unsafe {

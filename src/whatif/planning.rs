@@ -87,11 +87,10 @@ impl<'a> Planning<'a> {
 
     /// Runs once the outermost query has its final paths.
     pub fn finish(&self, root: Ptr<pg_sys::PlannerInfo>) {
-        // Sampling plans queries of its own, after which the probes would be forgotten.
-        probes::take_back();
         self.inspect();
         if let Some(counter) = self.scenario.description {
-            self.trees.borrow_mut().extend(operators::describe(root, self.is_cursor, counter));
+            let tree = probes::keeping_track(|| operators::describe(root, self.is_cursor, counter));
+            self.trees.borrow_mut().extend(tree);
         }
     }
 
